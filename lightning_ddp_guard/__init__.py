@@ -1,0 +1,50 @@
+"""Stop distributed hangs in seconds, name the rank at fault, and make validation exact.
+
+The names exported here are the whole public API; every submodule but ``integrations`` is private. They are imported
+on first use, so that the command line and ``go_offline`` start without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_ddp_guard._errors import GuardError, GuardWarning
+    from lightning_ddp_guard.callbacks import ValSyncCheck
+    from lightning_ddp_guard.evaluation.gather import gather_all
+    from lightning_ddp_guard.offline import go_offline
+    from lightning_ddp_guard.strategy import GuardedDDP
+    from lightning_ddp_guard.watch.api import guard, idle, stage
+
+__all__ = [
+    "GuardError",
+    "GuardWarning",
+    "GuardedDDP",
+    "ValSyncCheck",
+    "gather_all",
+    "go_offline",
+    "guard",
+    "idle",
+    "stage",
+]
+
+_HOMES = {
+    "GuardError": "_errors",
+    "GuardWarning": "_errors",
+    "GuardedDDP": "strategy",
+    "ValSyncCheck": "callbacks",
+    "gather_all": "evaluation.gather",
+    "go_offline": "offline",
+    "guard": "watch.api",
+    "idle": "watch.api",
+    "stage": "watch.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

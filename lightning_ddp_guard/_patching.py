@@ -1,0 +1,34 @@
+"""The one way in which the guard changes other people's objects, so that every change can be undone."""
+
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches:
+    """A set of replaced attributes of modules, classes or instances. ``undo`` restores them, last first."""
+
+    def __init__(self) -> None:
+        self._applied: list[tuple[Any, str, Any, Any]] = []
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Set ``owner.name``, remembering whether the owner had a value of its own."""
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        self._applied.append((owner, name, before, value))
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+        """Replace ``owner.name`` with ``wrapper(its present value)``."""
+        self.set(owner, name, wrapper(getattr(owner, name)))
+
+    def undo(self) -> None:
+        """Restore everything, except where somebody has since put a patch of their own over ours."""
+        while self._applied:
+            owner, name, before, value = self._applied.pop()
+            if vars(owner).get(name) is not value:
+                continue
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)

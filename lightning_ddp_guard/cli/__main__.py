@@ -1,0 +1,3 @@
+from lightning_ddp_guard.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The guard on other base classes."""

@@ -1,0 +1,1 @@
+"""Intercept, journal, gate and watchdog: the guard of one process. Uses torch, but no Lightning."""

@@ -1,0 +1,219 @@
+"""Run a function on real ranks, fast.
+
+Ranks are forked from a server that has already imported torch and Lightning, and find the variables that a launcher
+would have set. They are always reaped, and a rank that ends with a thread, patch or signal handler of the guard still
+in place fails the test.
+
+    def job(size):                          # top level, so that the ranks can import it
+        return trainer().validate(...)      # anything that pickles
+
+    outcome = run_ranks(job, 8, ranks=3)
+    outcome.values                          # one per rank; fails if a rank raised
+"""
+
+import atexit
+import contextlib
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_PRELOAD = ["torch", "torch._dynamo", "lightning.pytorch", "torchmetrics", "pytest", "tests.harness"]
+_PATCHABLE = (
+    "torch.distributed",
+    "torch.utils.data",
+    "torch.nn.parallel",
+    "torchmetrics",
+    "lightning.",
+    "pytorch_lightning.",
+    "lightning_fabric.",
+)
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(_PRELOAD)
+
+
+@dataclass
+class Outcome:
+    codes: list  # exit status per rank
+    returned: dict  # rank: value
+    errors: dict  # rank: the name of the exception's class
+    outputs: list  # stdout and stderr per rank
+    incident: dict | None
+    reports: list  # the files left in report_dir, relative to it
+
+    @property
+    def output(self):
+        return "".join(self.outputs)
+
+    @property
+    def values(self):
+        """What the ranks of a healthy job returned."""
+        assert self.codes == [0] * len(self.codes), f"exit statuses {self.codes}\n{self.output}"
+        assert self.incident is None, self.output
+        return [self.returned[rank] for rank in range(len(self.codes))]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def trainer(**options):
+    """A quiet CPU Trainer for the ranks that `run_ranks` started, with GuardedDDP unless told otherwise."""
+    from lightning.pytorch import Trainer
+
+    if "strategy" not in options:
+        from lightning_ddp_guard import GuardedDDP
+
+        options["strategy"] = GuardedDDP()
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    defaults = {
+        "accelerator": "cpu",
+        "devices": devices,
+        "num_nodes": int(os.environ.get("WORLD_SIZE", 1)) // devices,
+        "max_epochs": 1,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return Trainer(**defaults | options)
+
+
+def run_ranks(job, *args, ranks=2, nodes=1, env=None, timeout=90, folder=None, meanwhile=None):
+    """Run `job(*args)` on each rank, in `folder` or a scratch one.
+
+    With `nodes` above 1 the ranks get host names of their own, and so meet through the store alone.
+    `meanwhile(pids)` runs here while they do.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        scratch, folder = Path(scratch), Path(folder or scratch)
+        shared = {
+            **os.environ,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks // nodes),
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "DDP_GUARD_REPORT_DIR": str(folder / "reports"),
+            **(env or {}),
+        }
+        processes = [
+            _context.Process(target=_rank_main, args=(job, args, rank, nodes, shared, folder, scratch))
+            for rank in range(ranks)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            deadline = time.monotonic() + timeout
+            if meanwhile:
+                meanwhile([process.pid for process in processes])
+            for process in processes:
+                process.join(max(0, deadline - time.monotonic()))
+            codes = [process.exitcode for process in processes]
+        finally:
+            left = _reap([process for process in processes if process.pid])
+        outcome = _collect(codes, folder, scratch)
+    assert None not in codes, f"still running after {timeout} s: {codes}\n{outcome.output}"
+    assert not left, f"processes left behind: {left}\n{outcome.output}"
+    return outcome
+
+
+def _collect(codes, folder, scratch):
+    ends = {int(path.stem): pickle.loads(path.read_bytes()) for path in scratch.glob("*.end")}
+    logs = [scratch / f"{rank}.log" for rank in range(len(codes))]
+    reports = folder / "reports"
+    path = max(reports.glob("*/incident.json"), default=None)
+    leaks = {rank: end["leaks"] for rank, end in ends.items() if end["leaks"]}
+    assert not leaks, f"left in place: {leaks}"
+    return Outcome(
+        codes,
+        {rank: end["value"] for rank, end in ends.items() if "value" in end},
+        {rank: end["error"] for rank, end in ends.items() if "error" in end},
+        [log.read_text(errors="replace") if log.exists() else "" for log in logs],
+        json.loads(path.read_text()) if path else None,
+        sorted(str(path.relative_to(reports)) for path in reports.rglob("*")),
+    )
+
+
+def _reap(processes):
+    """Kill what remains of the ranks' process groups, and return what did not end by itself."""
+    groups = {process.pid for process in processes}
+    patience = time.monotonic() + (0 if any(process.is_alive() for process in processes) else 8)
+    while (left := _members(groups)) and time.monotonic() < patience:
+        time.sleep(0.1)
+    for pid in left:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    for process in processes:
+        process.kill()
+        process.join()
+    return left
+
+
+def _members(groups):
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) in groups and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                found.append(pid)
+    return found
+
+
+def _rank_main(job, args, rank, nodes, env, folder, scratch):
+    os.setsid()
+    os.chdir(folder)
+    log = os.open(scratch / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    node, local_rank = divmod(rank, int(env["LOCAL_WORLD_SIZE"]))
+    os.environ.clear()
+    os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(local_rank), NODE_RANK=str(node))
+    if nodes > 1:
+        socket.gethostname = lambda: f"node{node}"
+    multiprocessing.set_start_method("fork", force=True)  # DataLoader workers start as in a user's script
+
+    import torch
+    from lightning.pytorch.utilities import rank_zero_only
+
+    torch.set_num_threads(1)
+    rank_zero_only.rank = rank  # it was read at import
+    atexit._clear()
+    end = {}
+    try:
+        end["value"] = job(*args)
+    except BaseException as error:
+        end["error"] = type(error).__name__
+        traceback.print_exc()
+    (scratch / f"{rank}.end").write_bytes(pickle.dumps({**end, "leaks": leaks() if "value" in end else []}))
+    atexit._run_exitfuncs()
+    sys.exit("error" in end)
+
+
+def leaks():
+    """Threads of the guard, and functions of the guard in torch, Lightning, torchmetrics or a signal handler."""
+    found = [thread.name for thread in threading.enumerate() if thread.name.startswith("ddp-guard")]
+    found += [f"signal {number}" for number in signal.valid_signals() if _is_ours(signal.getsignal(number))]
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_PATCHABLE):
+            owners = [module, *(value for value in vars(module).values() if issubclass(type(value), type))]
+            found += [f"{owner}.{key}" for owner in owners for key, value in vars(owner).items() if _is_ours(value)]
+    return found
+
+
+def _is_ours(value):
+    function = value.fget if type(value) is property else value
+    return type(function) is type(_is_ours) and f"{os.sep}lightning_ddp_guard{os.sep}" in function.__code__.co_filename
