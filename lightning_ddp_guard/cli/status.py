@@ -1,5 +1,44 @@
+"""``ddp-guard status``: a running job, seen from another shell."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
 import typer
+
+from lightning_ddp_guard.cli.output import refusing_bad_input, show
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(status)
+
+
+def status(
+    path: Annotated[str, typer.Argument(help="A run's folder, or the report_dir that holds it.")] = ".",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    every_rank: Annotated[bool, typer.Option("--all", help="One row per rank, however many there are.")] = False,
+) -> None:
+    """Show where each rank of a job is, and who waits for whom."""
+    from lightning_ddp_guard.cli.locating import look_at, open_run
+    from lightning_ddp_guard.diagnosis import overview
+    from lightning_ddp_guard.diagnosis.codec import encode
+    from lightning_ddp_guard.diagnosis.wording import printable
+
+    with refusing_bad_input():
+        run, note = open_run(Path(path), prefer_running=True)
+    seen = overview.of_incident(run.incident) if run.incident else look_at(run)
+    if as_json:
+        show(encode(seen, indent=2))
+        return
+    if run.incident:
+        lines = [
+            f"ddp-guard: the job was stopped: {run.incident.summary}   [{run.incident.kind}]",
+            f"  Full report: ddp-guard explain {shlex.quote(run.path)}",
+            "",
+            *(f"  {line}" for line in overview.rank_table(seen.ranks, seen.awaited, every_rank)),
+        ]
+        show(printable("\n".join(lines)))
+    else:
+        show(overview.render(seen, every_rank))
+    if note:
+        show(f"\n{note}")
