@@ -1,7 +1,64 @@
 """The strategy's part of offline mode."""
 
+import os
+from typing import TYPE_CHECKING, Any
+
+from lightning_ddp_guard.compat.loggers import inspect_logger
+from lightning_ddp_guard.diagnosis.incident import Incident
+from lightning_ddp_guard.offline import activation, incidents
+from lightning_ddp_guard.offline.loggers import advise
+from lightning_ddp_guard.offline.mode import Request
+from lightning_ddp_guard.offline.summary import say_once_per_job
 from lightning_ddp_guard.strategy.base import StrategyMixin
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
 
 
 class OfflineMixin(StrategyMixin):
-    pass
+    _advised: frozenset[str] = frozenset()
+
+    def _constructed(self) -> None:
+        super()._constructed()
+        self._go_offline()  # any later hook comes after the loggers have started their runs
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._enabled and activation.current() is None:
+            self._go_offline()
+
+    def connect(self, model: "LightningModule") -> None:
+        super().connect(model)
+        if self._enabled and activation.current() is not None and (trainer := _trainer_of(model)) is not None:
+            activation.follow(self._report_dir(), chosen=self._settings.report_dir is not None)
+            self._advise_on(trainer.loggers)
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self._enabled:
+            incidents.mute_echoes(exception)
+        super().on_exception(exception)
+
+    def _on_incident(self, incident: Incident) -> None:
+        super()._on_incident(incident)
+        incidents.report_incident(incident)
+
+    def _go_offline(self) -> None:
+        if self._settings.offline:
+            activation.activate(Request(self._settings.offline, report_dir=self._settings.report_dir))
+
+    def _advise_on(self, loggers: list[Any]) -> None:
+        mode = activation.current()
+        assert mode is not None
+        for facts in filter(None, map(inspect_logger, loggers)):
+            for sentence in advise(facts, mode, os.environ):
+                if sentence not in self._advised:
+                    self._advised |= {sentence}
+                    say_once_per_job(sentence)
+
+
+def _trainer_of(model: "LightningModule") -> Any:
+    """``connect`` is public, and may be given a model that has no Trainer."""
+    try:
+        return model.trainer
+    except RuntimeError:
+        return None

@@ -1,0 +1,42 @@
+"""Offline mode: switch trackers to their offline modes, silence vendors' telemetry, and spool Sentry's events.
+
+Nothing here imports torch, and nothing here talks to another rank.
+"""
+
+import os
+from collections.abc import Iterable
+from typing import Literal
+
+from lightning_ddp_guard._settings import disabled
+from lightning_ddp_guard.offline import activation
+from lightning_ddp_guard.offline.mode import Request
+
+__all__ = ["go_offline"]
+
+
+def go_offline(
+    offline: bool | Literal["auto"] = True,
+    *,
+    sentry: Literal["spool", "drop"] | None = None,
+    keep_online: Iterable[str] | str | None = None,
+    report_dir: str | os.PathLike[str] | None = None,
+    spool_mb: float | None = None,
+) -> None:
+    """Stop this process, and those that it starts, from waiting for an internet that is not there.
+
+    Call it before the script's other imports, since some libraries read their switches on import. It lasts as long as
+    the process. A later call, or ``GuardedDDP(offline=...)``, keeps each option that it leaves out.
+
+    Args:
+        offline: ``True``; ``"auto"`` to take offline only the services that do not answer; ``False`` to do nothing.
+        sentry: ``"spool"``, the default, keeps events for ``ddp-guard telemetry send``. ``"drop"`` discards them.
+        keep_online: Hosts of Sentry and tracker servers that can be reached. A host covers its subdomains.
+        report_dir: The spool is ``<report_dir>/telemetry``. The default is ``DDP_GUARD_REPORT_DIR``, or else
+            ``./ddp_guard`` until a Trainer with ``GuardedDDP`` runs.
+        spool_mb: The spool's cap in megabytes. The default is 100.
+
+    """
+    if not disabled():
+        request = Request.read(offline, sentry, keep_online, report_dir, spool_mb)
+        if request.offline:
+            activation.activate(request)

@@ -1,0 +1,74 @@
+"""An incident as one event in the user's own Sentry project. The guard has no DSN, and never imports sentry_sdk."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_ddp_guard._errors import GuardError
+from lightning_ddp_guard.compat import sentry
+from lightning_ddp_guard.diagnosis.incident import Incident
+from lightning_ddp_guard.diagnosis.message import render
+from lightning_ddp_guard.diagnosis.state import Frame
+from lightning_ddp_guard.diagnosis.wording import name_ranks, name_site
+from lightning_ddp_guard.offline.hosts import spared
+
+_FLUSH_S = 3.0
+# Old releases of wandb bind the global client to their own project. That is not the user setting up Sentry.
+_VENDORS = ("o151352.ingest.sentry.io",)
+
+
+def report_incident(incident: Incident) -> None:
+    """Capture the incident, if the user has set up Sentry, and flush: the process may end right after."""
+    options = sentry.global_options()
+    if options is not None and not spared(str(options["dsn"]), _VENDORS):
+        sdk = sys.modules["sentry_sdk"]
+        sdk.capture_event(to_event(incident))
+        sdk.flush(timeout=_FLUSH_S)
+
+
+def mute_echoes(error: BaseException) -> None:
+    """Call on every rank with the error that ends it, or Sentry reports each rank's ``GuardError`` on top."""
+    if _is_echo(error) and sentry.global_options() is not None:
+        sentry.filter_events(_unless_echo)
+
+
+def to_event(incident: Incident) -> dict[str, Any]:
+    """Group by kind and line. The file's folder is left out, since it often differs from job to job."""
+    error: dict[str, Any] = {"type": f"ddp-guard {incident.kind}", "value": incident.summary}
+    if frames := _frames(incident):
+        error["stacktrace"] = {"frames": [_frame(frame) for frame in frames]}
+    place = name_site(incident.location) or f"stage {incident.stage}"
+    tags = {"kind": incident.kind, "stage": incident.stage, "run": incident.run, "location": place}
+    tags["culprits"] = name_ranks(incident.culprits) if incident.culprits else ""
+    return {
+        "level": "fatal",
+        "logger": "lightning_ddp_guard",
+        "message": incident.summary,
+        "fingerprint": ["ddp-guard", incident.kind, place],
+        "exception": {"values": [error]},
+        "tags": {f"ddp_guard.{name}": value for name, value in tags.items() if value},
+        "extra": {"advice": incident.advice, "report": render(incident).splitlines()},
+    }
+
+
+def _frames(incident: Incident) -> tuple[Frame, ...]:
+    stack = next((state.stack for state in incident.ranks if state.stack and state.rank in incident.culprits), ())
+    location = incident.location
+    return stack or ((Frame(location.file, location.line, user=True),) if location else ())
+
+
+def _frame(frame: Frame) -> dict[str, Any]:
+    where = {"filename": os.path.basename(frame.file), "abs_path": frame.file, "lineno": frame.line}
+    return {**where, "function": frame.function or "?", "context_line": frame.code, "in_app": frame.user}
+
+
+def _is_echo(error: BaseException | None) -> bool:
+    # torch.multiprocessing raises a spawned rank's error in the parent as text.
+    relayed = type(error).__name__ == "ProcessRaisedException" and f"{GuardError.__module__}.GuardError: " in str(error)
+    return relayed or isinstance(error, GuardError)
+
+
+def _unless_echo(event: dict[str, Any], hint: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    _, error, _ = (hint or {}).get("exc_info") or (None, None, None)
+    return None if _is_echo(error) else event

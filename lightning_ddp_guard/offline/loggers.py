@@ -1,0 +1,45 @@
+"""What the user should know of a Trainer's loggers, which are often built before the strategy sets the switches."""
+
+import os
+import shlex
+from collections.abc import Mapping
+
+from lightning_ddp_guard.compat.loggers import LoggerFacts
+from lightning_ddp_guard.offline.hosts import origin, spared
+from lightning_ddp_guard.offline.mode import Mode
+from lightning_ddp_guard.offline.summary import REMEDY
+
+_SWITCHED_BY = {
+    "CometLogger": ("COMET_START_ONLINE", "online=False"),
+    "NeptuneLogger": ("NEPTUNE_MODE", "mode='offline'"),
+}
+_THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]")
+
+
+def advise(logger: LoggerFacts, mode: Mode, environ: Mapping[str, str]) -> list[str]:
+    """Sentences on one logger; none if the summary has said all."""
+    if logger.name == "WandbLogger":
+        return _advise_wandb(logger) if environ.get("WANDB_MODE") == "offline" else []
+    if logger.name in _SWITCHED_BY:
+        variable, argument = _SWITCHED_BY[logger.name]
+        late = f"too late for {logger.name}: it was built to run online. Give it {argument}. Or: {REMEDY}"
+        return [late] if logger.online and variable in mode.ours else []
+    remote = origin(logger.server) and not spared(logger.server, (*mode.keep_online, *_THIS_MACHINE))
+    if mode.auto or not (remote or logger.online):
+        return []
+    server = origin(logger.server) or "its server"
+    return [f"{logger.name} has no offline mode and still needs {server}. If that is out of reach, log to a folder."]
+
+
+def _advise_wandb(logger: LoggerFacts) -> list[str]:
+    advice = []
+    if os.path.abspath(logger.folder) != os.getcwd():
+        advice.append(
+            f"upload the run later: wandb sync {shlex.quote(os.path.join(logger.folder, 'wandb'))}/offline-run-*"
+        )
+    if logger.logs_models:
+        advice.append(
+            "log_model stages checkpoints outside the run's folder. "
+            "Sync from this machine, or set WANDB_DATA_DIR to a folder that outlives it."
+        )
+    return advice
