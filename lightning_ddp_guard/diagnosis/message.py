@@ -12,7 +12,7 @@ _MOST_FRAMES = 6
 _WIDTH = 110
 
 
-def render(incident: Incident) -> str:
+def render(incident: Incident, label: str = "") -> str:
     """The headline, the place, the table, the culprit's stack and the advice."""
     advice = [
         line
@@ -23,7 +23,7 @@ def render(incident: Incident) -> str:
     for block in (_table(incident.rows), _stack(incident), advice):
         lines += ["", *block] if block else []
     body = textwrap.indent("\n".join(lines), "  ")
-    return printable(f"ddp-guard: {incident.summary}   [{incident.kind}]\n{body}")
+    return printable(f"ddp-guard: {incident.summary}   [{label or incident.kind}]\n{body}")
 
 
 def render_ending(incident: Incident, folder: str | None) -> str:

@@ -62,6 +62,10 @@ class RankState:
     epoch: int | None = None
     batch: int | None = None  # the index of the batch in hand or being fetched
     batches: int = 0  # finished in this pass or training epoch
+    train_passes: int = 0  # training epochs whose data has run out
+    train_batches: int = 0  # in the last of them
+    eval_passes: int = 0  # finished passes of sanity, validation, test or predict
+    eval_batches: int = 0  # in the last of them
     reached: int = 0  # world collectives entered so far: the ranks with the fewest are the awaited ones
     at_gate: bool = False
     stalled_for: float = 0.0  # seconds without progress
@@ -71,6 +75,7 @@ class RankState:
     exited: bool = False  # the process is gone, or on its way out
     can_rescue: bool = False
     error: str = ""
+    link_error: bool = False  # `error` is the backend's report of a lost peer: a symptom, not a cause
     stack: tuple[Frame, ...] = ()
     collectives: tuple[Call, ...] = ()
 

@@ -1,37 +1,27 @@
-from lightning.pytorch.strategies import DDPStrategy
+"""GuardedDDP: tells the guard where Lightning is."""
 
-from lightning_ddp_guard._settings import Settings, disabled
-from lightning_ddp_guard.strategy.base import StrategyMixin
-from lightning_ddp_guard.strategy.offline import OfflineMixin
-from lightning_ddp_guard.strategy.startup import StartupMixin
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 
-
-class GuardingMixin(StrategyMixin):
-    pass
+from lightning_ddp_guard.strategy.mixin import GuardedMixin
 
 
-class GuardedDDP(GuardingMixin, OfflineMixin, StartupMixin, DDPStrategy):
-    def __init__(
-        self,
-        *,
-        stage_timeouts=None,
-        warn_after=None,
-        report_dir=None,
-        rescue=None,
-        offline=None,
-        port_range=None,
-        **kwargs,
-    ):
-        self._enabled = not disabled()
-        self._settings = Settings.read(
-            stage_timeouts=stage_timeouts,
-            warn_after=warn_after,
-            report_dir=report_dir,
-            rescue=rescue,
-            offline=offline,
-            port_range=port_range,
-        )
-        super().__init__(**kwargs)
-        self._default_limit = self._timeout.total_seconds()
-        if self._enabled:
-            self._constructed()
+class GuardedDDP(GuardedMixin, DDPStrategy):
+    """``DDPStrategy`` that stops a hang within seconds and names the rank and line at fault. It changes no number.
+
+    Every ``DDPStrategy`` argument works too. Each argument below that is left out is read from the variable
+    ``DDP_GUARD_<ARGUMENT>``. Durations are seconds, a ``timedelta``, or text such as ``"5m"``.
+
+    Args:
+        stage_timeouts: The longest that a rank may go without progress, per stage, such as
+            ``{"validation": 120, "data": "5m"}``; or ``"auto"`` to learn the limits from the run. A stage that is left
+            out has ``timeout`` as its limit, and only while another rank is kept waiting.
+        warn_after: Explain a stall after this long, without stopping anything. The default is 60 seconds.
+        report_dir: Where incidents go. The default is ``<default_root_dir>/ddp_guard``.
+        rescue: Write ``rescue.ckpt`` at an incident. The default follows the Trainer's ``enable_checkpointing``.
+        offline: ``True`` on a cloud with no internet, or ``"auto"`` to find out. The default is ``False``.
+        port_range: The only ports on which gloo and NCCL may listen, such as ``(20000, 20100)``.
+
+    """
+
+
+GuardedDDP.register_strategies(StrategyRegistry)

@@ -2,24 +2,29 @@
 
 import contextlib
 import dataclasses
+import linecache
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from datetime import datetime
 
+from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.message import render, render_ending
+from lightning_ddp_guard.diagnosis.state import RankState
 from lightning_ddp_guard.diagnosis.storage import INCIDENT_FILE, new_run_name, write_record
 
 Listener = Callable[[Incident], None]
 
 _STEP_S = 5.0
+_MOST_QUOTED = 16
 
 
-def within(seconds: float, step: Callable[[], object]) -> str | None:
+def within(seconds: float, step: Callable[[], object], meanwhile: Callable[[], None] | None = None) -> str | None:
     """Run ``step`` aside and wait that long for it. Return None if it succeeded, otherwise why not."""
-    failure: list[str | None] = ["it did not finish in time"]
+    failure: list[str | None] = [f"it did not finish within {format_duration(seconds)}"]
 
     def run() -> None:
         try:
@@ -30,7 +35,11 @@ def within(seconds: float, step: Callable[[], object]) -> str | None:
 
     thread = threading.Thread(target=run, name="ddp-guard-step", daemon=True)
     thread.start()
-    thread.join(min(seconds, threading.TIMEOUT_MAX))
+    deadline = time.monotonic() + seconds
+    while thread.is_alive() and time.monotonic() < deadline:
+        thread.join(0.1)
+        if meanwhile:
+            meanwhile()
     return failure[0]
 
 
@@ -44,6 +53,11 @@ def say(text: str) -> None:
 
     if text:
         within(1.0, write)
+
+
+def flush() -> None:
+    """What the user has printed must not be lost to ``os._exit``."""
+    within(1.0, lambda: (sys.stdout.flush(), sys.stderr.flush()))
 
 
 def stamp(incident: Incident, run: str) -> Incident:
@@ -76,3 +90,20 @@ def publish(
         notify(incident, listener)
         say(render_ending(incident, folder) if show else "")
     return incident
+
+
+def with_source(incident: Incident) -> Incident:
+    """Add the text of the lines in the culprits' stacks. Reading them may block, so it is left until now."""
+    result = [incident]
+
+    def quote(state: RankState) -> RankState:
+        stack = (dataclasses.replace(f, code=linecache.getline(f.file, f.line).strip()[:120]) for f in state.stack)
+        return dataclasses.replace(state, stack=tuple(stack))
+
+    def read() -> None:
+        quoted = set(incident.culprits[:_MOST_QUOTED])
+        ranks = tuple(quote(state) if state.rank in quoted else state for state in incident.ranks)
+        result[0] = dataclasses.replace(incident, ranks=ranks)
+
+    within(1.0, read)
+    return result[0]

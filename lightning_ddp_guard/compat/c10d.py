@@ -1,0 +1,148 @@
+"""torch.distributed's private side: the ProcessGroup methods, their arguments, and the group's counter and store."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+
+C10D_FILE = distributed_c10d.__file__
+BUFFER_BROADCAST = "_broadcast_coalesced"  # the function in torch.distributed through which DDP syncs module state
+COALESCING = ("_start_coalescing", "_end_coalescing")
+
+
+class Arguments(NamedTuple):
+    """What the ranks must agree on, and the shape for the message."""
+
+    dtype: torch.dtype | None = None
+    count_: int | None = None
+    root: int | None = None
+    reduction: Any = None
+    shape: torch.Size | None = None
+
+
+def _first(tensors: Any) -> Tensor:
+    while not isinstance(tensors, Tensor):
+        tensors = tensors[0]
+    return tensors
+
+
+def _total(tensors: Any) -> int:
+    return tensors.numel() if isinstance(tensors, Tensor) else sum(map(_total, tensors))
+
+
+def _reader(
+    sized: int, shown: int, rooted: bool = False, reduces: bool = False
+) -> Callable[[Sequence[Any]], Arguments]:
+    """The elements of argument ``sized`` must agree in number; argument ``shown`` is the rank's own tensor."""
+
+    def read(args: Sequence[Any]) -> Arguments:
+        own, options = _first(args[shown]), args[-1]
+        root = getattr(options, "rootRank", None) if rooted else None
+        reduction = options.reduceOp.op if reduces and hasattr(options, "reduceOp") else None
+        return Arguments(own.dtype, _total(args[sized]), root, reduction, own.shape)
+
+    return read
+
+
+def _all_to_all_single(args: Sequence[Any]) -> Arguments:
+    evenly = not args[2] and not args[3]
+    return Arguments(args[1].dtype, args[1].numel() if evenly else None, shape=args[1].shape)
+
+
+def _message(args: Sequence[Any]) -> Arguments:
+    return Arguments(_first(args[0]).dtype, _total(args[0]), args[1] if len(args) > 2 else None)
+
+
+def _nothing(args: Sequence[Any]) -> Arguments:
+    return Arguments()
+
+
+# Gathers are sized by their output and scatters by their input, because NCCL lets the parts differ in size.
+_ALL_GATHER = "all_gather", _reader(0, 1)
+_REDUCE_SCATTER = "reduce_scatter", _reader(1, 0, reduces=True)
+_ALL_REDUCE = "all_reduce", _reader(0, 0, reduces=True)
+
+# Method names differ between releases: those that are absent are passed over.
+COLLECTIVES: dict[str, tuple[str, Callable[[Sequence[Any]], Arguments]]] = {
+    "allreduce": _ALL_REDUCE,
+    "allreduce_coalesced": _ALL_REDUCE,
+    "broadcast": ("broadcast", _reader(0, 0, rooted=True)),
+    "reduce": ("reduce", _reader(0, 0, rooted=True, reduces=True)),
+    "allgather": _ALL_GATHER,
+    "all_gather_single": _ALL_GATHER,
+    "_allgather_base": _ALL_GATHER,
+    "allgather_coalesced": _ALL_GATHER,
+    "all_gather_single_coalesced": _ALL_GATHER,
+    "allgather_into_tensor_coalesced": _ALL_GATHER,
+    "gather": ("gather", _reader(1, 1, rooted=True)),
+    "scatter": ("scatter", _reader(0, 0, rooted=True)),
+    "reduce_scatter": _REDUCE_SCATTER,
+    "reduce_scatter_single": _REDUCE_SCATTER,
+    "_reduce_scatter_base": _REDUCE_SCATTER,
+    "reduce_scatter_single_coalesced": _REDUCE_SCATTER,
+    "reduce_scatter_tensor_coalesced": _REDUCE_SCATTER,
+    "all_to_all_single": ("all_to_all", _all_to_all_single),
+    "alltoall_base": ("all_to_all", _all_to_all_single),
+    "alltoall": ("all_to_all", lambda args: Arguments(_first(args[1]).dtype)),
+    "barrier": ("barrier", _nothing),
+}
+
+# Calls that some ranks make more often than others. Backends may count them, and the guard must not.
+MESSAGES: dict[str, tuple[str, Callable[[Sequence[Any]], Arguments]]] = {
+    "send": ("send", _message),
+    "recv": ("recv", _message),
+    "recv_anysource": ("recv", _message),
+    "monitored_barrier": ("monitored_barrier", _nothing),
+}
+
+
+def blocks(caller: FrameType) -> bool:
+    """Whether the function that called a ProcessGroup method goes on to wait for it."""
+    return caller.f_code.co_filename == C10D_FILE and not caller.f_locals.get("async_op", True)
+
+
+def counter(group: dist.ProcessGroup) -> Callable[[], int]:
+    """Reads how many operations the backend has enqueued. It is a plain integer: no device is involved."""
+    read: Callable[[], int] = group._get_sequence_number_for_group
+    read()  # raises for a backend that keeps none
+    return read
+
+
+def default_store() -> dist.Store:
+    return distributed_c10d._get_default_store()
+
+
+def group_timeout(group: Any) -> timedelta | None:
+    with contextlib.suppress(AttributeError, RuntimeError, IndexError):
+        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+        return timeout
+    return None
+
+
+@contextlib.contextmanager
+def longer_timeout(group: Any, timeout: timedelta) -> Iterator[None]:
+    """Put the backend's timeout off for a while, in the releases of torch that can."""
+    before = group_timeout(group)
+    if before is None or not hasattr(group, "set_timeout"):
+        yield
+        return
+    group.set_timeout(timeout)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(RuntimeError):
+            group.set_timeout(before)
+
+
+def is_link_error(error: BaseException) -> bool:
+    """Whether the backend raised this because of a peer, rather than the user's code because of itself."""
+    if isinstance(error, dist.DistNetworkError):
+        return True
+    signs = ("gloo/transport", "closed by peer", "reset by peer", "ncclRemoteError", "communicator was aborted")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

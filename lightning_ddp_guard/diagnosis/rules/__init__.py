@@ -1,0 +1,33 @@
+"""From the states of all ranks to a verdict. The live guard and the simulations call the same functions.
+
+A rule is a function that returns an incident or None. The first to speak wins, so causes come before their symptoms:
+a mismatch before the abort that it leads to, a rank's own exception before the lost connections of its peers.
+"""
+
+from collections.abc import Callable, Sequence
+
+from lightning_ddp_guard.diagnosis.incident import Incident
+from lightning_ddp_guard.diagnosis.rules import departure, mismatch, stall
+from lightning_ddp_guard.diagnosis.state import RankState
+
+Rule = Callable[[Sequence[RankState]], Incident | None]
+
+_RULES: tuple[Rule, ...] = (
+    mismatch.calls_differ,
+    departure.raised,
+    departure.died,
+    departure.cut_off,
+    mismatch.left_early,
+    departure.backend_failed,
+    stall.over_limit,
+)
+
+
+def diagnose(states: Sequence[RankState]) -> Incident | None:
+    """The incident that these states prove, if any."""
+    # An interrupted job unravels in ways that look like faults. Only a death can have come before the signal.
+    interrupted = any(state.status == "interrupted" for state in states)
+    for rule in (departure.died,) if interrupted else _RULES:
+        if incident := rule(states):
+            return incident
+    return None

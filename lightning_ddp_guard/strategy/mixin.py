@@ -1,0 +1,71 @@
+"""The whole strategy but for its base class."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ddp_guard._durations import parse_duration
+from lightning_ddp_guard._errors import not_one_of
+from lightning_ddp_guard._settings import Settings, disabled
+from lightning_ddp_guard.strategy.guarding import GuardingMixin
+from lightning_ddp_guard.strategy.offline import OfflineMixin
+from lightning_ddp_guard.strategy.startup import StartupMixin
+from lightning_ddp_guard.watch.limits import backstop
+
+_STOCK_TIMEOUT = timedelta(minutes=30)
+_SET_BY_LIGHTNING = ("self", "module", "device_ids")
+
+
+class GuardedMixin(GuardingMixin, OfflineMixin, StartupMixin):
+    def __init__(
+        self,
+        *args: Any,
+        stage_timeouts: Mapping[str, float | str | timedelta | None] | str | None = None,
+        warn_after: float | str | timedelta | None = None,
+        report_dir: str | os.PathLike[str] | None = None,
+        rescue: bool | None = None,
+        offline: bool | str | None = None,
+        port_range: tuple[int, int] | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._enabled = not disabled()
+        self._settings = Settings()
+        if self._enabled:
+            self._check_keywords(kwargs)
+            self._settings = Settings.read(
+                stage_timeouts=stage_timeouts,
+                warn_after=warn_after,
+                report_dir=report_dir,
+                rescue=rescue,
+                offline=offline,
+                port_range=port_range,
+            )
+        if kwargs.get("timeout") is not None and not isinstance(kwargs["timeout"], timedelta):
+            kwargs["timeout"] = timedelta(seconds=parse_duration(kwargs["timeout"], "timeout"))
+        super().__init__(*args, **kwargs)
+        self._default_limit = (self._timeout or _STOCK_TIMEOUT).total_seconds()
+        if self._enabled:
+            self._timeout = timedelta(seconds=backstop(self._settings, self._default_limit))
+            self._constructed()
+
+    def _check_keywords(self, keywords: Mapping[str, Any]) -> None:
+        """DDPStrategy keeps unknown keywords for DistributedDataParallel, which rejects them only in ``fit``."""
+        ours = type(self).__mro__.index(GuardedMixin)
+        valid = {
+            name: None
+            for owner in (*type(self).__mro__[ours:-1], DistributedDataParallel)
+            if "__init__" in vars(owner)
+            for name, parameter in inspect.signature(vars(owner)["__init__"]).parameters.items()
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL) and name not in _SET_BY_LIGHTNING
+        }
+        for keyword in keywords:
+            if keyword not in valid:
+                raise TypeError(not_one_of(f"argument of {type(self).__name__}:", keyword, valid))
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register("guarded_ddp", cls, description="DDP that names the rank at fault", override=True)

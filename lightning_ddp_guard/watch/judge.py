@@ -1,0 +1,115 @@
+"""Decides when the ranks are worth a look, and what follows from it. Only a node's speaker does this."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.diagnosis.incident import Incident
+from lightning_ddp_guard.diagnosis.rules import diagnose
+from lightning_ddp_guard.diagnosis.rules.evidence import is_held_up
+from lightning_ddp_guard.diagnosis.rules.release import release
+from lightning_ddp_guard.diagnosis.state import RankState
+from lightning_ddp_guard.watch import journal as j
+from lightning_ddp_guard.watch.link import Link
+from lightning_ddp_guard.watch.observer import Observer
+from lightning_ddp_guard.watch.stall_notice import StallNotice
+from lightning_ddp_guard.watch.team import Team
+
+_FIRST_LOOK_S = 0.4
+_ALERT_S = 6.0
+
+
+class Judge:
+    def __init__(self, team: Team, observer: Observer, settings: Settings) -> None:
+        self.notice = StallNotice(team, observer, settings.warn_after)
+        self.all_ended = False  # by the last survey, every rank has raised or returned
+        self._team, self._observer, self._clock = team, observer, observer.clock
+        self._set_limits = [] if settings.stage_timeouts == "auto" else list(settings.stage_timeouts.values())
+        # A job whose steps are simply slow is looked at less and less often, the more so the more a look costs.
+        self._patience, self._most_patience = _FIRST_LOOK_S, min(4.0, 0.75 + team.nodes / 4)
+        self._looked_at = self._alert_until = 0.0
+        self._alarms = self._read_alarms()
+        self._unconfirmed: tuple[str, list[int]] | None = None
+
+    def consider(self, link: Link | None) -> Incident | None:
+        """Called on every tick. Returns an incident once two looks in a row have given the same verdict."""
+        if link is not None:
+            self._team.me.journal.words[j.NO_STORE] = link.lost and not link.rank_zero_is_dead
+            if "release" in link.notes:
+                self._open_gates(*link.notes["release"])
+            if not link.surveys.empty():
+                return self._judge(*self._observer.align(link.surveys.get()), link)
+        if not self._is_due(link):
+            return None
+        if link is not None and not link.lost:
+            link.ask()
+            return None
+        session, states = self._observer.align(self._observer.sightings())
+        return self._judge(session, states if link is None else self._with_the_unreachable(states, link), link)
+
+    def _read_alarms(self) -> list[tuple[int, ...]]:
+        return [
+            (
+                words[j.STATE] == j.FAILED and words[j.SESSION] == self._team.sessions,
+                words[j.STATE] == j.OPEN and self._observer.is_gone(member),
+                words[j.EXITING],
+                words[j.SUSPECT],
+                words[j.DISPUTED],
+            )
+            for member in self._team.members
+            for words in (member.journal.words,)
+        ]
+
+    def _is_due(self, link: Link | None) -> bool:
+        now, alarms = self._clock.now, self._read_alarms()
+        if alarms != self._alarms:
+            self._alarms, self._alert_until = alarms, now + _ALERT_S
+        if self._unconfirmed or now < self._alert_until:
+            return True
+        open_members = (each for each in self._team.members if each.journal.words[j.STATE] != j.CLOSED)
+        stalled = max(map(self._observer.stalled_for, open_members), default=0.0)
+        return min(stalled, now - max(self._looked_at, link.surveyed_at if link else 0.0)) >= self._patience
+
+    def _judge(self, session: int, states: Sequence[RankState], link: Link | None) -> Incident | None:
+        self._looked_at, self._patience = self._clock.now, min(2 * self._patience, self._most_patience)
+        self.all_ended = all(state.status in ("failed", "left", "interrupted") for state in states)
+        incident = diagnose(states)
+        suspected, self._unconfirmed = self._unconfirmed, incident and (incident.kind, incident.culprits)
+        if incident is not None:
+            return incident if suspected == self._unconfirmed else None
+        if opening := release(states):
+            note = (session << j.SESSION_SHIFT) + opening.below, opening.for_good
+            self._open_gates(*note)
+            if link is not None:
+                link.post("release", note)
+        self.notice.consider(states)
+        return None
+
+    def _open_gates(self, below: int, for_good: bool) -> None:
+        words, word = self._team.me.journal.words, j.RELEASED_FOR_GOOD if for_good else j.RELEASED
+        words[word] = max(words[word], below)
+
+    def _with_the_unreachable(self, local: list[RankState], link: Link) -> list[RankState]:
+        """With no store, all that is known of the other nodes is that they are out of reach."""
+        here = {state.rank for state in local}
+        others = {rank: RankState(rank, status="absent") for rank in range(self._team.world_size) if rank not in here}
+        waiter = next((state for state in local if is_held_up(state) or state.stage == "train"), None)
+        stalled = min(state.stalled_for for state in local)
+        fit = all(state.status in ("running", "waiting") or state.link_error for state in local)
+        if waiter is not None and fit and link.rank_zero_is_dead and 0 in others:
+            if is_held_up(waiter) or stalled > _ALERT_S:  # otherwise rank 0 may simply have finished
+                others[0] = RankState(0, status="dead", stage=waiter.stage, epoch=waiter.epoch)
+        elif waiter is not None and fit:
+            limit = max([waiter.limit or math.inf, *self._set_limits])  # their stage is unknown
+            for rank in [0] if 0 in others and link.rank_zero_hosts else list(others):
+                others[rank] = dataclasses.replace(
+                    others[rank],
+                    status="silent",
+                    stage=waiter.stage,
+                    reached=max(0, waiter.reached - 1),
+                    stalled_for=min(link.silent_for, stalled),
+                    arrived_ago=link.silent_for,
+                    limit=None if math.isinf(limit) else limit,
+                )
+        return sorted([*local, *others.values()], key=lambda state: state.rank)

@@ -1,0 +1,134 @@
+"""The thread that keeps watch on each rank. It reads counters and stacks, and makes no call to a device."""
+
+import sys
+import threading
+import traceback
+
+from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.compat.c10d import C10D_FILE
+from lightning_ddp_guard.diagnosis.codec import encode
+from lightning_ddp_guard.diagnosis.incident import Incident
+from lightning_ddp_guard.watch import journal as j
+from lightning_ddp_guard.watch.ending import Ending, Outlets
+from lightning_ddp_guard.watch.judge import Judge
+from lightning_ddp_guard.watch.link import Link
+from lightning_ddp_guard.watch.observer import Observer
+from lightning_ddp_guard.watch.processes import exit_now
+from lightning_ddp_guard.watch.recorder import Recorder
+from lightning_ddp_guard.watch.relay import Relay
+from lightning_ddp_guard.watch.report import say
+from lightning_ddp_guard.watch.snapshots import Snapshots
+from lightning_ddp_guard.watch.team import Team
+
+_TICK_S = 0.1
+# A stuck rank goes first: that frees the ranks blocked in the backend, which can then raise GuardError themselves.
+_STUCK_GRACE_S = 1.0
+_GRACE_S = 6.0
+_NEVER_GATE = 1 << 62
+
+
+class Watchdog:
+    def __init__(
+        self, team: Team, observer: Observer, recorder: Recorder, settings: Settings, outlets: Outlets
+    ) -> None:
+        self.incident: Incident | None = None
+        self.done = threading.Event()  # an incident has been dealt with, or the thread has ended
+        self.judge = Judge(team, observer, settings)
+        self.proposal: Incident | None = None  # an incident that the main thread wants declared
+        self._team, self._observer, self._recorder = team, observer, recorder
+        self._words = team.me.journal.words
+        self._main = threading.get_ident()
+        self._ending = Ending(team, observer, outlets, self._beat, self._speakers_link)
+        self._snapshots = Snapshots(team, observer, outlets.report_dir)
+        self._stopping = threading.Event()
+        self._stack_at: object = None
+        self._link: Link | None = None
+        self._relay: Relay | None = None
+        self._thread = threading.Thread(target=self._run, name="ddp-guard-watchdog", daemon=True)
+
+    def start(self) -> None:
+        team = self._team
+        self._words[j.WATCHED] = 1
+        self._words[j.NO_STORE] = 0
+        if team.wire is not None and team.me is team.members[0]:
+            self._relay = Relay(team, team.wire, self._recorder.names)
+            self._link = Link(team, team.wire, self._observer, self._relay)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Returns once an incident that is under way has been dealt with."""
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        helpers = [helper for helper in (self._relay, self._link) if helper is not None]
+        for helper in helpers:
+            helper.stop()
+        for helper in helpers:
+            helper.join(2.0)
+        self._words[j.WATCHED] = 0
+        if self.incident is None and self._words[j.STATE] == j.CLOSED:
+            self.judge.notice.check_cleared(finished=True)
+        self._snapshots.close(keep=self._words[j.STATE] == j.INTERRUPTED)
+
+    def announce(self) -> None:
+        """The stage has changed: let the other nodes know soon."""
+        if self._link is not None:
+            self._link.refresh()
+
+    def _run(self) -> None:
+        try:
+            while self.incident is None:
+                if self._stopping.wait(_TICK_S) and not self._words[j.HALT]:
+                    return
+                self.incident = self._tick()
+        except Exception:
+            self._words[j.RELEASED_FOR_GOOD] = _NEVER_GATE
+            self._words[j.WATCHED] = 0
+            say(f"ddp-guard: warning: the watchdog failed, and the job goes on unguarded.\n{traceback.format_exc()}")
+            return
+        finally:
+            self.done.set()
+        stuck = self._team.me.rank in self.incident.culprits and not self._words[j.BLOCKED]
+        deadline = self._observer.clock.now + (_STUCK_GRACE_S if stuck else _GRACE_S)
+        while not self._stopping.wait(_TICK_S):
+            self._beat()
+            if self._observer.clock.now > deadline:
+                exit_now([member.pid for member in self._team.members])
+
+    def _tick(self) -> Incident | None:
+        self._beat()
+        if (stop := self._ending.note("stop")) is not None:
+            return self._ending.follow(stop)
+        self.judge.notice.check_cleared()
+        if self._observer.speaker() is not self._team.me or self._words[j.STATE] == j.INTERRUPTED:
+            return None
+        incident = self.proposal or self.judge.consider(self._speakers_link())
+        if incident is not None and self._ending.note("stop") is None:
+            return self._ending.declare(incident)
+        self._snapshots.refresh()
+        return None
+
+    def _speakers_link(self) -> Link | None:
+        team = self._team
+        if team.wire is None or self._observer.speaker() is not team.me:
+            return None
+        self._link = self._link or Link(team, team.wire, self._observer, None)
+        return self._link
+
+    def _beat(self) -> None:
+        """Publish what the main thread cannot: that it lives, how far the backend is, and where it is stuck."""
+        words, me = self._words, self._team.me
+        words[j.HEARTBEAT] += 1
+        if (enqueued := self._recorder.enqueued()) is not None:
+            words[j.ENQUEUED] = enqueued
+        progress = words[j.PROGRESS]
+        frame = sys._current_frames().get(self._main)
+        words[j.BLOCKED] = frame is not None and frame.f_code.co_filename == C10D_FILE
+        self._observer.look()
+        stalled = self._observer.stalled_for(me)
+        place = frame and (progress, words[j.CLAIMED], words[j.AT_GATE] or (id(frame), frame.f_lineno, int(stalled)))
+        if stalled > 0 and place != self._stack_at:
+            self._stack_at = place
+            me.journal.write_note(
+                "stack", encode({"progress": progress, "stack": self._observer.callsites.stack(frame)})
+            )
