@@ -6,16 +6,18 @@ import gzip
 import io
 import json
 import lzma
+import math
 import os
 import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from lightning_ddp_guard.diagnosis.codec import decode
 from lightning_ddp_guard.diagnosis.incident import FORMAT, Incident, Snapshot
+from lightning_ddp_guard.diagnosis.state import RankState
 
 STDIN = "-"
 LARGEST_RECORD = 256 * 2**20  # about 10,000 ranks with full stacks
@@ -23,9 +25,7 @@ MOST_RANKS = 10**6
 _BLOCK = 2**18
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _RECORD_NAME = re.compile(r"(incident|status-.*)\.json(\.\w+)?")
-_RECORD_START = re.compile(
-    r'\s*\{(\s*"format"\s*:\s*\d|\s*"kind"\s*:\s*("[a-z_]*"?)?\s*$|.*"(culprits|period)"\s*:)', re.S
-)
+_RECORD_START = re.compile(r'\s*\{(\s*"format"\s*:\s*\d|.*"culprits"\s*:|.*"written"\s*:[^,]*,\s*"period")', re.S)
 _NOT_TEXT = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
@@ -93,8 +93,12 @@ def read_record(source: Source) -> tuple[Incident | Snapshot, dict[str, Any]]:
             "upgrade lightning-ddp-guard."
         )
     try:
-        fields = {**data, "ranks": _numbered(data.get("ranks") or [])}
-        record = decode(Snapshot, fields) if "period" in data else decode(Incident, fields)
+        fields, ranks = {**data, "ranks": []}, _ranks(data.get("ranks") or [])
+        record: Incident | Snapshot = (
+            replace(decode(Snapshot, fields), ranks=ranks)
+            if "period" in data
+            else replace(decode(Incident, fields), ranks=ranks)
+        )
         if isinstance(record, Snapshot) and not (0 < record.world_size <= MOST_RANKS and 0 <= record.written < 1e11):
             raise ValueError("world_size or written is out of range")
     except (ValueError, OverflowError) as error:
@@ -115,11 +119,20 @@ def _parse(source: Source) -> Any:
         raise Unreadable(f"{source.name} is truncated or is not JSON: {error}.") from None
 
 
-def _numbered(ranks: Any) -> Any:
+def _ranks(entries: Any) -> tuple[RankState, ...]:
     """An entry with no ``rank`` is the rank of its place in the list, and a null is a field left out."""
-    if not isinstance(ranks, list) or not all(isinstance(entry, dict) for entry in ranks):
-        return ranks
-    return [{"rank": n} | {k: v for k, v in entry.items() if v is not None} for n, entry in enumerate(ranks)]
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError("ranks is not a list of objects")
+    states: list[RankState] = []
+    for n, entry in enumerate(entries):
+        # Most ranks have their neighbour's stack and journal, and comparing is far faster than decoding.
+        shared = [name for name in ("stack", "collectives") if n and entry.get(name) == entries[n - 1].get(name)]
+        own = {name: value for name, value in entry.items() if value is not None and name not in shared}
+        state = decode(RankState, {"rank": n} | own)
+        if not math.isfinite(state.stalled_for):
+            raise ValueError(f"rank {state.rank} has no finite stalled_for")
+        states.append(replace(state, **{name: getattr(states[-1], name) for name in shared}))
+    return tuple(states)
 
 
 def _peek(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:

@@ -1,0 +1,31 @@
+import dataclasses
+import re
+import typing
+from pathlib import Path
+
+import pytest
+
+from lightning_ddp_guard.diagnosis.incident import Incident, Kind, Snapshot
+from lightning_ddp_guard.diagnosis.state import STAGES, Call, Frame, RankState, Status
+
+PAGE = (Path(__file__).parents[2] / "docs" / "incident-format.md").read_text(encoding="utf-8")
+SECTIONS = dict(re.findall(r"^##+ (.+)\n((?:(?!##).*\n)*)", PAGE, re.M))
+
+
+@pytest.mark.parametrize(
+    ("title", "record", "also"),
+    [
+        ("incident.json", Incident, typing.get_args(Kind)),
+        ("Ranks", RankState, ()),
+        ("Collectives", Call, ()),
+        ("Frames", Frame, ()),
+        ("Snapshots", Snapshot, ()),
+    ],
+)
+def test_the_page_lists_exactly_the_fields_that_are_written(title, record, also):
+    first_cells = " ".join(re.findall(r"^\| (`[^|]+)\|", SECTIONS[title], re.M))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == {*(field.name for field in dataclasses.fields(record)), *also}
+
+
+def test_the_page_lists_every_status_and_stage():
+    assert {*typing.get_args(Status), *STAGES} <= set(re.findall(r"`(\w+)`", SECTIONS["Ranks"]))
