@@ -1,0 +1,22 @@
+"""ValSyncCheck: audits each evaluation pass and, under GuardedDDP, makes it give the one-process number."""
+
+from lightning.pytorch import Callback
+
+from lightning_ddp_guard.callbacks.mixin import ValSyncMixin
+
+
+class ValSyncCheck(ValSyncMixin, Callback):
+    """Make validation and testing on any number of ranks give the number that one process gives, or say why not.
+
+    With ``GuardedDDP`` it syncs logged values and torchmetrics by name, withholds the sampler's padding, and lets
+    uneven shards run to their end. Under another strategy, or on one device, it only audits. What it finds is a
+    ``GuardWarning`` on rank 0, once per Trainer call. ``report`` holds the last pass's counts and findings.
+
+    Args:
+        repair: ``False`` audits and changes no number.
+        padding: What becomes of the samples that a ``DistributedSampler`` repeats. ``"auto"`` withholds them unless the
+            script appears to need equal batches; ``"keep"`` never does, and ``"drop"`` always does.
+        strict: Stop the job at a finding that was not repaired.
+        ignore: Codes of findings to silence, such as ``["uneven-batches"]``.
+
+    """

@@ -1,0 +1,71 @@
+"""Do the ranks hold one dataset? Compare the indices and tables that it keeps in memory, and never call it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Dataset, TensorDataset
+
+from lightning_ddp_guard.evaluation.fingerprints import row_prints
+
+GLANCE, CLOSE_LOOK = 16, 4096  # rows: the close look is taken only if the ranks differ at a glance
+
+_TABLES = (Tensor, np.ndarray, list, tuple, range)  # exactly these: a subclass may load what it is asked for
+
+
+@dataclass(frozen=True)
+class Column:
+    prints: tuple[int, ...]
+    whole_numbers: bool = False  # indices or identifiers, as opposed to measurements or texts
+
+
+def read_columns(sources: Mapping[str, object], rows: int) -> dict[str, Column]:
+    columns = {}
+    for root, source in sources.items():
+        with contextlib.suppress(Exception):  # whatever the user's objects do, the audit must not stop the job
+            for name, table in _tables(source, root):
+                with contextlib.suppress(Exception):
+                    columns[name] = Column(tuple(row_prints(table, rows)), _holds_whole_numbers(table[:GLANCE]))
+    return columns
+
+
+def _tables(source: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Any]]:
+    if type(source) in _TABLES:
+        yield name, source
+    elif depth and isinstance(source, TensorDataset | ConcatDataset):
+        for n, part in enumerate((source.tensors if isinstance(source, TensorDataset) else source.datasets)[:8]):
+            yield from _tables(part, f"{name}[{n}]", depth - 1)
+    elif depth and hasattr(source, "__len__"):
+        size = len(source)
+        for attribute, value in getattr(source, "__dict__", {}).items():
+            is_table = type(value) in _TABLES and getattr(value, "ndim", 1) and len(value) == size
+            if (is_table or isinstance(value, Dataset)) and "cache" not in attribute:
+                yield from _tables(value, f"{name}.{attribute}", depth - 1)
+
+
+def _holds_whole_numbers(rows: Any) -> bool:
+    if isinstance(rows, Tensor | np.ndarray):
+        return all(size == 1 for size in rows.shape[1:]) and _holds_whole_numbers(rows.flatten().tolist())
+    return all(isinstance(row, int | float) and float(row).is_integer() for row in rows)
+
+
+def differing_column(everyone: Sequence[Mapping[str, Column]]) -> tuple[str, list[int]] | None:
+    """A column that shows some ranks to hold another dataset than rank 0, and those ranks."""
+    for name, ours in everyone[0].items():
+        if ranks := [rank for rank, theirs in enumerate(everyone) if name in theirs and _differ(ours, theirs[name])]:
+            return name, ranks
+    return None
+
+
+def _differ(one: Column, other: Column) -> bool:
+    """Columns of few values may be counters. Ones with no row in common may be noise, or paths on a local disk."""
+    if one.prints == other.prints:
+        return False
+    unique = [{row for row, count in Counter(column.prints).items() if count == 1} for column in (one, other)]
+    if any(len(rows) * 2 <= len(column.prints) for rows, column in zip(unique, (one, other), strict=True)):
+        return False
+    return (one.whole_numbers and other.whole_numbers) or bool(unique[0] & unique[1])

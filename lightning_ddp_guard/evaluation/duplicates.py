@@ -1,0 +1,41 @@
+"""Did two readers get the same data? Judged from checksums of their first samples, and never for monotonous data."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+Reader = TypeVar("Reader")
+
+_VARIED = 0.9  # the part of a reader's samples that must be distinct, and then shared, for the two to be copies
+_BEYOND_CHANCE = 16  # shared samples, where neither reader repeats one: real twins would turn up within a reader too
+
+
+def find_copies(readers: Mapping[Reader, Sequence[int]]) -> list[tuple[Reader, Reader]]:
+    """Pairs of an earlier reader and a later one that repeats it. The work is linear in the readers."""
+    first_reader: dict[int, Reader] = {}
+    pairs = []
+    for reader, prints in readers.items():
+        shared = Counter(first_reader[sample] for sample in set(prints) if sample in first_reader)
+        pairs += [(other, reader) for other, count in shared.items() if _are_copies(readers[other], prints, count)]
+        for sample in prints:
+            first_reader.setdefault(sample, reader)
+    return pairs
+
+
+def _are_copies(one: Sequence[int], other: Sequence[int], shared: int) -> bool:
+    if shared < 2:
+        return False
+    if len(one) == len(other) and shared >= max(3, _VARIED * len(one)):
+        return True
+    if shared >= _BEYOND_CHANCE and len(set(one)) == len(one) and len(set(other)) == len(other):
+        return True
+    return list(one) == list(other) and _is_irregular(one)
+
+
+def _is_irregular(prints: Sequence[int]) -> bool:
+    """Whether data of few values, such as labels, is too disorderly to come out the same twice by sharding."""
+    runs = [value for value, _ in itertools.groupby(prints)]
+    periodic = any(runs[period:] == runs[:-period] for period in range(1, len(runs) // 2 + 1))
+    lengths = [len(list(run)) for _, run in itertools.groupby(prints)][1:-1]
+    return len(prints) >= 12 and len(runs) > len(set(runs)) + 3 and not (periodic and len(set(lengths)) <= 2)
