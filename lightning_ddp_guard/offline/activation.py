@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard._settings import Settings, disabled
+from lightning_ddp_guard._settings import disabled
 from lightning_ddp_guard.compat import sentry
 from lightning_ddp_guard.offline import children, wandb_runs
 from lightning_ddp_guard.offline.hosts import origin, spared
@@ -33,7 +33,7 @@ def current() -> Mode | None:
 def activate(request: Request) -> None:
     """Set the switches, route Sentry, and print the summary unless this process or its parent already has."""
     earlier = _mode or children.inherited()
-    mode = merge(earlier, request, Settings.read().report_dir)
+    mode = merge(earlier, request, os.path.expanduser(os.environ.get("DDP_GUARD_REPORT_DIR", "").strip()))
     outcome = _enter(mode)
     assert _mode is not None
     if (

@@ -45,7 +45,7 @@ def parse(data: bytes) -> Envelope:
         raise ValueError("it is empty")
     stream = io.BytesIO(data)
     headers = _json_object(stream.readline(), "first line")
-    items = []
+    items: list[Item] = []
     for line in stream:
         if line.strip():
             items.append(_item(_json_object(line, f"header of item {len(items) + 1}"), stream, len(data)))

@@ -46,8 +46,9 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         # Libraries look at their loader's type to find their data files.
-        if module.__spec__ and module.__spec__.loader is self:
-            module.__spec__.loader = module.__loader__ = self._inner
+        spec: Any = module.__spec__
+        if spec and spec.loader is self:
+            spec.loader = module.__loader__ = self._inner
         if self._before:
             self._before(module)
         self._inner.exec_module(module)

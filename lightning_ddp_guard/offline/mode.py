@@ -24,6 +24,7 @@ class Request:
     keep_online: tuple[str, ...] | None = None
     report_dir: str | None = None
     spool_bytes: int | None = None
+    for_one_trainer: bool = False  # a strategy's report_dir does not bind the next Trainer
 
     @classmethod
     def read(
@@ -68,7 +69,7 @@ def merge(earlier: Mode | None, request: Request, default_report_dir: str | None
     return dataclasses.replace(
         mode,
         folder=folder or mode.folder,
-        folder_chosen=mode.folder_chosen or folder is not None,
+        folder_chosen=mode.folder_chosen if folder is None else not request.for_one_trainer,
         auto=mode.auto and request.offline == "auto",
         sentry=request.sentry or mode.sentry,
         keep_online=mode.keep_online if request.keep_online is None else request.keep_online,

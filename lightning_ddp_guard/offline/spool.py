@@ -135,9 +135,9 @@ def set_aside(path: Path, shelf: str) -> Path:
 
 def _share(envelope: Envelope) -> float:
     """How much of the cap this may fill: a flood of traces or logged errors must leave room for the job's crash."""
-    event = envelope.event
-    if not event:
+    if envelope.kind != "event":
         return 0.8
+    event = envelope.event
     exception = event.get("exception")
     errors = exception.get("values") or () if isinstance(exception, dict) else ()
     unhandled = any((error.get("mechanism") or {}).get("handled") is False for error in errors)

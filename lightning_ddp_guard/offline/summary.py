@@ -16,11 +16,9 @@ _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_R
 
 
 def summarise(mode: Mode, steps: Sequence[Step], installed: Container[str], running: Sequence[str] = ()) -> str:
-    """The summary. To stay short, it only counts the switches of libraries that are not ``installed``."""
+    """To stay short, the summary gives upload commands only for libraries that are ``installed``."""
     shown = [step for step in steps if step.service.module in installed]
-    switched = [f"{switch.variable}={switch.value}" for step in shown for switch in step.switched]
-    if others := sum(len(step.switched) for step in steps) - len(switched):
-        switched.append(f"{'and ' if switched else ''}{others} variables of libraries that are not installed")
+    switched = [f"{switch.variable}={switch.value}" for step in steps for switch in step.switched]
     late = [f"{switch.variable} ({switch.read_on_import_of} is already imported)" for s in steps for switch in s.late]
     late += running
     online = dict.fromkeys([*mode.keep_online, *(mode.reachable if mode.auto else ())])

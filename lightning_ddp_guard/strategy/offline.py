@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard.compat.loggers import inspect_logger
+from lightning_ddp_guard.compat.trainer_root import root_dir_of_trainer_being_built
 from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.offline import activation, incidents
 from lightning_ddp_guard.offline.loggers import advise
@@ -27,6 +28,13 @@ class OfflineMixin(StrategyMixin):
         if self._enabled and activation.current() is None:
             self._go_offline()
 
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        # The Trainer's constructor calls this. `connect` comes only with fit, and never in the parent of spawned ranks.
+        if self._enabled and activation.current() is not None and (root := root_dir_of_trainer_being_built()):
+            chosen = self._settings.report_dir
+            activation.follow(chosen or os.path.join(root, "ddp_guard"), chosen=chosen is not None)
+
     def connect(self, model: "LightningModule") -> None:
         super().connect(model)
         if self._enabled and activation.current() is not None and (trainer := _trainer_of(model)) is not None:
@@ -44,7 +52,9 @@ class OfflineMixin(StrategyMixin):
 
     def _go_offline(self) -> None:
         if self._settings.offline:
-            activation.activate(Request(self._settings.offline, report_dir=self._settings.report_dir))
+            activation.activate(
+                Request(self._settings.offline, report_dir=self._settings.report_dir, for_one_trainer=True)
+            )
 
     def _advise_on(self, loggers: list[Any]) -> None:
         mode = activation.current()
