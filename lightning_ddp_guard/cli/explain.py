@@ -17,7 +17,7 @@ def explain(
     paths: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[PATH]...",
+            metavar="PATH",
             help="A run's folder, a report_dir (its newest run), or the logs of one job. '-' is standard input.",
             show_default=False,
         ),

@@ -2,12 +2,11 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
 from lightning_ddp_guard.diagnosis import grouping, message
 from lightning_ddp_guard.diagnosis.columns import align
 from lightning_ddp_guard.diagnosis.incident import Incident
-from lightning_ddp_guard.diagnosis.overview import rank_table
+from lightning_ddp_guard.diagnosis.overview import of_incident, rank_table
 from lightning_ddp_guard.diagnosis.state import Call, Frame
 from lightning_ddp_guard.diagnosis.wording import name_site, printable
 
@@ -20,7 +19,7 @@ def render(incident: Incident, everything: bool = False) -> str:
     place = f"  Source line: {incident.location.file}:{incident.location.line}" if incident.location else ""
     blocks = ["\n".join(filter(None, (message.render(incident), place, message.render_ending(incident, None))))]
     sections = {
-        "Ranks": rank_table(incident.ranks, incident.culprits, everything),
+        "Ranks": rank_table(of_incident(incident).ranks, incident.culprits, everything),
         "Last collectives": list(_collectives(incident, most)),
         "Batches finished": list(_batches(incident)),
         "Stacks, innermost last": list(_stacks(incident, most, everything)),
@@ -71,9 +70,8 @@ def _stacks(incident: Incident, most: int, every_frame: bool) -> Iterator[str]:
 
 
 def _frames(stack: Sequence[Frame], every_frame: bool) -> Iterator[str]:
-    for shown, run in groupby(stack, lambda frame: every_frame or frame.user or frame is stack[-1]):
-        frames = list(run)
-        if shown or len(frames) == 1:
+    for shown, frames in grouping.folded(stack):
+        if shown or every_frame or len(frames) == 1:
             yield from (f"{name_site(frame)} in {frame.function}   {frame.code}".rstrip() for frame in frames)
         else:
             yield f"({len(frames)} frames in libraries)"

@@ -1,10 +1,11 @@
 """Ranks that are alike, taken together, so that a report on 1,024 ranks is as short as one on three."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 from lightning_ddp_guard.diagnosis.pairing import signature
 from lightning_ddp_guard.diagnosis.state import Call, Frame, RankState
@@ -12,6 +13,7 @@ from lightning_ddp_guard.diagnosis.wording import name_ranks
 
 _BEFORE, _AFTER = 4, 1  # collectives shown on each side of the divergence
 _MOST_BARS = 12
+_WRAPPER = re.compile(r"torch/(_dynamo/eval_frame|_compile)\.py$")
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,12 @@ def stacks(states: Iterable[RankState], marked: Collection[int]) -> list[Group]:
         return tuple((os.path.basename(f.file), f.function, f.line if f.user else 0) for f in frames), state.error
 
     return group((state for state in states if state.stack), marked, likeness)
+
+
+def folded(stack: Sequence[Frame]) -> list[tuple[bool, list[Frame]]]:
+    """Runs of frames, and whether each deserves showing: the user's own, and the innermost that is no mere wrapper."""
+    innermost = next((frame for frame in reversed(stack) if not _WRAPPER.search(frame.file)), None)
+    return [(shown, list(run)) for shown, run in groupby(stack, lambda frame: frame.user or frame is innermost)]
 
 
 def _from_user(stack: Sequence[Frame]) -> Sequence[Frame]:

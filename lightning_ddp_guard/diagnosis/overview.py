@@ -59,6 +59,8 @@ def summarize(snapshots: Sequence[Snapshot], now: float, gone: Collection[int] =
         for rank, (state, snapshot) in sorted(seen.items())
     ]
     ranks = tuple(replace(state, status="dead") if live and state.rank in gone else state for state, _ in placed)
+    awaited = _awaited([(state, moment) for state, (_, moment) in zip(ranks, placed, strict=True)])
+    ranks = _with_held(ranks, awaited)
     return Overview(
         newest.run,
         "running" if live else "ended",
@@ -67,16 +69,31 @@ def summarize(snapshots: Sequence[Snapshot], now: float, gone: Collection[int] =
         newest.written,
         max(0.0, now - newest.written),
         waiting=tuple(state.rank for state in ranks if state.status == "waiting"),
-        awaited=_awaited([(state, moment) for state, (_, moment) in zip(ranks, placed, strict=True)]),
+        awaited=awaited,
         stale=tuple(sorted(stale)),
         missing=tuple(rank for rank in range(newest.world_size) if rank not in seen),
     )
 
 
 def of_incident(incident: Incident) -> Overview:
-    ranks = tuple(sorted(incident.ranks, key=lambda state: state.rank))
+    ranks = _with_held(sorted(incident.ranks, key=lambda state: state.rank), incident.culprits)
     waiting = tuple(state.rank for state in ranks if state.status == "waiting" and state.rank not in incident.culprits)
     return Overview(incident.run, "incident", len(ranks), ranks, waiting=waiting, awaited=tuple(incident.culprits))
+
+
+def _with_held(states: Sequence[RankState], awaited: Collection[int]) -> tuple[RankState, ...]:
+    """A rank that stands still in a collective which the awaited have not entered is waiting, whatever it says.
+
+    In backward, or on a GPU, it blocks outside any call that the guard can see.
+    """
+    chosen = set(awaited)
+    behind = min((state.reached for state in states if state.rank in chosen), default=float("inf"))
+    return tuple(
+        replace(state, status="waiting")
+        if state.status == "running" and state.rank not in chosen and state.reached > behind and state.stalled_for >= 1
+        else state
+        for state in states
+    )
 
 
 def _is_stale(snapshot: Snapshot, now: float) -> bool:
@@ -171,7 +188,7 @@ def name_doing(state: RankState) -> str:
     """The hook, the collective in which the rank waits, and its line or error."""
     call = state.collectives[-1] if state.status == "waiting" and state.collectives else None
     if call and call.seq is not None and call.seq + 1 < state.reached:
-        call = None  # it has since entered one of DDP's own, which are not journalled
+        call = None  # it has since entered one that was not journalled
     site = state.site or (call.site if call else None)
     parts = (state.hook, call.op if call else "", name_site(site), state.error.partition("\n")[0][:100])
     return ", ".join(filter(None, parts))

@@ -29,6 +29,13 @@ def test_it_shows_each_rank_and_who_waits_for_whom(tmp_path):
     assert "> rank 1 running data 2 17 31 s" in " ".join(text.split())
 
 
+def test_a_rank_that_is_held_in_backward_is_waiting(tmp_path):
+    held = RankState(0, hook="backward", reached=8, stalled_for=30.0)
+    busy = RankState(2, reached=8, stalled_for=0.1)
+    seen = status(save(tmp_path, snapshot([held, late(1), busy])))
+    assert (seen["waiting"], seen["awaited"]) == ([0], [1])
+
+
 def test_1024_ranks_fit_on_a_screen(tmp_path):
     states = [late(rank) if rank == 700 else waiting(rank) for rank in range(1024)]
     save(tmp_path, *(snapshot(states[at : at + 8], 1024) for at in range(0, 1024, 8)))

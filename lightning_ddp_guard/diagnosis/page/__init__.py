@@ -1,20 +1,19 @@
 """A report as one HTML file: no script, no network, and users' text escaped."""
 
 from collections.abc import Collection, Sequence
-from itertools import groupby
 from typing import Any
 
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.diagnosis import grouping, overview, wording
 from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.logs import verdict
-from lightning_ddp_guard.diagnosis.state import Frame, RankState
+from lightning_ddp_guard.diagnosis.state import RankState
 
 _MOST_GROUPS = 12
 
 
 def of_incident(incident: Incident) -> str:
-    parts = _ranks(incident.ranks, incident.culprits, incident.divergence)
+    parts = _ranks(overview.of_incident(incident).ranks, incident.culprits, incident.divergence)
     return _fill("incident.html", incident=incident, role="at fault", **parts)
 
 
@@ -40,11 +39,6 @@ def _ranks(states: Sequence[RankState], marked: Collection[int], divergence: int
     }
 
 
-def _runs(stack: Sequence[Frame]) -> list[tuple[bool, list[Frame]]]:
-    """Runs of frames, and whether each is shown unfolded: the user's own, and the innermost."""
-    return [(shown, list(run)) for shown, run in groupby(stack, lambda frame: frame.user or frame is stack[-1])]
-
-
 def _fill(template: str, **values: Any) -> str:
     import jinja2  # only a page pays for it
 
@@ -56,6 +50,6 @@ def _fill(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        grouping=grouping, overview=overview, wording=wording, verdict=verdict, duration=format_duration, runs=_runs
+        grouping=grouping, overview=overview, wording=wording, verdict=verdict, duration=format_duration
     )
     return wording.printable(environment.get_template(template).render(values))
