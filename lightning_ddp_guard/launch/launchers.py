@@ -62,7 +62,8 @@ def _world_size(plan: Plan, environ: Environ) -> tuple[str, str] | None:
             return None
         per_node = number(environ, "LOCAL_WORLD_SIZE") or 1
     else:
-        per_node = number(environ, "LOCAL_WORLD_SIZE") or (plan.devices if size % plan.devices == 0 else size)
+        fits = size % plan.devices == 0 and (number(environ, "LOCAL_RANK") or 0) < plan.devices
+        per_node = number(environ, "LOCAL_WORLD_SIZE") or (plan.devices if fits else size)
     nodes = max(1, size // per_node)
     devices = f"devices={per_node}, " if per_node not in (1, plan.devices) else ""
     node_rank = "" if nodes == 1 else f", and give each node its own NODE_RANK: here NODE_RANK={rank // per_node}"
@@ -208,9 +209,10 @@ def ignored(plan: Plan, environ: Environ) -> Finding | None:
     if plan.launcher != "lightning" or plan.num_nodes > 1:
         return None
     if _starts_children(plan, environ) or plan.devices == 1:
-        # A shell from `srun --pty` is the only task that runs, whatever SLURM_NTASKS says.
+        # A shell from salloc or `srun --pty` is the only task that runs, whatever SLURM_NTASKS says.
         tasks = number(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1
-        if tasks > 1 and "SLURM_PTY_PORT" not in environ:
+        step = number(environ, "SLURM_STEP_ID") or 0
+        if tasks > 1 and "SLURM_PROCID" in environ and "SLURM_PTY_PORT" not in environ and step < _SPECIAL_STEPS:
             fix = "Leave out the LightningEnvironment plugin." if plan.chosen else _slurm_fix(plan, environ)
             return _alone(f"SLURM counts {tasks} tasks", plan, fix)
         for name in _MPI_SIZES:

@@ -188,7 +188,7 @@ def alone_in_a_shell():
 
 
 def test_findings_come_once_and_the_job_runs():
-    slurm = {"SLURM_JOB_NAME": "bash", "SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "SLURM_GPUS_ON_NODE": "1"}
+    slurm = {"SLURM_JOB_NAME": "bash", "SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_GPUS_ON_NODE": "1"}
     [((size, first), (_, second))] = run_ranks(alone_in_a_shell, ranks=1, env=slurm).values
     assert size == 1
     codes = [text.split()[0] for text in first + second if text.startswith("[")]
