@@ -7,13 +7,16 @@ on first use, so that the command line and ``go_offline`` start without torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_ddp_guard._registration import register_when_imported as _register_when_imported
+
 if TYPE_CHECKING:
     from lightning_ddp_guard._errors import GuardError, GuardWarning
     from lightning_ddp_guard.callbacks import ValSyncCheck
     from lightning_ddp_guard.evaluation.gather import gather_all
     from lightning_ddp_guard.offline import go_offline
+    from lightning_ddp_guard.standalone import guard
     from lightning_ddp_guard.strategy import GuardedDDP
-    from lightning_ddp_guard.watch.api import guard, idle, stage
+    from lightning_ddp_guard.watch.stages import idle, stage
 
 __all__ = [
     "GuardError",
@@ -34,9 +37,9 @@ _HOMES = {
     "ValSyncCheck": "callbacks",
     "gather_all": "evaluation.gather",
     "go_offline": "offline",
-    "guard": "watch.api",
-    "idle": "watch.api",
-    "stage": "watch.api",
+    "guard": "standalone",
+    "idle": "watch.stages",
+    "stage": "watch.stages",
 }
 
 
@@ -48,3 +51,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return list(__all__)
+
+
+_register_when_imported()

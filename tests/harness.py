@@ -19,6 +19,7 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -82,7 +83,7 @@ def trainer(**options):
     defaults = {
         "accelerator": "cpu",
         "devices": devices,
-        "num_nodes": int(os.environ.get("WORLD_SIZE", 1)) // devices,
+        "num_nodes": int(os.environ.get("GROUP_WORLD_SIZE", 1)),  # Lightning deletes WORLD_SIZE after a call
         "max_epochs": 1,
         "logger": False,
         "enable_checkpointing": False,
@@ -106,6 +107,7 @@ def run_ranks(job, *args, ranks=2, nodes=1, env=None, timeout=90, folder=None, m
             "MASTER_PORT": str(free_port()),
             "WORLD_SIZE": str(ranks),
             "LOCAL_WORLD_SIZE": str(ranks // nodes),
+            "GROUP_WORLD_SIZE": str(nodes),
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "DDP_GUARD_REPORT_DIR": str(folder / "reports"),
@@ -127,7 +129,34 @@ def run_ranks(job, *args, ranks=2, nodes=1, env=None, timeout=90, folder=None, m
         finally:
             left = _reap([process for process in processes if process.pid])
         outcome = _collect(codes, folder, scratch)
-    assert None not in codes, f"still running after {timeout} s: {codes}\n{outcome.output}"
+    return _checked(outcome, left, timeout)
+
+
+def run_command(command, folder, env=None, timeout=200):
+    """Run a whole script or launcher in `folder`. The outcome has one exit status and one output."""
+    root = str(Path(__file__).parent.parent)
+    shared = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
+        "DDP_GUARD_REPORT_DIR": str(folder / "reports"),
+        "JOB_OF": str(folder),  # torchrun gives its ranks sessions of their own, so they are found by this
+        **(env or {}),
+    }
+    with open(folder / "0.log", "w") as log:
+        job = subprocess.Popen(command, cwd=folder, env=shared, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            job.wait(timeout)
+        code = job.poll()
+    finally:
+        left = _end_all(lambda: _marked(str(folder)), patience=0 if job.poll() is None else 15)
+        job.wait()
+    return _checked(_collect([code], folder, folder), left, timeout)
+
+
+def _checked(outcome, left, timeout):
+    assert None not in outcome.codes, f"still running after {timeout} s: {outcome.codes}\n{outcome.output}"
     assert not left, f"processes left behind: {left}\n{outcome.output}"
     return outcome
 
@@ -152,16 +181,26 @@ def _collect(codes, folder, scratch):
 def _reap(processes):
     """Kill what remains of the ranks' process groups, and return what did not end by itself."""
     groups = {process.pid for process in processes}
-    patience = time.monotonic() + (0 if any(process.is_alive() for process in processes) else 8)
-    while (left := _members(groups)) and time.monotonic() < patience:
-        time.sleep(0.1)
-    for pid in left:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+    left = _end_all(lambda: _members(groups), patience=0 if any(each.is_alive() for each in processes) else 8)
     for process in processes:
         process.kill()
         process.join()
     return left
+
+
+def _end_all(find, patience):
+    deadline = time.monotonic() + patience
+    while (left := find()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for pid in left:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    return left
+
+
+def _marked(mark):
+    processes = psutil.process_iter(["environ"])
+    return [process.pid for process in processes if (process.info["environ"] or {}).get("JOB_OF") == mark]
 
 
 def _members(groups):

@@ -24,7 +24,7 @@ def is_environment(plugin: object) -> bool:
 
 def slurm_master() -> tuple[str, int]:
     """Where Lightning would have this SLURM job meet. The constructor is passed over, since it rejects some jobs."""
-    from lightning.fabric.plugins.environments import SLURMEnvironment
+    from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
     environment = SLURMEnvironment.__new__(SLURMEnvironment)
     return environment.main_address, environment.main_port

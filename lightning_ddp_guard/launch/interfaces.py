@@ -120,11 +120,11 @@ def _matches(name: str, pattern: str) -> bool:
 
 def nccl_settings() -> dict[str, str]:
     """The environment, over what NCCL reads from its configuration files."""
-    settings = {}
+    settings: dict[str, str] = {}
     for path in ("/etc/nccl.conf", os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")):
         with contextlib.suppress(OSError):
             lines = Path(path).read_text(errors="replace").splitlines()
-            settings.update(line.split("=", 1) for line in lines if "=" in line)
+            settings.update(line.partition("=")[::2] for line in lines if "=" in line)
     return {**settings, **os.environ}
 
 

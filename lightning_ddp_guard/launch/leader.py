@@ -57,7 +57,7 @@ class Leader:
         """Have the hosts settle their interfaces and probe each other, then let every rank go."""
         hosts = verdicts.by_host(self.members)
         sizes = {host[0].token: len(host) for host in hosts}
-        listen = {}
+        listen: dict[str, Order] = {}
         for index, host in enumerate(hosts):
             peer = dataclasses.replace(hosts[0 if index else 1][0], checks=()) if len(hosts) > 1 else None
             listen |= {member.token: Order("listen", sizes.get(member.token, 0), peer) for member in host}

@@ -50,7 +50,7 @@ class Beacon:
 def describe(error: OSError) -> str:
     if isinstance(error, TimeoutError):
         return SILENCE
-    return os.strerror(error.errno) if error.errno in errno.errorcode else str(error.strerror or error)
+    return os.strerror(error.errno) if error.errno and error.errno in errno.errorcode else str(error.strerror or error)
 
 
 def reach(target: Endpoint) -> str:

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 
+from lightning_ddp_guard._imports import Action, ImportWatch
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard._settings import disabled
 from lightning_ddp_guard.compat import sentry
 from lightning_ddp_guard.offline import children, wandb_runs
 from lightning_ddp_guard.offline.hosts import origin, spared
-from lightning_ddp_guard.offline.imports import Action, ImportWatch
 from lightning_ddp_guard.offline.mode import Mode, Request, merge, spool_of
 from lightning_ddp_guard.offline.plan import Plan, in_use, plan
 from lightning_ddp_guard.offline.probe import probe

@@ -109,7 +109,7 @@ class StartupMixin(StrategyMixin):
         self._accelerator_asked = accelerator if isinstance(accelerator, str) else type(accelerator).__name__
         if self._accelerator_asked in ("gpu", "cuda", "CUDAAccelerator") and not torch.backends.mps.is_available():
             devices, seen = arguments.get("devices"), torch.cuda.device_count()
-            wanted = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdecimal() else 1
+            wanted = len(devices) if isinstance(devices, list) else int(str(devices)) if str(devices).isdecimal() else 1
             if seen < wanted or seen < (number(os.environ, "SLURM_NTASKS_PER_NODE") or 1):
                 # Lightning raises next. Its error stands, since scripts catch it to fall back on the CPU.
                 self._explain_gpus("the Trainer asks for GPUs")

@@ -1,4 +1,4 @@
-"""Act just before or after a library is imported, so that offline mode never imports one itself."""
+"""Act just before or after a library is imported, so that the guard need not import it first."""
 
 import sys
 from collections.abc import Callable, Sequence
