@@ -49,10 +49,13 @@ class ValSyncMixin(_Base):
         self._told_of_missing = False
         self.report: dict[str, Any] = empty_report()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_entry": Patches()}
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._entry.undo()
         first = next((callback for callback in trainer.callbacks if isinstance(callback, ValSyncMixin)), self)
-        if disabled() or stage == "predict" or first is not self or id(trainer) in _sessions:
+        if disabled() or stage == "predict" or first is not self:
             return
         if missing := eval_loops.missing_for_audit(trainer):
             self._tell_of(trainer, missing, "does nothing")
@@ -73,6 +76,8 @@ class ValSyncMixin(_Base):
 
     def _run(self, trainer: Any, loops: Callable[[], Any]) -> Any:
         self._entry.undo()
+        if id(trainer) in _sessions:
+            return loops()
         reporter = Reporter(trainer, self._ignore, self._strict, self)
         needs = self._needs_seen.setdefault(type(trainer.lightning_module).__qualname__, {})
         context = Context(eval_loops.Loops(trainer), self._can_repair(trainer), self._padding, reporter, needs)

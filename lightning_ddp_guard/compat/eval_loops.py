@@ -186,10 +186,14 @@ class Loops:
         return model if isinstance(model, DistributedDataParallel) else None
 
     def sync_buffers(self) -> None:
-        """Make the broadcast that DDP would make in the first step, which a rank without batches never takes."""
-        if self.replica is not None and self.replica.will_sync_module_buffers():
-            self.replica._sync_buffers()
-            self.replica.require_forward_param_sync = False
+        """Make the broadcasts that DDP would make in the steps, which a rank without batches never takes."""
+        if (replica := self.replica) is None:
+            return
+        if rebuild := getattr(getattr(replica, "reducer", None), "_rebuild_buckets", None):
+            rebuild()  # due once after the first backward, in the next step that has gradients on
+        if replica.will_sync_module_buffers():
+            replica._sync_buffers()
+            replica.require_forward_param_sync = False
 
     @property
     def averages_models(self) -> bool:

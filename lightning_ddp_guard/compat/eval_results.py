@@ -166,9 +166,11 @@ class Results:
         )
         return SimpleNamespace(meta=meta, _computed=value, has_reset=False, is_tensor=True)
 
-    def read(self, hidden: Container[str], stand_ins: Mapping[str, object]) -> Mapping[str, Any]:
+    def read(self, hidden: Container[str], stand_ins: Mapping[str, Any]) -> Mapping[str, Any]:
         """The epoch's values as Lightning gives them, for the callbacks, the logger and the progress bar."""
-        entries = {**self._entries, **stand_ins}
+        # Of two values with one name the later wins, and that is the one from the epoch's end.
+        early = {key: entry for key, entry in stand_ins.items() if not entry.meta.fx.endswith("_epoch_end")}
+        entries = {**early, **self._entries, **stand_ins}
         return self._read((key, entry) for key, entry in entries.items() if key not in hidden)
 
     def compute(self, keys: Container[str]) -> None:

@@ -91,6 +91,10 @@ class DataAudit:
         pairs = zip(self._everyone, self._kept, strict=True)
         return [promise for promises, kept in pairs for promise in promises if promise.reaches_padding and not kept]
 
+    @property
+    def shortens_here(self) -> bool:
+        return bool(self._first_shortened)
+
     def is_shortened(self, loader: int, batch: int) -> bool:
         firsts = [first for n, first in self._first_shortened.items() if n == loader or not self.separate]
         return any(batch >= first for first in firsts)
@@ -136,11 +140,13 @@ class DataAudit:
 
     def conclude(self, readings: Sequence[list[Reading]]) -> list[LoaderPass]:
         """Put every rank's readings together, and remember them for the next pass."""
-        history, passes = self._history, []
+        history, passes, repairing = self._history, [], self._context.repairing
+        dealing = getattr(self._context.trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        model_parallel = dealing.get("num_replicas", len(readings)) < len(readings)
         for n, promises in enumerate(self._everyone):
             of_ranks = [mine[n] if n < len(mine) else Reading(0, 0) for mine in readings]
             before, used = history.extents.get(n), history.sanity_batches.pop(n, 0)
-            read = LoaderPass(self._name(n), promises, of_ranks, self._context.repairing, self._kept[n], before, used)
+            read = LoaderPass(self._name(n), promises, of_ranks, repairing, self._kept[n], before, used, model_parallel)
             if self._sanity:
                 history.sanity_batches[n] = sum(read.batches)
             elif not self._resuming:

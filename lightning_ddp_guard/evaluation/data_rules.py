@@ -23,6 +23,7 @@ class LoaderPass:
     kept: Need | None = None  # why the padding stayed; None if it was withheld
     before: int | None = None  # the `extent` of the pass before
     sanity_batches: int = 0  # taken by a sanity check since the loader was made
+    model_parallel: bool = False  # so that some ranks are meant to read the same data
 
     @property
     def batches(self) -> list[int]:
@@ -52,7 +53,10 @@ class LoaderPass:
     @property
     def extent(self) -> int | None:
         """Its size in samples, whatever became of the padding."""
-        return None if self.limited else sum(self.samples) + self.withheld
+        if self.limited:
+            return None
+        pairs = zip(self.promises, self.samples, strict=True)
+        return sum(samples if promise.stream or promise.size is None else promise.size for promise, samples in pairs)
 
     def stock_batches(self, rank: int) -> int:
         """The rank's batches, had the padding stayed."""
@@ -101,7 +105,7 @@ def padding_stayed(read: LoaderPass) -> Finding | None:
     if not deal.standard:
         dealt = sum(promise.size or 0 for promise in read.promises)
         repeats = 0 if read.limited or dealt - deal.size >= deal.replicas else max(dealt - deal.size, 0)
-        kept: Need | None = Need("the sampler deals in a way of its own")
+        kept: Need | None = Need("the loader or its sampler is of a kind that ValSyncCheck leaves alone")
     else:
         repeats, kept = read.padding, read.kept
     if not repeats or not kept:
@@ -133,6 +137,7 @@ def same_data(read: LoaderPass) -> Finding | None:
             for worker, prints in enumerate(reading.prints)
         }
     )
+    pairs = [(one, other) for one, other in pairs if one[0] == other[0] or not read.model_parallel]
     ranks = sorted({rank for (one, _), (other, _) in pairs if one != other for rank in (one, other)})
     by_workers = sorted({one for (one, _), (other, _) in pairs if one == other})
     if not pairs:
@@ -172,30 +177,35 @@ def dropped_samples(read: LoaderPass) -> Finding | None:
 
 def _dropped(read: LoaderPass) -> tuple[int | None, str]:
     """How many samples were dropped, or None if some may have been; and by what."""
-    first, scored = read.promises[0], sum(read.samples)
+    first, deal = read.promises[0], read.promises[0].deal
     if first.whole is not None:
-        return max(first.whole - scored, 0) if first.batch_size or read.readings[0].counted else 0, "dataset"
-    if first.stream:
-        if not first.drop_last or first.batch_size == 1:
-            return 0, ""
-        total = 0
-        for promise, reading in zip(read.promises, read.readings, strict=True):
-            if reading.batches == promise.length:  # Lightning asks for no more
-                total += promise.remainder
-            elif reading.dropped is not None:
-                total += reading.dropped
-            elif promise.size == scored:
-                return 0, ""
-            else:
-                return None, "loader"
-        return total, "loader"
-    by_loader = sum(
-        promise.remainder - bool(promise.remainder and promise.deal and promise.deal.padded)
-        for promise in read.promises
-    )
-    deal = first.deal
+        return max(first.whole - sum(read.samples), 0), "dataset"
+    by_loader = _dropped_from_streams(read) if first.stream else sum(map(_dropped_indices, read.promises, read.samples))
     by_sampler = max(deal.size - deal.each * deal.replicas, 0) if deal and deal.standard else 0
+    if by_loader is None:
+        return None, "loader"
     return by_loader + by_sampler, "loader" if by_loader else "sampler"
+
+
+def _dropped_indices(promise: Promise, samples: int) -> int:
+    if not promise.drop_last or promise.size is None:
+        return 0
+    padding = promise.deal is not None and promise.deal.padded
+    return max(promise.size - samples - padding, 0)
+
+
+def _dropped_from_streams(read: LoaderPass) -> int | None:
+    first, total = read.promises[0], 0
+    if not first.drop_last or first.batch_size == 1 or first.size == sum(read.samples):
+        return 0
+    for promise, reading in zip(read.promises, read.readings, strict=True):
+        if reading.batches == promise.length:  # Lightning asks for no more
+            total += promise.remainder
+        elif reading.dropped is None:
+            return None
+        else:
+            total += reading.dropped
+    return total
 
 
 def pass_changed(read: LoaderPass) -> Finding | None:

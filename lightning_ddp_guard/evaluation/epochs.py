@@ -41,7 +41,7 @@ class Epochs:
 
     def _agree_on_the_time(self, proceed: Proceed, *args: Any, **kwargs: Any) -> bool:
         """Each rank asks its own clock whether to validate, but a pass needs all of them."""
-        return bool(self._context.exchange("whether to validate", proceed(*args, **kwargs))[0])
+        return bool(self._context.trainer.strategy.reduce_boolean_decision(proceed(*args, **kwargs), all=False))
 
     def _end(self, proceed: Proceed) -> None:
         trainer, loops, patches = self._context.trainer, self._loops, Patches()

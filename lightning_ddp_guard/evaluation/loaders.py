@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -43,6 +43,7 @@ class Promise:
     workers: int = 0
     deal: Deal | None = None
     one_shot: bool = False  # an iterator, which a second pass does not start afresh
+    own_loop: bool = False  # a subclass's __iter__, which may count on len() batches
     whole: int | None = None  # the samples of all ranks, where the dataset itself drops some
 
     @property
@@ -79,27 +80,44 @@ def _length(sized: Any) -> int | None:
 
 def index_sampler(loader: Any) -> Any:
     """The sampler of single indices that is in use. With a ``batch_sampler``, ``loader.sampler`` is a dummy."""
-    return loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+    batcher = getattr(loader, "batch_sampler", None)
+    return getattr(loader if batcher is None else batcher, "sampler", None)
 
 
 def dataset_sources(loader: Any) -> dict[str, object]:
-    """The objects that decide which sample an index stands for."""
-    return {"dataset": loader.dataset, "sampler": eval_data.wrapped_sampler(index_sampler(loader))}
+    """The objects that decide which sample an index stands for, in a loader that has a ``Deal``."""
+    sampler = index_sampler(loader)
+    return {"dataset": getattr(loader, "dataset", sampler.dataset), "sampler": eval_data.wrapped_sampler(sampler)}
 
 
 def read_promise(loader: Any, limit: float) -> Promise:
-    length = _length(loader)
-    if not isinstance(loader, DataLoader):
-        whole, workers = eval_data.size_before_dropping(loader), eval_data.workers_inside(loader)
-        return Promise(length, limit, stream=True, workers=workers, one_shot=isinstance(loader, Iterator), whole=whole)
-    batcher = loader.batch_sampler
-    plain: Any = batcher if _batches_like_torch(batcher) else None
-    drop_last = bool(getattr(batcher, "drop_last", False))
+    opaque = Promise(_length(loader), limit, stream=True, one_shot=isinstance(loader, Iterator))
+    with contextlib.suppress(Exception):  # whatever kind of loader it is, the audit must not stop the job
+        return _read_data_loader(loader, opaque) if isinstance(loader, DataLoader) else _read_other(loader, opaque)
+    return opaque
+
+
+def _read_data_loader(loader: DataLoader[Any], opaque: Promise) -> Promise:
+    batcher: Any = loader.batch_sampler
+    known = replace(opaque, drop_last=bool(getattr(batcher, "drop_last", False)))
     if isinstance(loader.dataset, IterableDataset):
         size, whole = _length(loader.dataset), eval_data.size_before_dropping(loader.dataset)
-        return Promise(length, limit, size, loader.batch_size, drop_last, True, loader.num_workers, whole=whole)
+        return replace(known, size=size, batch_size=loader.batch_size, workers=loader.num_workers, whole=whole)
     sampler = index_sampler(loader)
-    return Promise(length, limit, _length(sampler), plain and plain.batch_size, drop_last, deal=_read_deal(sampler))
+    return replace(
+        known,
+        stream=False,
+        size=_length(sampler),
+        batch_size=batcher.batch_size if _batches_like_torch(batcher) else None,
+        deal=_read_deal(sampler),
+        own_loop=type(loader).__iter__ is not DataLoader.__iter__,
+    )
+
+
+def _read_other(loader: Any, opaque: Promise) -> Promise:
+    if deal := _read_deal(index_sampler(loader)):  # a wrapper, which may do anything with the batches
+        return replace(opaque, stream=False, size=deal.each, deal=replace(deal, standard=False))
+    return replace(opaque, workers=eval_data.workers_inside(loader), whole=eval_data.size_before_dropping(loader))
 
 
 def _batches_like_torch(batcher: object) -> bool:

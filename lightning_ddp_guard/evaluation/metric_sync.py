@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -80,7 +79,7 @@ class MetricSync:
         if self._leave_alone():
             return False
         states = {name: state for name, state in private.states(metric).items() if _is_to_merge(metric, state)}
-        if self._alone or not states:
+        if self._alone or not private.states(metric):
             return True
         self._on_sync()
         reductions = {name: private.reduction(metric, name) for name in states}
@@ -101,15 +100,9 @@ class MetricSync:
 
 def _is_to_merge(metric: Metric, state: Any) -> bool:
     """torchmetrics syncs tensors only, so a ``compute`` with a gather of its own may be gathering the rest."""
-    if isinstance(state, Tensor):
-        return True
-    if not isinstance(state, list):
-        return False
-    if not state or isinstance(state[0], Tensor) or not gathers_in_compute(metric):
-        return True
-    tensors: list[Tensor] = []
-    apply_to_collection(state, Tensor, tensors.append)
-    return bool(tensors)
+    if isinstance(state, list):
+        return not state or isinstance(state[0], Tensor) or not gathers_in_compute(metric)
+    return isinstance(state, Tensor)
 
 
 def has_moved_on(metric: Metric, snapshot: Snapshot) -> bool:

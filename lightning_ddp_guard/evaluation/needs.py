@@ -23,6 +23,7 @@ _CARRYING_DATA_IF_DISTRIBUTED = ("gather", "reduce", "scatter", "send", "recv", 
 _MEETING = ("barrier", "monitored_barrier", "broadcast", "broadcast_object_list", "reduce_boolean_decision")
 _SYNCING = ("gather_all", "compute", "save_checkpoint")
 _READING_FILES = ("load", "loads", "loadtxt", "load_file", "read", "readlines", "read_text", "read_csv", "read_parquet")
+_PADDED_SIZES = (("sampler", "num_samples"), ("sampler", "total_size"))
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _AFTER_THE_LOOPS = ("on_fit_end", "teardown")
 
@@ -70,6 +71,7 @@ def needs_of_code(module: Any, callbacks: Sequence[object], stage: str) -> Needs
     metrics = eval_metrics.metrics_in(module)
     return Needs(
         equal_batches=_need(filter(_carries_data, in_pass))
+        or _need(use for use in in_pass if use.names[-2:] in _PADDED_SIZES)
         or _gathers_through_files(in_pass)
         or _gathers_later(in_pass, later)
         or _metric_need(metrics, eval_metrics.syncs_its_own_way, "has a sync of its own")

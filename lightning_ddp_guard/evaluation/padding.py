@@ -36,6 +36,8 @@ def reason_to_keep(promises: Sequence[Promise], needs: Needs) -> Need | None:
             return Need("a rank would get no batch without it")
         if promise.drop_last:
             return Need("drop_last asks for full batches")
+        if promise.own_loop and may_lose_a_step(promise, needs):
+            return Need("the loader has an __iter__ of its own")
         if needs.equal_steps and may_lose_a_step(promise, needs):
             return needs.equal_steps
         if needs.no_single and (promise.batch_size is None or (promise.size == 2 and promise.batch_size > 1)):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_ddp_guard._errors import GuardWarning
+from lightning_ddp_guard._errors import GuardError, GuardWarning
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.diagnosis.state import Call
 from lightning_ddp_guard.diagnosis.wording import name_site
@@ -48,7 +48,7 @@ class AuditedPass:
             if self._context.distributed:
                 self._ledger.install(self._patches)
             self._loops.intercept(self._patches, "results_end", self._end_results)
-        elif any(starting):
+        elif self._loops.combined_loader is not None:
             self._judge_data(self._data.promised_readings())
 
     def finish(self) -> None:
@@ -99,10 +99,11 @@ class RepairedPass(AuditedPass):
     """Lets each rank run through its batches alone, and brings the ranks together afterwards."""
 
     def begin(self) -> None:
-        self._context.listener.findings(self._stage, self._early)
         self._running = any(self._data.ranks_with_batches)
         if not self._running:
+            super().begin()
             return
+        self._context.listener.findings(self._stage, self._early)
         self._rows = StepRows()
         self._outputs: dict[int | None, dict[str, Any]] = {}
         self._loader, self._in_step = 0, False
@@ -145,7 +146,7 @@ class RepairedPass(AuditedPass):
         try:
             proceed(batch, index, loader, *args, **kwargs)
         except Exception as error:
-            if not isinstance(error, StopIteration) and self._data.is_shortened(loader, index):
+            if not isinstance(error, StopIteration | GuardError) and self._data.is_shortened(loader, index):
                 _advise(f"{self._stage}_step raised on a batch that ValSyncCheck had shortened to withhold padding")
             raise
         finally:
@@ -183,7 +184,12 @@ class RepairedPass(AuditedPass):
             loops.log_row(row, step)
         self._judge_data([closing.readings for closing in closings])
         self._rebuild_outputs()
-        return proceed()
+        try:
+            return proceed()
+        except Exception as error:
+            if self._data.shortens_here and not isinstance(error, GuardError):
+                _advise(f"a hook raised after a {self._stage} pass in which ValSyncCheck had withheld the padding")
+            raise
 
     def _rebuild_outputs(self) -> None:
         """Give the pass the dicts that one process would have: the first loader's, and each other's with a batch."""
