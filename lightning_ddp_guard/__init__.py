@@ -4,10 +4,12 @@ The names exported here are the whole public API; every submodule but ``integrat
 on first use, so that the command line and ``go_offline`` start without torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning_ddp_guard._registration import register_when_imported as _register_when_imported
+from lightning_ddp_guard import _registration
+from lightning_ddp_guard.compat import namespace as _namespace
 
 if TYPE_CHECKING:
     from lightning_ddp_guard._errors import GuardError, GuardWarning
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from lightning_ddp_guard.evaluation.gather import gather_all
     from lightning_ddp_guard.offline import go_offline
     from lightning_ddp_guard.standalone import guard
-    from lightning_ddp_guard.strategy import GuardedDDP
+    from lightning_ddp_guard.strategy.lightning_pytorch import GuardedDDP
     from lightning_ddp_guard.watch.stages import idle, stage
 
 __all__ = [
@@ -33,7 +35,6 @@ __all__ = [
 _HOMES = {
     "GuardError": "_errors",
     "GuardWarning": "_errors",
-    "GuardedDDP": "strategy",
     "ValSyncCheck": "callbacks",
     "gather_all": "evaluation.gather",
     "go_offline": "offline",
@@ -44,6 +45,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "GuardedDDP":
+        return _registration.strategy_class(_namespace.likely_tree(sys._getframe(1)))
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
@@ -53,4 +56,4 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
-_register_when_imported()
+_registration.register_when_imported()

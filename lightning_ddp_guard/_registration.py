@@ -1,31 +1,29 @@
-"""Makes ``Trainer(strategy="guarded_ddp")`` work after ``import lightning_ddp_guard``, in either import order."""
+"""Which ``GuardedDDP`` serves which Lightning tree, and the name ``"guarded_ddp"`` in each tree's registry."""
 
-import sys
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from lightning_ddp_guard._imports import ImportWatch
+from lightning_ddp_guard.compat.namespace import STANDALONE, UNIFIED, in_each_tree
 
 NAME = "guarded_ddp"
 DESCRIPTION = "DDP that stops a hang in seconds and names the rank at fault"
 
-# Lightning's registry, and the module whose strategy belongs in it.
-_HOMES = {"lightning.pytorch.strategies": "lightning_ddp_guard.strategy"}
+_HOMES = {UNIFIED: "strategy.lightning_pytorch", STANDALONE: "integrations.pytorch_lightning"}
+
+
+def strategy_class(tree: str) -> Any:
+    return import_module(f"lightning_ddp_guard.{_HOMES[tree]}").GuardedDDP
 
 
 def register_when_imported() -> None:
     """This package imports no torch, so it waits for Lightning rather than importing it."""
-    watch = ImportWatch()
-    for registry in _HOMES:
-        watch.after(registry, _register)
-    if not all(registry in sys.modules for registry in _HOMES):
-        sys.meta_path.insert(0, watch)
+    in_each_tree("strategies", _register)
 
 
 def _register(strategies: ModuleType) -> None:
     def build(**arguments: Any) -> Any:
-        return import_module(_HOMES[strategies.__name__]).GuardedDDP(**arguments)
+        return strategy_class(strategies.__name__.removesuffix(".strategies"))(**arguments)
 
     if NAME not in strategies.StrategyRegistry:
         strategies.StrategyRegistry.register(NAME, build, description=DESCRIPTION)

@@ -1,6 +1,8 @@
 """Lightning's cluster environments, as far as the start-up checks must know them."""
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Literal
 
 from lightning_ddp_guard.compat.namespace import lightning_module
@@ -24,9 +26,9 @@ def is_environment(plugin: object) -> bool:
 
 def slurm_master() -> tuple[str, int]:
     """Where Lightning would have this SLURM job meet. The constructor is passed over, since it rejects some jobs."""
-    from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-
-    environment = SLURMEnvironment.__new__(SLURMEnvironment)
+    fabric = "lightning.fabric" if find_spec("lightning") else "lightning_fabric"
+    kind = import_module(f"{fabric}.plugins.environments").SLURMEnvironment
+    environment = kind.__new__(kind)
     return environment.main_address, environment.main_port
 
 

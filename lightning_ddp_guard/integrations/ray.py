@@ -23,6 +23,7 @@ from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.storage import new_run_name
 from lightning_ddp_guard.launch import gpus, paths, ports
 from lightning_ddp_guard.launch.forming import forming
+from lightning_ddp_guard.launch.line import Line
 from lightning_ddp_guard.launch.probe import Beacon, reach
 from lightning_ddp_guard.launch.records import Endpoint, PortRange, Seat
 from lightning_ddp_guard.launch.rollcall import RollCall
@@ -75,7 +76,7 @@ class _GuardedBackend(TorchBackend):  # type: ignore[misc]
         else:
             # Worker 0 is known to be up, so here a master's port that does not answer is a proven fault.
             calls = worker_group.execute(_call_master, master)
-            worker_group.execute_single(0, _close_master_port)
+            worker_group.execute_single(0, _serve_master_port)
             incident = paths.master_blocked(master, calls, settings.port_range)
         if incident:
             incident = stamp(incident, new_run_name())
@@ -93,6 +94,7 @@ class _GuardedBackend(TorchBackend):  # type: ignore[misc]
 # What follows runs on the workers.
 
 _beacons: list[Beacon] = []
+_servers: list[Line] = []
 
 
 def _open_master_port(port_range: PortRange | None) -> Endpoint | Incident:
@@ -109,8 +111,12 @@ def _call_master(master: Endpoint) -> tuple[str, str, str]:
     return socket.gethostname(), ray.util.get_node_ip_address(), reach(master)
 
 
-def _close_master_port() -> None:
-    _beacons.pop().close()
+def _serve_master_port() -> None:
+    """Put the store where the beacon was at once, or another trial on this node could take the port."""
+    beacon = _beacons.pop()
+    _servers.append(line := Line(Seat(0, 1, "", beacon.port, "")))
+    beacon.close()
+    line.serve()
 
 
 def _report(incident: Incident, report_dir: str) -> None:
@@ -125,3 +131,4 @@ def _start(settings: Settings, report_dir: str, master: tuple[str, int], argumen
         call.start()
         with forming(call, lambda error: gpus.blame(error, rank) if "nccl" in backend else None):
             make_process_group(**arguments)
+    _servers.clear()

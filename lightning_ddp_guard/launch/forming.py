@@ -76,7 +76,9 @@ class _Watch:
     def _announce(self, incident: Incident) -> Incident:
         is_new = not incident.run
         for_node = self._call.speaks_for_node()
-        incident = self._call.voice.report(incident, for_node=for_node, for_job=is_new and for_node)
+        incident = self._call.voice.report(
+            self._call.with_ranks(incident), for_node=for_node, for_job=is_new and for_node
+        )
         if is_new and self._round:
             with self._line.briefly(_CENSUS_S):
                 self._line.set({f"{self._round}/explained": encode(incident)})

@@ -46,7 +46,10 @@ def number(environ: Environ, *names: str) -> int | None:
 def contradiction(plan: Plan, environ: Environ) -> Incident | None:
     """Settings under which the job cannot be the one that was launched."""
     problem = next(filter(None, (rule(plan, environ) for rule in _RULES.get(plan.launcher, ()))), None)
-    return problem and startup_incident([number(environ, "RANK", "SLURM_PROCID") or 0], *problem)
+    rank = number(environ, "SLURM_PROCID" if plan.launcher == "slurm" else "RANK")
+    if rank is None:
+        rank = (number(environ, "NODE_RANK") or 0) * plan.devices
+    return problem and startup_incident([rank], *problem)
 
 
 def _starts_children(plan: Plan, environ: Environ) -> bool:

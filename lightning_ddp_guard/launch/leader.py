@@ -85,6 +85,9 @@ class Leader:
                 self._line.pause()
         with self._line.briefly(1):
             self._line.set({f"{self.round}/ended": "failed"})
+            # torch logs a C++ stack for each call that a closing store cuts short, which would bury the message.
+            while len(self._line.read(f"{self.round}/gone")) < len(self._line.read(f"{self.round}/printed")):
+                self._line.pause()
 
     def _admit(self) -> list[Member]:
         new = [parse(Member, line) for line in self._line.read(f"{self.round}/members", len(self.members))]

@@ -73,7 +73,7 @@ class Line:
             timeout=_STORE_TIMEOUT,
             wait_for_workers=False,
             multi_tenant=True,
-            use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
+            use_libuv=os.environ.get("USE_LIBUV", "0" if os.name == "nt" else "1") == "1",
         )
 
     def connect(self) -> None:

@@ -101,12 +101,14 @@ def libraries(backend: str) -> tuple[str, ...]:
 def startup_incident(
     culprits: Iterable[int], summary: str, advice: str, rows: Iterable[Row] = (), members: Sequence[Member] = ()
 ) -> Incident:
-    states = {
-        member.rank: RankState(member.rank, member.host, member.pid, "waiting", "startup")
-        for member in reversed(members)
-    }
-    ranks = tuple(states[rank] for rank in sorted(states))
+    ranks = states(members)
     return Incident("startup", sorted(set(culprits)), "startup", summary, advice, ranks=ranks, rows=tuple(rows))
+
+
+def states(members: Sequence[Member]) -> tuple[RankState, ...]:
+    """One per rank: of two that claim it, the first."""
+    firsts = {member.rank: member for member in reversed(members)}
+    return tuple(RankState(rank, firsts[rank].host, firsts[rank].pid, "waiting", "startup") for rank in sorted(firsts))
 
 
 def parse(kind: type[T], text: str) -> T:

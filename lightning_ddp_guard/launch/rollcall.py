@@ -25,7 +25,7 @@ from lightning_ddp_guard.launch.duties import Duties
 from lightning_ddp_guard.launch.leader import Leader, Replaced
 from lightning_ddp_guard.launch.line import Line, LineError, agent_hosts_store, port_holder
 from lightning_ddp_guard.launch.probe import SILENCE
-from lightning_ddp_guard.launch.records import Check, Member, Order, Seat, parse
+from lightning_ddp_guard.launch.records import Check, Member, Order, Seat, parse, states
 from lightning_ddp_guard.launch.voice import Voice, first_on_node
 
 
@@ -97,7 +97,7 @@ class RollCall:
             incident = stop.incident
         # An incident that has a run was reported for the job by the process that named the run.
         for_job = not incident.run and (self._leading or self.seat.rank <= 1)
-        incident = dataclasses.replace(incident, run=incident.run or new_run_name())
+        incident = dataclasses.replace(self.with_ranks(incident), run=incident.run or new_run_name())
         for_node = self.speaks_for_node()
         with self.line.briefly(GRACE_S):
             if self.leader:
@@ -109,7 +109,7 @@ class RollCall:
     def withdraw(self, fault: Incident, patience: float = GRACE_S) -> NoReturn:
         """Report a fault of this process, tell the ranks that turn up within ``patience``, and raise GuardError."""
         for_node = self.speaks_for_node()
-        fault = self.voice.report(fault, for_node=for_node, for_job=for_node)
+        fault = self.voice.report(self.with_ranks(fault), for_node=for_node, for_job=for_node)
         self.me = dataclasses.replace(self.me, fault=fault)
         if patience and self.seat.world_size > 1:
             with self.line.briefly(patience), contextlib.suppress(Stop):
@@ -124,6 +124,10 @@ class RollCall:
                     self.line.pause()
                 self._part(patience)
         raise GuardError(fault)
+
+    def with_ranks(self, incident: Incident) -> Incident:
+        known = self.leader.members if self.leader else []
+        return dataclasses.replace(incident, ranks=incident.ranks or states(known or [self.me]))
 
     def speaks_for_node(self) -> bool:
         return first_on_node(f"incident {self.seat.master}")
@@ -247,3 +251,6 @@ class RollCall:
                 self.line.post(f"{self.round}/printed", self.me.token)
                 while not self.line.get(f"{self.round}/ended"):
                     self.line.pause()
+                self.line.post(f"{self.round}/gone", self.me.token)
+                if self.seat.rank == 0:  # the store may be this process's, though its twin leads
+                    self.line.pause(0.5)

@@ -114,7 +114,9 @@ class StartupMixin(StrategyMixin):
                 # Lightning raises next. Its error stands, since scripts catch it to fall back on the CPU.
                 self._explain_gpus("the Trainer asks for GPUs")
         if not self._environment_chosen and (incident := launchers.tasks_per_node_unset(os.environ)):
-            self._withdraw(incident, self._outside_seat(), self._reports_under(arguments.get("default_root_dir")), 0)
+            self._withdraw(
+                incident, self._outside_seat(incident), self._reports_under(arguments.get("default_root_dir")), 0
+            )
 
     # The launcher
 
@@ -131,18 +133,20 @@ class StartupMixin(StrategyMixin):
         if incident := launchers.contradiction(plan, os.environ):
             # Where the Trainer expects other nodes, they may have passed this check and be waiting.
             patience = 0 if plan.launcher != "lightning" else GRACE_S if plan.num_nodes > 1 else 1
-            self._withdraw(incident, self._outside_seat(), self._reports_under(trainer.default_root_dir), patience)
+            self._withdraw(
+                incident, self._outside_seat(incident), self._reports_under(trainer.default_root_dir), patience
+            )
         if (finding := launchers.ignored(plan, os.environ)) and self.global_rank == 0:
             finding.warn()
 
     def _reports_under(self, root: object) -> str:
         return self._settings.report_dir or os.path.join(str(root or os.getcwd()), "ddp_guard")
 
-    def _outside_seat(self) -> Seat:
+    def _outside_seat(self, incident: Incident) -> Seat:
         """The place that the launcher meant for this process. With no MASTER_PORT there is nobody to tell."""
         port = number(os.environ, "MASTER_PORT")
         return Seat(
-            number(os.environ, "RANK", "NODE_RANK") or 0,
+            incident.culprits[0],
             max(2, number(os.environ, "WORLD_SIZE") or 2) if port and port < 2**16 else 1,
             os.environ.get("MASTER_ADDR", "127.0.0.1"),
             port or number(os.environ, "SLURM_JOB_ID") or os.getpid(),

@@ -61,7 +61,9 @@ class Host:
         switch = folder / ".nsswitch.conf"
         switch.write_text("passwd: files\ngroup: files\nhosts: files\n")
         self.env = {name: os.environ[name] for name in _KEPT if name in os.environ}
-        self.env.update(HOME=str(folder), OMP_NUM_THREADS="1", PATH=f"{Path(sys.executable).parent}:{self.env['PATH']}")
+        self.env.update(
+            HOME=str(folder), OMP_NUM_THREADS="1", PATH=f"{Path(sys.executable).parent}:{self.env['PATH']}:/usr/sbin"
+        )
         namespaces = ("--net", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
         self._holder = subprocess.Popen(
             ["setpriv", "--pdeathsig=KILL", "unshare", *namespaces, "bash", "-c", "echo up; sleep infinity & wait"],

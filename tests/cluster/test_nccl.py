@@ -6,6 +6,7 @@ from importlib.metadata import PackageNotFoundError, files
 import pytest
 
 from tests.cluster.conftest import lack
+from tests.cluster.hosts import on_both
 
 pytestmark = pytest.mark.cluster
 
@@ -36,13 +37,44 @@ def library():
 
 
 def listen(host, library, *arguments, **env):
-    output = host.start("python", "-c", SCRIPT, library, *arguments, **env).succeeds()
+    return found(host.start("python", "-c", SCRIPT, library, *arguments, **env).succeeds())
+
+
+def found(output):
     return json.loads(output.partition("FOUND")[2].splitlines()[0])
 
 
 def test_nccl_listens_inside_the_range_only_when_confined(hosts, library):
     assert listen(hosts[0], library, "confine")[1] == [["10.77.0.1", 20000], ["10.77.0.1", 20001]]
     assert [port >= 32768 for _, port in listen(hosts[0], library)[1]] == [True, True]
+
+
+AFTER_ROLL_CALL = """
+import os
+from lightning_ddp_guard.launch.records import Seat
+from lightning_ddp_guard.launch.rollcall import RollCall
+from lightning_ddp_guard.launch.voice import Voice
+
+with RollCall(Seat(int(os.environ["NODE_RANK"]), 2, "node0", 29500, "nccl"), Voice("ddp_guard"), 60, 120) as call:
+    call.start()
+    import torch.distributed as dist
+    dist.init_process_group("gloo", rank=call.seat.rank, world_size=2)  # in NCCL's place, to keep the store up
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+def test_nccl_is_moved_off_a_network_that_does_not_connect_and_needs_both_directions(hosts, library):
+    for number, host in enumerate(hosts):
+        host.sh(f"ip link add ib0 type veth peer name p && ip address add 10.{number}.0.1/24 dev ib0")
+        host.sh("ip link set ib0 up && ip link set p up")
+    for host, job in zip(hosts, on_both(hosts, "python", "-c", AFTER_ROLL_CALL + SCRIPT, library), strict=True):
+        assert "so nccl uses eth0" in job.succeeds()
+        assert {address for address, _ in found(job.output)[1]} == {host.address}
+
+    hosts[1].firewall("reject", "22")
+    for job in on_both(hosts, "python", "-c", AFTER_ROLL_CALL):
+        assert "node0 (10.77.0.1) cannot reach node1 (10.77.0.2) where nccl will listen" in job.fails()
 
 
 def test_the_probe_goes_to_the_address_that_nccl_picks(hosts, library):

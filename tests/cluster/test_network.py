@@ -19,6 +19,7 @@ def test_a_firewall_is_explained_without_port_range_and_passed_with_it(hosts, tm
         output = job.fails()
         assert output.count("ddp-guard: node1 (10.77.0.2) cannot reach node0 (10.77.0.1)") == 1, output
         assert why in output
+        assert "[c10d]" not in output
         assert "port_range=(20000, 20100)" in output
     assert (incident_in(tmp_path)["kind"], incident_in(tmp_path)["culprits"]) == ("startup", [0, 1])
 
@@ -68,6 +69,14 @@ def test_the_doctor_tells_a_wrong_range_from_the_right_one(hosts):
     checks = {check["name"]: check for check in json.loads(first.succeeds())["checks"]}
     assert "10.77.0.2 -> 10.77.0.1" in checks["paths"]["detail"]
     assert (checks["process group"]["status"], second.code) == ("ok", 0)
+
+
+def test_hosts_with_ipv6_alone_and_no_names_meet(hosts):
+    for number, host in enumerate(hosts):
+        host.sh(f"ip -4 address flush dev eth0 && ip address add fd77::{number + 1}/64 dev eth0 nodad")
+    first, second = on_both(hosts, *DOCTOR, "--port-range=20000-20100", MASTER_ADDR="fd77::1")
+    assert "fd77::2 -> fd77::1" in first.succeeds()
+    assert "so gloo uses eth0 (fd77::2)" in second.succeeds()
 
 
 def test_a_blocked_master_port_is_named_on_both_sides(hosts):

@@ -52,9 +52,10 @@ def test_the_example_trains_through_the_firewall(head, tmp_path):
 
 def test_a_function_without_lightning_gets_the_range_too(head, tmp_path):
     head.start("python", RAY_JOB, "plain", "20000-20100", cwd=tmp_path).succeeds()
-    for rank, expected in enumerate(([20000, 20001], [20000])):
+    for rank, listeners in enumerate((2, 1)):  # gloo's, and on rank 0 the store's
         total, *ports = map(int, (tmp_path / f"plain{rank}").read_text().split())
-        assert (total, [port for port in ports if not 6400 <= port < 6500]) == (2, expected)
+        assert total == 2
+        assert [20000 <= port <= 20100 for port in ports if not 6400 <= port < 6500] == [True] * listeners
 
 
 def test_without_port_range_the_firewall_is_named(head, tmp_path):

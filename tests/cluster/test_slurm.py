@@ -1,5 +1,6 @@
 """Real SLURM on two hosts. Its packages are unpacked under $SLURM_ROOT, and laid over /usr inside the hosts only."""
 
+import json
 import os
 import shutil
 import stat
@@ -31,7 +32,7 @@ SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0
 ReturnToService=2
 GresTypes=gpu
-NodeName=node[0-1] CPUs=2 RealMemory=4000 Gres=gpu:1
+NodeName=node[0-1] Sockets=1 CoresPerSocket=2 RealMemory=4000 Gres=gpu:1
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -49,7 +50,8 @@ def cluster(root, tmp_path_factory):
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "munge.key").chmod(0o600)
     (folder / "links/sbin").mkdir(parents=True)
-    (folder / "links/sbin/slurmstepd").symlink_to("slurmstepd-wlm")
+    for name in ("slurmctld", "slurmd", "slurmstepd"):  # under any other name they ignore GRES
+        (folder / "links/sbin" / name).symlink_to(f"{name}-wlm")
     with two_hosts(folder) as hosts:
         for host in hosts:
             host.sh(f"mount -t overlay overlay -o lowerdir={folder}/links:{packages}/usr:/usr /usr")
@@ -57,8 +59,8 @@ def cluster(root, tmp_path_factory):
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
         daemons = [hosts[0].start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)]
         eventually((folder / "munge.socket").exists, lambda: daemons[0].output)
-        daemons += [hosts[0].start("slurmctld-wlm", "-D")]
-        daemons += [host.start("slurmd-wlm", "-D", "-N", host.name) for host in hosts]
+        daemons += [hosts[0].start("slurmctld", "-D")]
+        daemons += [host.start("slurmd", "-D", "-N", host.name) for host in hosts]
 
         def idle():
             sinfo = hosts[0].start("sinfo", "--noheader", "--format=%D %t")
@@ -81,8 +83,14 @@ def run(cluster, tmp_path):
 
 
 def batch(run, folder, *options):
-    job = run("sbatch", "--wait", "--output=job.log", *options)
-    return job.code, job.output + (folder / "job.log").read_text()
+    """Return the job's last state and its log. sbatch's own --wait polls too seldom."""
+    job = run("sbatch", "--parsable", "--output=job.log", *options).succeeds().strip()
+
+    def ended():
+        state = run("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}").succeeds().strip()
+        return state in ("COMPLETED", "FAILED") and state
+
+    return eventually(ended, "the job goes on", 240), (folder / "job.log").read_text()
 
 
 def test_srun_trains_and_an_idle_gpu_is_a_finding(run):
@@ -92,8 +100,8 @@ def test_srun_trains_and_an_idle_gpu_is_a_finding(run):
 
 
 def test_the_sbatch_example_passes_the_doctor_and_trains(run, tmp_path):
-    code, output = batch(run, tmp_path, "slurm.sbatch")
-    assert code == 0, output
+    state, output = batch(run, tmp_path, "slurm.sbatch")
+    assert state == "COMPLETED", output
     assert "2 ranks on node0, node1 met at node0:29500" in output
     assert "trained on 2 ranks" in output
     assert "ddp-guard:" not in output
@@ -106,7 +114,8 @@ def submitit():
 
 
 def test_the_submitit_example_trains(run, submitit):
-    assert "val_loss per task: [0." in run("python", "with_submitit.py").succeeds()
+    first, second = json.loads(run("python", "with_submitit.py").succeeds().partition("val_loss per task:")[2])
+    assert first == second < 0.01
 
 
 def test_submitit_without_tasks_per_node_is_told_the_right_value(run, submitit, tmp_path):
@@ -125,8 +134,8 @@ def test_a_dead_node_is_named(run, tmp_path):
 
 
 def test_a_missing_srun_is_named_long_before_the_limit(run, tmp_path):
-    code, output = batch(run, tmp_path, *SRUN[1:], f"--wrap=python {JOB}")
-    assert code != 0
+    state, output = batch(run, tmp_path, *SRUN[1:], f"--wrap=python {JOB}")
+    assert state == "FAILED"
     assert "it was started without srun" in incident_in(tmp_path)["summary"], output
 
 

@@ -27,6 +27,7 @@ def fit(guarded, hook):
     if int(os.environ["SIGNAL"]) == signal.SIGUSR1:
         rank = os.environ["RANK"]
         os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", SLURM_NTASKS="2", SLURM_JOB_ID="7")
+        os.environ.update(SLURM_NTASKS_PER_NODE="2", SLURM_NNODES="1")
         plugins = [SLURMEnvironment()]
     run = trainer(strategy=GuardedDDP() if guarded else DDPStrategy(), plugins=plugins, num_sanity_val_steps=0)
     run.fit(Scripted(**{hook: signalled}), loader(), loader())

@@ -109,6 +109,7 @@ def test_an_absent_rank_is_named_on_every_node_in_a_warning_and_then_at_the_limi
         assert node.count("ddp-guard: warning: ") == 1
         assert node.count("ddp-guard: rank 3 (node1) has not joined") == 1
     assert len(outcome.reports) == 2
+    assert "recvValue failed" not in outcome.output
 
 
 def no_master():
@@ -148,6 +149,50 @@ def test_a_rank_that_is_claimed_twice_stops_everyone(nodes, twice):
     outcome = run_ranks(as_node, nodes, ranks=len(nodes), nodes=len(nodes))
     assert "claimed twice" in stopped(outcome, [twice], ranks=range(len(nodes)))["summary"]
     assert all("claimed twice" in output for output in outcome.outputs)
+
+
+def frozen_master():
+    rollcall.GRACE_S = 0.5
+    if rank() == 0:
+        leader.Leader.clear = lambda self: (Path("frozen").touch(), os.kill(os.getpid(), signal.SIGSTOP))
+    line_up()
+    try:
+        validate({"stage_timeouts": {"startup": 60 if rank() == 0 else 1.5}})
+    finally:
+        Path("stopped").touch()
+        os._exit(1)  # a thread is still blocked in the store
+
+
+def test_a_frozen_master_does_not_hold_the_others(tmp_path):
+    def thaw(pids):
+        wait_for(tmp_path / "stopped")
+        os.kill(pids[0], signal.SIGKILL)
+
+    outcome = run_ranks(frozen_master, folder=tmp_path, meanwhile=thaw)
+    assert (outcome.incident["culprits"], (tmp_path / "frozen").exists()) == ([0], True)
+    assert outcome.incident["summary"].endswith("does not answer")
+
+
+def late_twin():
+    hurry()
+    if rank() == 2:
+        wait_for("started")
+        os.environ["NODE_RANK"] = "1"
+    del os.environ["RANK"], os.environ["WORLD_SIZE"]
+    try:
+        validate(num_nodes=2)
+    except GuardError:
+        Path("refused").touch()
+        raise
+    Path("started").touch()
+    wait_for("refused")
+    return validate(num_nodes=2)
+
+
+def test_a_twin_that_comes_late_is_turned_away_and_the_job_goes_on():
+    outcome = run_ranks(late_twin, ranks=3, nodes=3)
+    assert "has already started" in stopped(outcome, [1], ranks=[2])["summary"]
+    assert outcome.returned == {0: (2, []), 1: (2, [])}
 
 
 def test_a_master_port_that_another_program_holds_is_named():
@@ -246,6 +291,20 @@ def test_a_range_that_cannot_serve_the_ranks_is_explained(size, words):
     with socket.create_server(("", ports[0])):
         outcome = run_ranks(confined, ports)
     assert words in stopped(outcome, [0], ranks=(0, 1))["summary"]
+
+
+def two_listeners_a_rank(ports):
+    hurry()
+    line_up()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo,lo"
+    validate({"port_range": ports})
+
+
+@needs_helper
+def test_a_range_that_runs_out_inside_the_backend_stops_every_rank():
+    outcome = run_ranks(two_listeners_a_rank, unused_range(3))
+    assert "is used up" in outcome.incident["summary"]
+    assert outcome.codes == [1, 1]
 
 
 def misnamed():
