@@ -12,7 +12,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_ddp_guard._patching import Patches
 
-_INSTANCE_NAMES = ("_computed", "_defaults", "_reductions", "_should_unsync", "_update_count")
+_INSTANCE_NAMES = ("_computed", "_defaults", "_reductions", "_should_unsync", "_to_sync", "_update_count")
 _REDUCTIONS = {getattr(data, f"dim_zero_{name}"): name for name in ("sum", "mean", "min", "max", "cat")}
 _GATHERS_MASKS_ITSELF = ("torchmetrics.detection.mean_ap", "torchmetrics.detection._mean_ap")
 
@@ -30,6 +30,10 @@ def missing_for_repair() -> list[str]:
 
 def metrics_in(module: torch.nn.Module) -> dict[str, Metric]:
     return {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
+
+
+def syncs_on_compute(metric: Metric) -> bool:
+    return bool(metric._to_sync and metric.distributed_available_fn())
 
 
 def syncs_its_own_way(metric: Metric) -> bool:

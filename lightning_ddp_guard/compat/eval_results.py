@@ -80,7 +80,7 @@ class Results:
         return len(self._entries)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        yield from self._entries
 
     @property
     def loader(self) -> int | None:

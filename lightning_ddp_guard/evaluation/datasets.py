@@ -42,7 +42,7 @@ def _tables(source: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Any]]
     elif depth and hasattr(source, "__len__"):
         size = len(source)
         for attribute, value in getattr(source, "__dict__", {}).items():
-            is_table = type(value) in _TABLES and getattr(value, "ndim", 1) and len(value) == size
+            is_table = type(value) in _TABLES and getattr(value, "ndim", None) != 0 and len(value) == size
             if (is_table or isinstance(value, Dataset)) and "cache" not in attribute:
                 yield from _tables(value, f"{name}.{attribute}", depth - 1)
 

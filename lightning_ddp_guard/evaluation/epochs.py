@@ -37,7 +37,7 @@ class Epochs:
                 self._loops.intercept(patches, "due", self._agree_on_the_time)
 
     def count(self, batch: Any) -> None:
-        self._ledger.samples += batch_size(batch) or 1
+        self._ledger.samples[0] += batch_size(batch) or 1
 
     def _agree_on_the_time(self, proceed: Proceed, *args: Any, **kwargs: Any) -> bool:
         """Each rank asks its own clock whether to validate, but a pass needs all of them."""

@@ -1,6 +1,5 @@
 """Every rank hands in an object and gets those of all ranks: in one collective, or two if some object is large."""
 
-import functools
 import io
 import pickle
 import struct
@@ -78,10 +77,10 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
         flat.view(value.shape).copy_(value.detach())
-        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
         return _rebuild, (data, value.dtype, tuple(value.shape), value.device.type)
 
 
 def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: str) -> Tensor:
-    make = functools.partial(torch.frombuffer, data) if data else functools.partial(torch.empty, 0)
-    return make(dtype=dtype).reshape(shape).to(_own_device(kind), copy=True)
+    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    return flat.reshape(shape).to(_own_device(kind), copy=True)

@@ -21,7 +21,7 @@ from lightning_ddp_guard.evaluation import metric_sync, value_rules
 from lightning_ddp_guard.evaluation.code_scan import users_frames
 from lightning_ddp_guard.evaluation.context import Context
 from lightning_ddp_guard.evaluation.exchange import exchange
-from lightning_ddp_guard.evaluation.shares import Key, Share, Span, merge
+from lightning_ddp_guard.evaluation.shares import Key, Share, Span, merge, samples_behind
 from lightning_ddp_guard.evaluation.step_rows import to_floats
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Message:
     shares: dict[str, Share]
-    samples: int
+    samples: list[int]
     final: bool
     should_stop: bool
     cached: set[str] | None  # the metrics that would not sync again, at the first meeting after the batches
@@ -42,7 +42,7 @@ class Ledger:
 
     def __init__(self, context: Context, name: str, *, training: bool) -> None:
         self.results = Results(context.trainer, training=training)
-        self.samples = 0  # that this rank has seen
+        self.samples = [0]  # that this rank has seen, per loader
         self.quiet = False  # reads leave out what is not synced yet, and never start an exchange
         self.step_reductions: dict[str, str] = {}  # the synced per-step values of an evaluation, by their name
         self.snapshots: dict[int, metric_sync.Snapshot] = {}  # of the metrics, as each loader left them
@@ -98,7 +98,7 @@ class Ledger:
         for record in (self._calls, self._logged, self._outbox, self._shares, self._unsettled, self._stand_ins):
             record.clear()
         self._faults.clear()
-        self.samples = 0
+        self.samples = [0]
 
     def read_quietly(self, read: Callable[[], T]) -> T:
         """For the progress bar, which reads on rank 0 alone and can do without a value."""
@@ -183,6 +183,7 @@ class Ledger:
 
     def _settle(self, names: list[str], messages: Sequence[_Message]) -> None:
         samples = [message.samples for message in messages]
+        labels = {share.key.logged.name for shares in self._shares.values() for share in shares.values()}
         device = self._context.trainer.strategy.root_device
         metrics = {}
         for name in names:
@@ -191,7 +192,7 @@ class Ledger:
             first = next(iter(shares.values()))
             if first.key.logged.attribute is not None:
                 metrics[name] = first.key
-            elif (value := merge(shares, samples)) is not None:
+            elif (value := merge(shares, samples_behind(first.key, labels, samples))) is not None:
                 dtype = torch.float64 if first.double else torch.float32
                 self._give(name, first.key, torch.tensor(value, dtype=dtype, device=device))
         if metrics:
@@ -248,4 +249,4 @@ def _span(logged: Logged) -> Span:
 def _syncs_over_all_ranks(metric: Any) -> bool:
     parts = eval_metrics.metrics_in(metric).values()
     stateful = [part for part in parts if eval_metrics.states(part)] or [metric]
-    return any(part.sync_on_compute for part in stateful) and not any(map(eval_metrics.syncs_its_own_way, parts))
+    return any(map(eval_metrics.syncs_on_compute, stateful)) and not any(map(eval_metrics.syncs_its_own_way, parts))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ _CARRYING_DATA = (
 _CARRYING_DATA_IF_DISTRIBUTED = ("gather", "reduce", "scatter", "send", "recv", "isend", "irecv")
 _MEETING = ("barrier", "monitored_barrier", "broadcast", "broadcast_object_list", "reduce_boolean_decision")
 _SYNCING = ("gather_all", "compute", "save_checkpoint")
+_COUNTING = ("num_val_batches", "num_test_batches", "is_last_batch")  # to do something in the last step
 _READING_FILES = ("load", "loads", "loadtxt", "load_file", "read", "readlines", "read_text", "read_csv", "read_parquet")
 _PADDED_SIZES = (("sampler", "num_samples"), ("sampler", "total_size"))
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -76,7 +77,7 @@ def needs_of_code(module: Any, callbacks: Sequence[object], stage: str) -> Needs
         or _gathers_later(in_pass, later)
         or _metric_need(metrics, eval_metrics.syncs_its_own_way, "has a sync of its own")
         or _computes_later(in_pass, outside, metrics),
-        equal_steps=_need(use for use in in_steps if use.names[-1] in _MEETING + _SYNCING)
+        equal_steps=_need(use for use in in_steps if use.names[-1] in _MEETING + _SYNCING + _COUNTING)
         or _metric_need(metrics, lambda metric: metric.dist_sync_on_step, "syncs in every step"),
         no_single=_need(use for use in in_pass if use.names[-1] == "squeeze" and use.bare_call),
     )
@@ -99,7 +100,7 @@ def _own_uses(frame: Any) -> list[Use]:
 
 def _need(uses: Iterable[Use]) -> Need | None:
     use = next(iter(uses), None)
-    return use and Need(f"the script uses {use.names[-1].rstrip('=')}", use.location)
+    return Need(f"the script uses {use.names[-1].rstrip('=')}", use.location) if use else None
 
 
 def _carries_data(use: Use) -> bool:
@@ -131,5 +132,5 @@ def _computes_later(in_pass: list[Use], outside: list[Use], metrics: dict[str, M
     return None
 
 
-def _metric_need(metrics: dict[str, Metric], test: Any, what: str) -> Need | None:
+def _metric_need(metrics: dict[str, Metric], test: Callable[[Metric], bool], what: str) -> Need | None:
     return next((Need(f"the metric {name!r} {what}") for name, metric in metrics.items() if test(metric)), None)

@@ -169,7 +169,7 @@ class RepairedPass(AuditedPass):
     def _end_batches(self, proceed: Proceed) -> Any:
         self._batch_patches.undo()
         loops, ledger, readings = self._loops, self._ledger, self._data.readings()
-        ledger.samples = sum(reading.samples for reading in readings)
+        ledger.samples = [reading.samples for reading in readings]
         ledger.quiet = False
         columns = self._rows.columns(ledger.step_reductions)
         syncs_buffers = self._replica is not None and self._replica.require_forward_param_sync

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -63,6 +63,19 @@ def reduce(reduction: str, values: Sequence[float], weights: Sequence[float] | N
         weights = [1.0] * len(values)
     # A rank without samples has no say, and its mean of nothing is often NaN.
     return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight) / sum(weights)
+
+
+def samples_behind(key: Key, names: Container[str], samples: Sequence[Sequence[int]]) -> list[int]:
+    """Of each rank's ``samples`` per loader, how many a value from the epoch's end sums up.
+
+    Lightning does not know its loader. But where ``names`` has ``loss_0`` and ``loss_1`` for two, it is plain.
+    """
+    name, loaders = key.logged.name, min(map(len, samples))
+    for number in re.finditer(r"\d+", name) if key.span == "end" and loaders > 1 else ():
+        siblings = [f"{name[: number.start()]}{n}{name[number.end() :]}" for n in range(loaders)]
+        if name in siblings and all(sibling in names for sibling in siblings):
+            return [mine[siblings.index(name)] for mine in samples]
+    return [sum(mine) for mine in samples]
 
 
 def merge(shares: Mapping[int, Share], samples: Sequence[int]) -> float | None:

@@ -175,6 +175,48 @@ def test_an_epoch_end_mean_is_weighted_by_samples_unless_batch_size_is_given():
 
 
 @job
+def epoch_end_means_per_loader():
+    class Model(Base):
+        def on_validation_epoch_start(self):
+            self.outputs = [], []
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.outputs[dataloader_idx].append(batch)
+
+        def on_validation_epoch_end(self):
+            for n, outputs in enumerate(self.outputs):
+                self.log(f"top1/{n}", torch.cat(outputs).mean(), sync_dist=True)
+            self.log("top1", torch.cat(self.outputs[0] + self.outputs[1]).mean(), sync_dist=True)
+
+    return validate(Model(), [numbers(8), numbers(4)])
+
+
+def test_epoch_end_means_that_are_numbered_like_the_loaders_take_their_loaders_weights():
+    expected = {"top1/0": 3.5, "top1/1": 1.5, "top1": 34 / 12}
+    assert everywhere("epoch_end_means_per_loader").metrics == pytest.approx(expected)
+
+
+@job
+def local_metrics():
+    class Model(Base):
+        def __init__(self):
+            super().__init__()
+            self.local = nn.ModuleList([SumMetric(sync_on_compute=False), SumMetric(distributed_available_fn=bool)])
+
+        def validation_step(self, batch):
+            for n, metric in enumerate(self.local[: 0 if rank() else 2]):
+                metric.update(batch)
+                self.log(f"local_{n}", metric, rank_zero_only=True)
+
+    return validate(Model(), numbers(6))
+
+
+def test_a_metric_that_is_told_not_to_sync_stays_on_its_rank():
+    runs = job["local_metrics"]
+    assert [(run.metrics, run.warnings) for run in runs] == [({"local_0": 3, "local_1": 3}, []), ({}, []), ({}, [])]
+
+
+@job
 def unsynced():
     class Model(Base):
         def training_step(self, batch):
