@@ -9,6 +9,8 @@ from lightning_ddp_guard.diagnosis.state import Call, RankState
 # In order of what explains most. Call sites, shapes and barrier names are left out: right programs differ in them.
 _COMPARED = ("op", "name", "dtype", "count", "root", "reduction")
 
+ABORTED = "Aborted"  # faulthandler's name for SIGABRT, with which gloo answers a message of the wrong size
+
 
 def difference(a: Call, b: Call) -> str | None:
     """The field that keeps two calls from pairing, or None if they can."""
@@ -50,8 +52,11 @@ def first_divergence(states: Sequence[RankState]) -> Divergence | None:
         for call in state.collectives:
             if call.seq is not None:
                 made[call.seq][signature(call)].append((call, state))
+    aborted_in = {s.collectives[-1].seq for s in states if s.status == "dead" and s.error == ABORTED and s.collectives}
     for seq in sorted(seq for seq, variants in made.items() if len(variants) > 1):
         sides = _sides(list(made[seq].values()))
+        if len(sides) == 1 and seq in aborted_in:  # they might have paired, but gloo has shown that they did not
+            return Divergence(seq, "op", _as_sides(list(made[seq].values())))
         if len(sides) > 1:
             fields = {difference(sides[0].call, side.call) for side in sides[1:]}
             return Divergence(seq, next(field for field in _COMPARED if field in fields), sides)

@@ -74,17 +74,11 @@ def _team(world: dist.ProcessGroup | None, patience: float) -> Team:
     if _Process.team is None or _Process.group is None or _Process.group() is not world:
         _Process.team = team = meeting.meet(c10d.default_store(), world.rank(), world.size(), patience)
         # The guard's connections must not keep the store, and with it the port, once the user destroys the group.
-        _Process.group = weakref.ref(world, lambda _: _hang_up(team))
+        _Process.group = weakref.ref(world, team.hang_up)
         if not _Process.exit_hook:
             _Process.exit_hook = True
             atexit.register(_at_exit)
     return _Process.team
-
-
-def _hang_up(team: Team) -> None:
-    if team.wire is not None:
-        team.wire.close_line()
-        team.wire = None
 
 
 def _retire() -> None:

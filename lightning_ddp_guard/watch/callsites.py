@@ -9,7 +9,7 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from lightning_ddp_guard.compat.callers import LOG, Caller, caller_of
+from lightning_ddp_guard.compat.callers import LOG, WRAPPER_FILE, Caller, caller_of
 from lightning_ddp_guard.diagnosis.state import Frame
 
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "lightning_ddp_guard")
@@ -31,6 +31,7 @@ class Callsites:
     def __init__(self, root: FrameType | None = None, model: Any = None) -> None:
         self._root, self._model = root, model
         self._home = _package_folder(type(model).__module__ if model is not None else "__main__")
+        self._files: dict[str, bool] = {}
         self._roles: dict[int, tuple[Caller, CodeType]] = {}  # by id: hashing a code object reads all of it
         self._metrics: dict[int, tuple[Callable[[], object], str]] = {}
 
@@ -54,7 +55,8 @@ class Callsites:
     def frames(self, places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
         """Frames for (file, line, function), outermost first. A deep stack keeps the user's and the innermost."""
         stack = [Frame(file, line, function, user=self.is_users(file)) for file, line, function in places]
-        stack = [frame for frame in stack if not frame.file.startswith(_package_folder(__name__) or "\0")] or stack
+        ours = _package_folder(__name__) or __file__
+        stack = [frame for frame in stack if not (frame.file.startswith(ours) or frame.file.endswith(WRAPPER_FILE))]
         users = [n for n, frame in enumerate(stack) if frame.user][-_MOST_FRAMES // 2 :]
         return tuple(frame for n, frame in enumerate(stack) if n in users or n >= len(stack) - _MOST_FRAMES // 2)
 
@@ -66,6 +68,11 @@ class Callsites:
         return self.frames(reversed(places))
 
     def is_users(self, file: str) -> bool:
+        if file not in self._files:
+            self._files[file] = self._judge_file(file)
+        return self._files[file]
+
+    def _judge_file(self, file: str) -> bool:
         if file.startswith("<"):
             return file == "<stdin>" or file.startswith("<ipython")
         if any(folder and file.startswith(folder) for folder in map(_package_folder, _FRAMEWORKS)):

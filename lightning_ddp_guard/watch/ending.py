@@ -121,7 +121,7 @@ class Ending:
     def _halt_node(self) -> None:
         for member in self._team.members:
             member.journal.words[j.HALT] = 1
-            member.gate_bell.ring()
+        self._team.ring_gates()
 
     def _post(self, topic: str, note: object) -> None:
         self._team.me.journal.write_note(topic, encode(note))
@@ -141,7 +141,7 @@ class Ending:
         return note
 
     def _pause(self) -> None:
-        time.sleep(0.02)
+        time.sleep(0.05 if self._observer.speaker() is self._team.me else 0.15)
         self._beat()
 
     def _rescue_if_chosen(self, stop: Stop) -> None:
@@ -155,7 +155,7 @@ class Ending:
                 rescue.save(scratch)
 
         failure = report.within(self._outlets.rescue_limit, save, meanwhile=self._beat)
-        self._post("rescued", _no_rescue(failure[:300]) if failure else f"Training state saved: {path}")
+        self._post("rescued", _no_rescue(failure[:300]) if failure else f"Training state saved: {report.shown(path)}")
 
     def _with_silent_stacks(self, incident: Incident) -> Incident:
         """A rank that cannot run Python still answers a signal. It is halted, so waking it can do no harm."""

@@ -12,8 +12,8 @@ from lightning_ddp_guard.watch import journal as j
 from lightning_ddp_guard.watch.team import Member, Team
 
 # Ranks that pass in a training step ring no bell, so waiters look for themselves too, ever less often.
-_FIRST_LOOK_S = 0.0005
-_LAST_LOOK_S = 0.05
+_FIRST_LOOK_S = 0.01
+_LAST_LOOK_S = 0.5
 
 
 def conflicts(mine: j.Journal, theirs: j.Journal, position: int) -> bool:
@@ -47,7 +47,8 @@ class Gate:
         """Wait for the other ranks. Returns False if some pass this call unseen, so that waiting again is a waste."""
         me = self._me
         words = me.journal.words
-        missing, pause, announced = self._peers, _FIRST_LOOK_S, False
+        missing, announced, first = self._peers, False, True
+        pause = _LAST_LOOK_S / 4 if self._between_nodes else _FIRST_LOOK_S
         words[j.AT_GATE] = 1
         try:
             while True:
@@ -56,14 +57,14 @@ class Gate:
                 missing = missing and [peer for peer in missing if not self._agrees(peer, position)]
                 if not missing:
                     if not self._between_nodes or self._highest(j.NO_STORE):
-                        self._ring(position)
+                        self.ring(position)
                         return True
                     if self._highest(j.OPENED) > position:
                         return True
                     if not announced:
                         announced = True
                         self._members[0].relay_bell.ring()
-                if pause > _FIRST_LOOK_S:
+                if not first:
                     if self._highest(j.RELEASED_FOR_GOOD) > position:
                         return False
                     if self._highest(j.RELEASED) > position or self._someone_is_interrupted():
@@ -71,7 +72,7 @@ class Gate:
                     if words[j.CLAIMED] != position + 1:  # a signal handler has made collectives of its own
                         return True
                 me.gate_bell.wait(pause)
-                pause = min(2 * pause, _LAST_LOOK_S)
+                first, pause = False, min(4 * pause, _LAST_LOOK_S)
         finally:
             words[j.AT_GATE] = 0
             words[j.PROGRESS] += 1
@@ -84,7 +85,8 @@ class Gate:
             return False
         return True
 
-    def _ring(self, position: int) -> None:
+    def ring(self, position: int) -> None:
+        """Wake the peers that wait for this rank at ``position``."""
         for peer in self._peers:
             words = peer.journal.words
             if words[j.AT_GATE] and words[j.CLAIMED] == position + 1:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat import c10d
 from lightning_ddp_guard.compat.c10d import Arguments
+from lightning_ddp_guard.compat.callers import WRAPPER_FILE
 from lightning_ddp_guard.watch.recorder import Recorder
 
 Method = Callable[..., Any]
@@ -94,12 +95,9 @@ class Interceptor:
 
 def _caller() -> Any:
     frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_code.co_filename.endswith(_WRAPPERS):
+    while frame.f_back is not None and frame.f_code.co_filename.endswith(WRAPPER_FILE):
         frame = frame.f_back
     return frame
-
-
-_WRAPPERS = ("eval_frame.py",)
 
 
 def _uncompiled(function: Method) -> Method:

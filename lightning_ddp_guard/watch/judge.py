@@ -27,26 +27,32 @@ class Judge:
         self._team, self._observer, self._clock = team, observer, observer.clock
         self._set_limits = [] if settings.stage_timeouts == "auto" else list(settings.stage_timeouts.values())
         # A job whose steps are simply slow is looked at less and less often, the more so the more a look costs.
-        self._patience, self._most_patience = _FIRST_LOOK_S, min(4.0, 0.75 + team.nodes / 4)
+        self._patience = _FIRST_LOOK_S + team.nodes / 64
+        self._most_patience = min(0.75 + team.nodes / 4, 4 + team.nodes / 32)
         self._looked_at = self._alert_until = 0.0
+        self._wants_detail = False
         self._alarms = self._read_alarms()
         self._unconfirmed: tuple[str, list[int]] | None = None
 
     def consider(self, link: Link | None) -> Incident | None:
         """Called on every tick. Returns an incident once two looks in a row have given the same verdict."""
         if link is not None:
-            self._team.me.journal.words[j.NO_STORE] = link.lost and not link.rank_zero_is_dead
+            words, no_store = self._team.me.journal.words, link.lost and not link.rank_zero_is_dead
+            if words[j.NO_STORE] != no_store:
+                words[j.NO_STORE] = no_store
+                self._team.ring_gates()
             if "release" in link.notes:
                 self._open_gates(*link.notes["release"])
             if not link.surveys.empty():
-                return self._judge(*self._observer.align(link.surveys.get()), link)
+                sightings, in_full = link.surveys.get()
+                return self._judge(*self._observer.align(sightings), link, in_full)
         if not self._is_due(link):
             return None
         if link is not None and not link.lost:
-            link.ask()
+            link.ask(in_full=self._unconfirmed is not None or self._wants_detail)
             return None
         session, states = self._observer.align(self._observer.sightings())
-        return self._judge(session, states if link is None else self._with_the_unreachable(states, link), link)
+        return self._judge(session, states if link is None else self._with_the_unreachable(states, link), link, True)
 
     def _read_alarms(self) -> list[tuple[int, ...]]:
         return [
@@ -65,30 +71,35 @@ class Judge:
         now, alarms = self._clock.now, self._read_alarms()
         if alarms != self._alarms:
             self._alarms, self._alert_until = alarms, now + _ALERT_S
-        if self._unconfirmed or now < self._alert_until:
+        if self._unconfirmed or self._wants_detail or now < self._alert_until:
             return True
         open_members = (each for each in self._team.members if each.journal.words[j.STATE] != j.CLOSED)
         stalled = max(map(self._observer.stalled_for, open_members), default=0.0)
         return min(stalled, now - max(self._looked_at, link.surveyed_at if link else 0.0)) >= self._patience
 
-    def _judge(self, session: int, states: Sequence[RankState], link: Link | None) -> Incident | None:
+    def _judge(self, session: int, states: Sequence[RankState], link: Link | None, in_full: bool) -> Incident | None:
         self._looked_at, self._patience = self._clock.now, min(2 * self._patience, self._most_patience)
-        self.all_ended = all(state.status in ("failed", "left", "interrupted") for state in states)
+        self.all_ended = all(s.status in ("failed", "left", "interrupted") and not s.link_error for s in states)
         incident = diagnose(states)
         suspected, self._unconfirmed = self._unconfirmed, incident and (incident.kind, incident.culprits)
         if incident is not None:
-            return incident if suspected == self._unconfirmed else None
+            is_final = any(state.status == "dead" for state in states)
+            return incident if in_full and (is_final or suspected == self._unconfirmed) else None
         if opening := release(states):
             note = (session << j.SESSION_SHIFT) + opening.below, opening.for_good
             self._open_gates(*note)
             if link is not None:
                 link.post("release", note)
-        self.notice.consider(states)
+        self._wants_detail = self.notice.is_due(states) and not in_full
+        if not self._wants_detail:
+            self.notice.consider(states)
         return None
 
     def _open_gates(self, below: int, for_good: bool) -> None:
         words, word = self._team.me.journal.words, j.RELEASED_FOR_GOOD if for_good else j.RELEASED
-        words[word] = max(words[word], below)
+        if below > words[word]:
+            words[word] = below
+            self._team.ring_gates()
 
     def _with_the_unreachable(self, local: list[RankState], link: Link) -> list[RankState]:
         """With no store, all that is known of the other nodes is that they are out of reach."""

@@ -11,16 +11,18 @@ import queue
 import threading
 import time
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from torch.distributed import Store
 
-from lightning_ddp_guard.diagnosis.codec import decode, encode
+from lightning_ddp_guard.diagnosis.codec import encode
 from lightning_ddp_guard.diagnosis.state import RankState, Status
-from lightning_ddp_guard.watch.observer import Observer, Sighting
+from lightning_ddp_guard.watch.answers import Answer, Sighting, pack, unpack
+from lightning_ddp_guard.watch.observer import Observer
 from lightning_ddp_guard.watch.relay import Relay
 from lightning_ddp_guard.watch.team import Team
-from lightning_ddp_guard.watch.wire import Wire, pack
+from lightning_ddp_guard.watch.wire import Wire
 
 _ANSWER_S = 1.5
 _LOST_S = 4.0
@@ -31,7 +33,7 @@ _BRIEF_S = 2.0
 class Link:
     def __init__(self, team: Team, wire: Wire, observer: Observer, relay: Relay | None) -> None:
         self.notes: dict[str, Any] = {}  # what the board has said so far, by topic
-        self.surveys: queue.SimpleQueue[list[Sighting]] = queue.SimpleQueue()
+        self.surveys: queue.SimpleQueue[tuple[list[Sighting], bool]] = queue.SimpleQueue()
         self.surveyed_at = -_ABANDONED_S  # when any node last asked
         self.answered = team.nodes  # nodes heard in this node's last survey
         self.seen_end = 0  # nodes that have read the end of an incident
@@ -39,7 +41,7 @@ class Link:
         self._clock = observer.clock
         self._period = max(0.2, team.nodes / 1000)
         self._outbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._wanted = self._stopping = self._server_gone = self._told_end = False
+        self._wanted = self._in_full = self._stopping = self._server_gone = self._told_end = False
         self._heard_at = self._clock.now
         self._survey = 0
         self._briefed: tuple[float, object] = (0.0, None)
@@ -70,10 +72,12 @@ class Link:
     def flushed(self) -> bool:
         return self._outbox.empty() or self.lost
 
-    def ask(self) -> None:
+    def ask(self, in_full: bool) -> None:
         """Have every node surveyed. The result arrives in ``surveys``, unless another node is asking already."""
-        self._wanted = True
-        self._wake.set()
+        self._in_full = in_full
+        if not self._wanted:
+            self._wanted = True
+            self._wake.set()
 
     def refresh(self) -> None:
         """Publish this node's positions now."""
@@ -123,17 +127,20 @@ class Link:
         if board.get("survey", 0) != self._survey:
             self._survey, self.surveyed_at, self._wanted = board.get("survey", 0), self._clock.now, False
             if board.get("asking"):
-                self._publish(store, full=True)
+                self._answer(store, board["in_full"])
                 store.add(f"answers/{self._survey}", 1)
         if "end" in self.notes:
             self.seen_end, self._told_end = store.add("seen", int(not self._told_end)), True
         elif self._wanted and (not board.get("asking") or self._clock.now - self.surveyed_at > _ABANDONED_S):
             self._conduct_survey(store, board)
-        elif self._clock.now - self._briefed[0] > _BRIEF_S or self._places() != self._briefed[1]:
+        elif (
+            self._clock.now - self._briefed[0] > _BRIEF_S * max(1, self._team.nodes / 16)
+            or self._places() != self._briefed[1]
+        ):
             # A glimpse of a fetch would leave the loader's limit on whatever the rank does next.
             members, observer = self._team.members, self._observer
             if not any(each.journal.place()[3] == "data" and observer.stalled_for(each) < 1 for each in members):
-                self._publish(store, full=False)
+                self._brief(store)
 
     def _read_board(self, store: Store) -> dict[str, Any]:
         self._raw = store.compare_set("board", "", "{}")  # a read that does not wait for the key
@@ -156,18 +163,22 @@ class Link:
     def _places(self) -> object:
         return [member.journal.place()[:4] for member in self._team.members]
 
-    def _publish(self, store: Store, full: bool) -> None:
+    def _brief(self, store: Store) -> None:
         """A node that falls silent is judged by what it published last."""
-        if not full and self._clock.now - self.surveyed_at < _ANSWER_S:
-            return  # the asker may not have read the full answer yet
+        if self._clock.now - self.surveyed_at > 2 * _ANSWER_S:  # or the asker may not have read the answer yet
+            self._publish(store, Answer(self._wire.line, self._observer.glances(calls=2)))
+
+    def _answer(self, store: Store, in_full: bool) -> None:
+        sightings = self._observer.sightings() if in_full else self._observer.glances()
+        self._publish(store, Answer(self._wire.line, sightings, self._survey, self._wire.dropped_lines()))
+
+    def _publish(self, store: Store, answer: Answer) -> None:
         self._briefed = self._clock.now, self._places()
-        sightings = self._observer.sightings() if full else self._observer.sightings(calls=2)
-        dropped = self._wire.dropped_lines() if full else []
-        store.set(f"state/{self._team.node}", pack(self._wire.line, sightings, self._survey * full, dropped))
+        store.set(f"state/{self._team.node}", pack(answer))
 
     def _conduct_survey(self, store: Store, board: dict[str, Any]) -> None:
-        survey = board.get("survey", 0) + 1
-        if not self._swap_board(store, {**board, "survey": survey, "asking": self._team.node + 1}):
+        survey, in_full = board.get("survey", 0) + 1, self._in_full
+        if not self._swap_board(store, {**board, "survey": survey, "asking": self._team.node + 1, "in_full": in_full}):
             return
         self._survey, self.surveyed_at, self._wanted = survey, self._clock.now, False
         try:
@@ -180,10 +191,10 @@ class Link:
                     break
                 if answers > before:  # they are still coming in
                     deadline = max(deadline, self._clock.now + _ANSWER_S / 2)
-            self._publish(store, full=True)
+            self._answer(store, in_full)
             if not self._stopping:
                 self.answered = answers + 1
-                self.surveys.put(self._collect(store, survey))
+                self.surveys.put((self._collect(store, survey), in_full))
         finally:
             for old in (survey - 1, survey):
                 store.delete_key(f"answers/{old}")
@@ -194,21 +205,17 @@ class Link:
 
     def _collect(self, store: Store, survey: int) -> list[Sighting]:
         self._roster = self._roster or json.loads(store.get("roster"))
-        keys = [f"state/{node}" for node in range(self._team.nodes)]
-        values = store.multi_get(keys) if store.check(keys) else [store.check([k]) and store.get(k) for k in keys]
-        answers = [json.loads(zlib.decompress(value)) if value else None for value in values]
-        dropped = answers[0].get("dropped", ()) if answers[0] else ()
+        answers = [unpack(value) for value in store.multi_get([f"state/{node}" for node in range(self._team.nodes)])]
         sightings = []
-        for node, answer in enumerate(each or {} for each in answers):
+        for node, answer in enumerate(answers):
             host, ranks = self._roster[node]
-            seen = [decode(Sighting, each) for each in answer.get("sightings", ())]
-            seen = seen or [Sighting(0, False, 0, -1, RankState(rank, host, status="left")) for rank in ranks]
-            if answer.get("survey") != survey:
-                seen = self._aged(node, answer.get("time", 0.0), seen, gone=answer.get("line") in dropped)
+            seen = answer.sightings or [Sighting(0, False, 0, -1, RankState(r, host, status="left")) for r in ranks]
+            if answer.survey != survey:
+                seen = self._aged(node, answer.written, seen, gone=answer.line in answers[0].dropped)
             sightings += seen
         return sightings
 
-    def _aged(self, node: int, written: float, sightings: list[Sighting], gone: bool) -> list[Sighting]:
+    def _aged(self, node: int, written: float, sightings: Sequence[Sighting], gone: bool) -> list[Sighting]:
         """What a node that did not answer published last, as it must look now."""
         if self._silences.get(node, (None,))[0] != written:
             self._silences[node] = written, self.surveyed_at

@@ -17,8 +17,9 @@ from typing import Any
 from torch.distributed import Store
 
 from lightning_ddp_guard.diagnosis.storage import new_run_name
+from lightning_ddp_guard.watch.answers import Answer, pack
 from lightning_ddp_guard.watch.team import Member, Team, node_key, remove_files
-from lightning_ddp_guard.watch.wire import Wire, hosts_store, pack
+from lightning_ddp_guard.watch.wire import Wire, hosts_store
 
 _PREFIX = "ddp-guard/meeting"
 _FAILED = 1 << 32
@@ -84,7 +85,7 @@ def _join(me: Member, store: Store, world_size: int, welcome: dict[str, Any]) ->
     if wire and members[0] is me:
         with contextlib.suppress(OSError):
             wire.open_line()
-        wire.shared.set(f"state/{node}", pack(wire.line))
+        wire.shared.set(f"state/{node}", pack(Answer(wire.line)))
     return Team(me, members, world_size, welcome["run"], socket.gethostname(), node, nodes, wire)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import time
-from dataclasses import dataclass
 
 import psutil
 
@@ -12,11 +11,13 @@ from lightning_ddp_guard.diagnosis.codec import decode
 from lightning_ddp_guard.diagnosis.state import Call, Frame, RankState, Status
 from lightning_ddp_guard.watch import entries
 from lightning_ddp_guard.watch import journal as j
+from lightning_ddp_guard.watch.answers import Sighting
 from lightning_ddp_guard.watch.callsites import Callsites
 from lightning_ddp_guard.watch.crash import parse_dump
 from lightning_ddp_guard.watch.team import Member, Team
 
-SILENT_S = 1.5
+SILENT_S = 2.0
+_MISSED_BEAT_S = 0.35
 _LONGEST_TICK_S = 0.5
 _MOST_CALLS = 32
 
@@ -34,24 +35,13 @@ class Clock:
         self._last = time_
 
 
-@dataclass(frozen=True)
-class Sighting:
-    """A rank's state in its own session. Ranks may be in different ones: see ``align``."""
-
-    session: int
-    is_open: bool
-    left_at: int  # where its previous session ended, while this one is open
-    failed_in: int  # the session of `state.error`
-    state: RankState
-
-
 class _Track:
     def __init__(self, member: Member) -> None:
         self.member = member
         self.progress: tuple[int, ...] = ()
         self.reached = self.heartbeat = j.NONE
         self.progressed_at = self.arrived_at = self.beat_at = 0.0
-        self.gone = False
+        self._gone, self._probed_at = False, 0.0
 
     def update(self, now: float) -> None:
         words = self.member.journal.words
@@ -63,8 +53,11 @@ class _Track:
             self.reached, self.arrived_at = reached, now
         if words[j.HEARTBEAT] != self.heartbeat:
             self.heartbeat, self.beat_at = words[j.HEARTBEAT], now
-        elif not self.gone and now - self.beat_at > 0.15:
-            self.gone = is_gone(self.member.pid)
+
+    def gone(self, now: float) -> bool:
+        if not self._gone and now - max(self.beat_at, self._probed_at - _MISSED_BEAT_S / 2) > _MISSED_BEAT_S:
+            self._gone, self._probed_at = is_gone(self.member.pid), now
+        return self._gone
 
 
 def is_gone(pid: int) -> bool:
@@ -92,7 +85,7 @@ class Observer:
         return self.clock.now - self._tracks[member.rank].progressed_at
 
     def is_gone(self, member: Member) -> bool:
-        return self._tracks[member.rank].gone
+        return self._tracks[member.rank].gone(self.clock.now)
 
     def is_silent(self, member: Member) -> bool:
         return self.clock.now - self._tracks[member.rank].beat_at > SILENT_S
@@ -108,9 +101,14 @@ class Observer:
         return next(member for member in self._team.members if self.is_watching(member))
 
     def sightings(self, calls: int = _MOST_CALLS) -> list[Sighting]:
-        return [self._sight(track, calls) for track in self._tracks.values()]
+        return [self._sight(track, calls, True) for track in self._tracks.values()]
 
-    def _sight(self, track: _Track, calls: int) -> Sighting:
+    def glances(self, calls: int = _MOST_CALLS) -> list[Sighting]:
+        """Enough to suspect a fault: no stacks, and one rank's calls, since those of a node are compared on it."""
+        me = self._team.me
+        return [self._sight(track, calls if track.member is me else 1, False) for track in self._tracks.values()]
+
+    def _sight(self, track: _Track, calls: int, with_stack: bool) -> Sighting:
         member, now = track.member, self.clock.now
         journal, words = member.journal, member.journal.words
         session, state = words[j.SESSION], words[j.STATE]
@@ -119,7 +117,7 @@ class Observer:
         limit, limit_set, own, stage, hook = journal.place()
         status = self._status(track, state)
         failure = journal.note("error") or {}
-        error, stack = failure.get("error", ""), self._stack(journal)
+        error, stack = failure.get("error", ""), self._stack(journal) if with_stack else ()
         if status == "failed":
             stack = tuple(decode(Frame, frame) for frame in failure.get("stack", ()))
         elif status in ("dead", "silent") and (dump := journal.dump()):
@@ -155,7 +153,7 @@ class Observer:
                 arrived_ago=0.0 if reached != track.reached else round(now - track.arrived_at, 2),
                 limit=None if math.isinf(limit) else limit or self._default_limit,
                 limit_set=limit_set,
-                exited=bool(words[j.EXITING]) or (track.gone and status != "failed"),
+                exited=bool(words[j.EXITING]) or (track.gone(now) and status != "failed"),
                 can_rescue=bool(words[j.CAN_RESCUE]) and self.is_watching(member),
                 error=error,
                 link_error=status == "failed" and failure.get("link", False),
@@ -169,7 +167,7 @@ class Observer:
         if state != j.OPEN:
             ended: dict[int, Status] = {j.CLOSED: "left", j.FAILED: "failed", j.INTERRUPTED: "interrupted"}
             return ended[state]
-        if track.gone:
+        if self.is_gone(track.member):
             return "dead"
         if self.is_silent(track.member):
             return "silent"

@@ -48,6 +48,10 @@ class Recorder:
     def next_position(self) -> int:
         return self._counter() + self._offset
 
+    def retire(self) -> None:
+        """Let go of the process group: the user may destroy it, and expect its port back."""
+        self._counter, self._offset = int, self.next_position()
+
     def enqueued(self) -> int | None:
         """The next position as the watchdog may publish it: None while it is about to be corrected."""
         offset = self._offset
@@ -81,6 +85,8 @@ class Recorder:
                 break
             if not gated:
                 self._gate.check(position)
+                if self._position.gated:  # in a hot loop even this system call is too much
+                    self._gate.ring(position)
             elif not self._gate.wait(position):
                 self._passed_unseen.add(line)
             if words[j.CLAIMED] == position + 1:
@@ -88,15 +94,11 @@ class Recorder:
         if self.observer is not None and on_main and not self.name:
             self._tell_observer(described)
         try:
-            result = run()
-        except BaseException:
-            if self._counter() + self._offset == position:  # its arguments were rejected, so it took no position
-                words[j.CLAIMED] = position
-                self._journal.erase_entry(position)
-            raise
-        if self._counter() + self._offset == position:  # it went to a second backend, which the counter does not see
-            self._offset += 1
-        return result
+            return run()
+        finally:
+            # The peers have seen it, so it keeps its position even if it was rejected or went to a second backend.
+            if self._counter() + self._offset == position:
+                self._offset += 1
 
     def aside(self, op: str, arguments: Arguments, frame: FrameType, run: Callable[[], T], counted: bool = True) -> T:
         """A message, or a call on a subgroup: evidence, but no part of the world group's order."""

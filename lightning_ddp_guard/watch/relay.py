@@ -13,7 +13,7 @@ from lightning_ddp_guard.watch.team import Team
 from lightning_ddp_guard.watch.wire import Wire
 
 _COUNT_BITS = 20
-_LOOK_S = 0.05
+_LOOK_S = 1.0  # it is rung when there is work
 _OPEN, _DISPUTED = "open", "disputed"
 
 
@@ -62,8 +62,7 @@ class Relay:
             finally:
                 self._waiting_at = j.NONE
             self._team.me.journal.words[word] = position + 1
-            for member in self._team.members:
-                member.gate_bell.ring()
+            self._team.ring_gates()
 
     def _agreed(self, position: int) -> int | None:
         journals = [member.journal for member in self._team.members]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import linecache
 import os
 import sys
@@ -13,13 +14,12 @@ from datetime import datetime
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.message import render, render_ending
-from lightning_ddp_guard.diagnosis.state import RankState
+from lightning_ddp_guard.diagnosis.state import Frame
 from lightning_ddp_guard.diagnosis.storage import INCIDENT_FILE, new_run_name, write_record
 
 Listener = Callable[[Incident], None]
 
 _STEP_S = 5.0
-_MOST_QUOTED = 16
 
 
 def within(seconds: float, step: Callable[[], object], meanwhile: Callable[[], None] | None = None) -> str | None:
@@ -70,7 +70,7 @@ def save(incident: Incident, report_dir: str) -> str | None:
     if failure := within(_STEP_S, lambda: write_record(os.path.join(folder, INCIDENT_FILE), incident)):
         say(f"ddp-guard: warning: no report could be written to {folder}: {failure}. Set report_dir to a local folder.")
         return None
-    return folder
+    return shown(folder)
 
 
 def notify(incident: Incident, listener: Listener | None) -> None:
@@ -93,17 +93,23 @@ def publish(
 
 
 def with_source(incident: Incident) -> Incident:
-    """Add the text of the lines in the culprits' stacks. Reading them may block, so it is left until now."""
+    """Add the text of the lines in the stacks. Reading them may block, so it is left until now."""
     result = [incident]
 
-    def quote(state: RankState) -> RankState:
-        stack = (dataclasses.replace(f, code=linecache.getline(f.file, f.line).strip()[:120]) for f in state.stack)
-        return dataclasses.replace(state, stack=tuple(stack))
+    @functools.cache
+    def quote(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        return tuple(dataclasses.replace(f, code=linecache.getline(f.file, f.line).strip()[:120]) for f in stack)
 
     def read() -> None:
-        quoted = set(incident.culprits[:_MOST_QUOTED])
-        ranks = tuple(quote(state) if state.rank in quoted else state for state in incident.ranks)
+        ranks = tuple(dataclasses.replace(state, stack=quote(state.stack)) for state in incident.ranks)
         result[0] = dataclasses.replace(incident, ranks=ranks)
 
     within(1.0, read)
     return result[0]
+
+
+def shown(path: str) -> str:
+    """A path under the working directory is shown as the user would type it."""
+    with contextlib.suppress(OSError):
+        return path.removeprefix(os.path.join(os.getcwd(), ""))
+    return path

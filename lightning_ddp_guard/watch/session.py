@@ -13,7 +13,9 @@ from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat import c10d
 from lightning_ddp_guard.diagnosis.codec import encode
 from lightning_ddp_guard.diagnosis.incident import Incident
+from lightning_ddp_guard.diagnosis.wording import printable
 from lightning_ddp_guard.watch import journal as j
+from lightning_ddp_guard.watch.answers import Answer, pack
 from lightning_ddp_guard.watch.callsites import Callsites
 from lightning_ddp_guard.watch.ending import Outlets
 from lightning_ddp_guard.watch.limits import Limits
@@ -23,7 +25,6 @@ from lightning_ddp_guard.watch.recorder import Recorder
 from lightning_ddp_guard.watch.report import within
 from lightning_ddp_guard.watch.team import Team
 from lightning_ddp_guard.watch.watchdog import Watchdog
-from lightning_ddp_guard.watch.wire import pack
 
 # How long a rank that raised stays, so that the others can tell whether they wait for it.
 _LINGER_S = 2.0
@@ -70,6 +71,7 @@ class Session:
         """The job is being stopped: stay until the report and the rescue are done, then raise."""
         if threading.current_thread().name == "ddp-guard-step":
             raise RuntimeError("saving it needs the other ranks, as a sharded optimizer does")
+        self.watchdog.wake()
         self.watchdog.done.wait()
         if self.watchdog.incident is not None:
             raise GuardError(self.watchdog.incident) from None
@@ -90,6 +92,7 @@ class Session:
             self.hold()
         self.recorder.gating = False
         self.words[j.STATE] = j.INTERRUPTED
+        self.team.ring_gates()
         self.watchdog.announce()
 
     def close(self, error: BaseException | None = None, interrupted: bool = False) -> None:
@@ -108,6 +111,7 @@ class Session:
         finally:
             self.patches.undo()
             self.watchdog.stop()
+            self.recorder.retire()
             self.cleanup.close()
             self._say_goodbye()
         incident = self.watchdog.incident
@@ -121,7 +125,7 @@ class Session:
         text = traceback.format_exception_only(type(error), error)[-1 if isinstance(error, SyntaxError) else 0]
         note = {
             "session": self.team.sessions,
-            "error": text.strip().splitlines()[0][:300],
+            "error": printable(text.strip().splitlines()[0][:300]),
             "link": link,
             "stack": self._observer.callsites.frames(places),
         }
@@ -160,6 +164,6 @@ class Session:
         def publish() -> None:
             if not wire.server_is_gone():
                 self._observer.look()
-                wire.shared.set(f"state/{team.node}", pack(wire.line, self._observer.sightings()))
+                wire.shared.set(f"state/{team.node}", pack(Answer(wire.line, self._observer.sightings())))
 
         within(2.0, publish)

@@ -17,7 +17,7 @@ class Snapshots:
         self._team, self._observer, self._report_dir = team, observer, report_dir
         self._path = os.path.join(report_dir, team.run, STATUS_FILE.format(node=team.node))
         self._period = max(1.0, team.nodes / 16)  # a shared disk gets at most 16 writes a second
-        self._due = 0.5
+        self._due = 0.5 + team.node / 16
         self._writer: threading.Thread | None = None
         self._made_report_dir = False
 

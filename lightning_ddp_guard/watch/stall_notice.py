@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lightning_ddp_guard._durations import format_duration
+from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.message import render
 from lightning_ddp_guard.diagnosis.rules.stall import worth_a_warning
 from lightning_ddp_guard.diagnosis.state import RankState
@@ -19,14 +20,21 @@ class StallNotice:
         self._given: tuple[RankState, list[int], float] | None = None  # a late rank, all of them, and when
         self._usual: dict[tuple[str, str], float] = {}  # stalls that cleared: a slow step is worth one warning
 
+    def is_due(self, states: Sequence[RankState]) -> bool:
+        return self._new_stall(states) is not None
+
     def consider(self, states: Sequence[RankState]) -> None:
-        stall = None if self._given else worth_a_warning(states, self._warn_after)
-        if stall is None:
-            return
-        late = next(state for state in states if state.rank in stall.culprits)
-        if late.stalled_for > 2 * self._usual.get((late.stage, late.hook), 0.0):
+        if new := self._new_stall(states):
+            stall, late = new
             self._given = late, stall.culprits, self._observer.clock.now
             say("\n" + render(with_source(stall), "warning: nothing has been stopped"))
+
+    def _new_stall(self, states: Sequence[RankState]) -> tuple[Incident, RankState] | None:
+        stall = None if self._given else worth_a_warning(states, self._warn_after)
+        if stall is None:
+            return None
+        late = next(state for state in states if state.rank in stall.culprits)
+        return (stall, late) if late.stalled_for > 2 * self._usual.get((late.stage, late.hook), 0.0) else None
 
     def check_cleared(self, finished: bool = False) -> None:
         if self._given is None:

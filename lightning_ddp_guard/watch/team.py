@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard.watch.doorbell import Doorbell
-from lightning_ddp_guard.watch.journal import Journal
+from lightning_ddp_guard.watch.journal import AT_GATE, Journal
 
 if TYPE_CHECKING:
     from lightning_ddp_guard.watch.wire import Wire
@@ -72,6 +72,17 @@ class Team:
     @property
     def peers(self) -> list[Member]:
         return [member for member in self.members if member is not self.me]
+
+    def ring_gates(self) -> None:
+        """Have the ranks that wait at a gate look again."""
+        for member in self.members:
+            if member.journal.words[AT_GATE]:
+                member.gate_bell.ring()
+
+    def hang_up(self, _: object = None) -> None:
+        wire, self.wire = self.wire, None
+        if wire is not None:
+            wire.close_line()
 
     def note(self, name: str) -> Any:
         """The note of that name that the lowest rank of this node has left, or None."""

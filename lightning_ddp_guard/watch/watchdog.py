@@ -21,6 +21,7 @@ from lightning_ddp_guard.watch.snapshots import Snapshots
 from lightning_ddp_guard.watch.team import Team
 
 _TICK_S = 0.1
+_QUIET_TICK_S = 0.25  # on the ranks that do not speak for their node
 # A stuck rank goes first: that frees the ranks blocked in the backend, which can then raise GuardError themselves.
 _STUCK_GRACE_S = 1.0
 _GRACE_S = 6.0
@@ -40,7 +41,8 @@ class Watchdog:
         self._main = threading.get_ident()
         self._ending = Ending(team, observer, outlets, self._beat, self._speakers_link)
         self._snapshots = Snapshots(team, observer, outlets.report_dir)
-        self._stopping = threading.Event()
+        self._stopping, self._speaking = False, team.me is team.members[0]
+        self._alarm = threading.Event()
         self._stack_at: object = None
         self._link: Link | None = None
         self._relay: Relay | None = None
@@ -57,7 +59,8 @@ class Watchdog:
 
     def stop(self) -> None:
         """Returns once an incident that is under way has been dealt with."""
-        self._stopping.set()
+        self._stopping = True
+        self.wake()
         if self._thread.is_alive():
             self._thread.join()
         helpers = [helper for helper in (self._relay, self._link) if helper is not None]
@@ -70,6 +73,15 @@ class Watchdog:
             self.judge.notice.check_cleared(finished=True)
         self._snapshots.close(keep=self._words[j.STATE] == j.INTERRUPTED)
 
+    def wake(self) -> None:
+        self._alarm.set()
+
+    def _sleep(self) -> bool:
+        """Until the next tick. Returns whether the session is closing."""
+        self._alarm.wait(_TICK_S if self._speaking else _QUIET_TICK_S)
+        self._alarm.clear()
+        return self._stopping
+
     def announce(self) -> None:
         """The stage has changed: let the other nodes know soon."""
         if self._link is not None:
@@ -78,7 +90,7 @@ class Watchdog:
     def _run(self) -> None:
         try:
             while self.incident is None:
-                if self._stopping.wait(_TICK_S) and not self._words[j.HALT]:
+                if self._sleep() and not self._words[j.HALT]:
                     return
                 self.incident = self._tick()
         except Exception:
@@ -90,17 +102,18 @@ class Watchdog:
             self.done.set()
         stuck = self._team.me.rank in self.incident.culprits and not self._words[j.BLOCKED]
         deadline = self._observer.clock.now + (_STUCK_GRACE_S if stuck else _GRACE_S)
-        while not self._stopping.wait(_TICK_S):
+        while not (self._stopping or self._sleep()):
             self._beat()
             if self._observer.clock.now > deadline:
                 exit_now([member.pid for member in self._team.members])
 
     def _tick(self) -> Incident | None:
         self._beat()
-        if (stop := self._ending.note("stop")) is not None:
+        self._speaking = self._observer.speaker() is self._team.me
+        if (self._speaking or self._words[j.HALT]) and (stop := self._ending.note("stop")) is not None:
             return self._ending.follow(stop)
         self.judge.notice.check_cleared()
-        if self._observer.speaker() is not self._team.me or self._words[j.STATE] == j.INTERRUPTED:
+        if not self._speaking or self._words[j.STATE] == j.INTERRUPTED:
             return None
         incident = self.proposal or self.judge.consider(self._speakers_link())
         if incident is not None and self._ending.note("stop") is None:
@@ -127,7 +140,7 @@ class Watchdog:
         self._observer.look()
         stalled = self._observer.stalled_for(me)
         place = frame and (progress, words[j.CLAIMED], words[j.AT_GATE] or (id(frame), frame.f_lineno, int(stalled)))
-        if stalled > 0 and place != self._stack_at:
+        if stalled > 0.05 and place != self._stack_at:
             self._stack_at = place
             me.journal.write_note(
                 "stack", encode({"progress": progress, "stack": self._observer.callsites.stack(frame)})

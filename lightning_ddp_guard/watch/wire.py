@@ -3,15 +3,10 @@
 import contextlib
 import select
 import socket
-import time
-import zlib
-from collections.abc import Sequence
 from datetime import timedelta
 
 import psutil
 from torch.distributed import PrefixStore, Store, TCPStore
-
-from lightning_ddp_guard.diagnosis.codec import encode
 
 _CONNECT_S = 10.0
 _ESTABLISHED = "01"
@@ -96,12 +91,6 @@ class Wire:
                     if state == _ESTABLISHED and self._server and near.endswith(f":{self._server.port:04X}"):
                         found.add(far[-13:])  # an IPv4 peer of an IPv6 socket ends the same way
         return found
-
-
-def pack(line: str | None, sightings: Sequence[object] = (), survey: int = 0, dropped: Sequence[str] = ()) -> bytes:
-    """The value of ``state/<node>``."""
-    fields = {"line": line, "sightings": sightings, "survey": survey, "dropped": dropped, "time": time.time()}
-    return zlib.compress(encode(fields).encode(), 1)
 
 
 def hosts_store(store: Store) -> bool:

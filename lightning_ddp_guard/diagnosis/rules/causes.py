@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Side
-from lightning_ddp_guard.diagnosis.rules.evidence import who
+from lightning_ddp_guard.diagnosis.rules.evidence import last_call, who
 from lightning_ddp_guard.diagnosis.state import Call, RankState
 
 _EVALUATION = ("sanity", "validation", "test", "predict")
 _REPAIR = "ValSyncCheck() repairs this: add it to the Trainer's callbacks."
+_RAGGED = f"A list state of the metric is empty on some ranks, or differs in length. {_REPAIR}"
+_NEXT_BATCH = "the next training batch"
 _FIELDS = {"dtype": "dtypes", "count": "sizes", "root": "roots", "reduction": "reductions", "name": "names"}
 
 
@@ -27,18 +29,31 @@ def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
     return next((cause for cause in causes if cause), None) or _extra_or_skipped(divergence, odd)
 
 
-def explain_absence(gone: Sequence[RankState], waiter: RankState, call: Call | None) -> Cause:
-    """``gone`` have returned from the Trainer or the guarded block, and ``waiter`` is in ``call``."""
+def explain_absence(
+    gone: Sequence[RankState], waiters: Sequence[RankState], waiter: RankState, call: Call | None
+) -> Cause:
+    """``gone`` have returned from the Trainer or the guarded block, and ``waiter``, one of ``waiters``, is in ``call``."""
     if call and (cause := _out_of_batches(gone, waiter, call) or _without_batches(gone, [waiter], call)):
         return cause
-    advice = "Every rank must make every collective. Look for a return, break or `if` that depends on the rank."
-    if call and call.via == "self.log":
-        advice = f"It did not log {call.name!r}, which the others sync. {_REPAIR}"
-    elif call and call.via == "compute()":
-        advice = _ONE_SIDED["compute()"]
-    elif call and call.via == "save_checkpoint":
-        advice = _ONE_SIDED["save_checkpoint"]
-    return Cause(gone, f"{who(gone)} finished without a collective that rank {waiter.rank} waits in", advice)
+    if call and call.via == _NEXT_BATCH:
+        return _stopped(gone)
+    advice = _absence_advice(call, last_call(gone[0]))
+    if len(waiters) < len(gone):
+        return Cause(waiters, f"{who(waiters)} called a collective that the other ranks did not", advice)
+    culprits = gone if len(gone) < len(waiters) else [*gone, *waiters]
+    return Cause(culprits, f"{who(gone)} finished without a collective that {who(waiters)} called", advice)
+
+
+def _absence_advice(call: Call | None, last_of_the_gone: Call | None) -> str:
+    general = "Every rank must make every collective. Look for a return, break or `if` that depends on the rank."
+    if call is None:
+        return general
+    is_metric = call.via == "compute()" or (call.via == "self.log" and call.name.startswith("self."))
+    if is_metric and last_of_the_gone and (last_of_the_gone.name, last_of_the_gone.epoch) == (call.name, call.epoch):
+        return _RAGGED
+    if call.via == "self.log":
+        return f"Only some ranks log {call.name!r} with sync_dist. {_REPAIR}"
+    return _ONE_SIDED.get(call.via, general)
 
 
 def _states(sides: Sequence[Side]) -> list[RankState]:
@@ -93,7 +108,7 @@ def _without_batches(states: Sequence[RankState], fed: Sequence[RankState], call
     if not empty:
         return None
     summary = f"{who(empty)} had no {call.stage} batch, and so did not log {call.name!r}"
-    return Cause(empty, summary, f"Give every rank a shard. Or keep the data as it is: {_REPAIR}", call.stage, call)
+    return Cause(empty, summary, f"Its shard is empty. {_REPAIR}", call.stage, call)
 
 
 def _skipped_in_a_batch(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
@@ -110,17 +125,19 @@ def _skipped_in_a_batch(divergence: Divergence, odd: Sequence[Side]) -> Cause | 
     summary = f"{who(ahead)} skipped a collective that the other ranks called in batch {earliest.batch}"
     advice = "Every rank must make the call in every step. Look for a return or an `if` that depends on the batch."
     if earliest.via == "self.log" and earliest.stage in _EVALUATION:
-        advice += f" Or keep the code as it is: {_REPAIR}"
+        advice += f" {_REPAIR}"
     return Cause(_states(odd), summary, advice, at=earliest)
 
 
 def _stopped_alone(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
     going_on = [side for side in divergence.sides if side.call.stage == "train" and side.call.batch is not None]
     done = [side for side in divergence.sides if side.call.hook in ("on_train_end", "on_fit_end", "teardown")]
-    if not going_on or not done:
-        return None
+    return _stopped(_states(done)) if going_on and done else None
+
+
+def _stopped(states: Sequence[RankState]) -> Cause:
     advice = f"Set trainer.should_stop on every rank, or on none. If it is set in validation, {_REPAIR}"
-    return Cause(_states(done), f"{who(_states(done))} stopped training while the other ranks went on", advice)
+    return Cause(states, f"{who(states)} stopped training while the other ranks went on", advice)
 
 
 def _metric_states_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
@@ -130,7 +147,7 @@ def _metric_states_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause 
     ):
         return None
     summary = f"the state of the metric {calls[0].name!r} has different {_FIELDS[divergence.field]} on {_on(odd)}"
-    return Cause(_states(odd), summary, f"A list state is empty or ragged on some ranks. {_REPAIR}")
+    return Cause(_states(odd), summary, _RAGGED)
 
 
 def _logged_values_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:

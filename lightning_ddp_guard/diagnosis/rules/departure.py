@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lightning_ddp_guard.diagnosis.incident import Incident
+from lightning_ddp_guard.diagnosis.pairing import ABORTED
 from lightning_ddp_guard.diagnosis.rules.evidence import blame, conjugate, is_held_up, last_call, who
 from lightning_ddp_guard.diagnosis.state import RankState
 
@@ -11,7 +12,7 @@ _LINK_GRACE_S = 2.0  # for the death behind a backend error to come to light
 _CRASH_ADVICE = {
     "Segmentation fault": "Native code crashed in the call shown. Look for a faulty extension, decoder or driver.",
     "Bus error": "Mapped memory went away. Check the free space in /dev/shm, and any memory-mapped file.",
-    "Aborted": "Native code aborted; its own message is above.",
+    ABORTED: "Native code aborted; its own message is above.",
 }
 
 

@@ -33,7 +33,7 @@ def call_cells(call: Call, detail: str = "") -> tuple[str, ...]:
     if call.via == "compute()" and call.name:
         source = f"{call.name}.compute()"
     elif call.via == "self.log" and call.name:
-        source = f"self.log({call.name!r})"
+        source = f"self.log(..., {call.name})" if call.name.startswith("self.") else f"self.log({call.name!r})"
     else:
         source = ", ".join(filter(None, (call.name, call.via))) or (call.site.code if call.site else "")
     return f"{call.op} {detail}".strip(), source, name_site(call.site)

@@ -20,7 +20,8 @@ def calls_differ(states: Sequence[RankState]) -> Incident | None:
         return None
     cause = causes.ran_out(divergence)
     if cause is None:
-        divergence = first_slip(divergence) or divergence
+        slip = first_slip(divergence)
+        divergence = slip if slip and _makers(slip) != _makers(divergence) else divergence
         cause = causes.explain(divergence, _minority(divergence))
     blamed = {state.rank for state in cause.culprits}
     calls = [side.call for side in divergence.sides if blamed.intersection(side.ranks)]
@@ -43,6 +44,11 @@ def calls_differ(states: Sequence[RankState]) -> Incident | None:
         rows=rows + rows_of([state for state in states if state.rank not in arrived]),
         divergence=divergence.seq,
     )
+
+
+def _makers(divergence: Divergence) -> list[tuple[object, ...]]:
+    """One library call is often several collectives, of which the one that did not pair tells most."""
+    return [(side.ranks, side.call.via, side.call.site, side.call.batch) for side in divergence.sides]
 
 
 def _latecomers_could_decide(divergence: Divergence, states: Sequence[RankState]) -> bool:
@@ -77,9 +83,16 @@ def left_early(states: Sequence[RankState]) -> Incident | None:
     if waiter is None:
         return None
     gone = [state for state in gone if state.reached < waiter.reached]
-    cause = causes.explain_absence(gone, waiter, last_call(waiter))
-    incident = blame("mismatch", gone, states, cause.summary, cause.advice)
-    return dataclasses.replace(incident, stage=waiter.stage, where=name_position(waiter))
+    waiters = [state for state in states if state.reached > least and state.status != "left"]
+    coming = any(state.reached <= least and state.status == "running" for state in states)
+    if coming and waiter.arrived_ago < _LATECOMER_S:
+        return None
+    call = last_call(waiter)
+    cause = causes.explain_absence(gone, waiters, waiter, call)
+    incident = blame("mismatch", cause.culprits, states, cause.summary, cause.advice)
+    location = locate(call.site) if call and waiter in cause.culprits else None
+    at = call or waiter
+    return dataclasses.replace(incident, stage=at.stage, where=name_position(at), location=location, divergence=least)
 
 
 def _needs_the_others(state: RankState) -> bool:
