@@ -1,4 +1,4 @@
-"""One gated collective beside its alternatives, the guard's footprint over ten times the steps, and the cost of idle()."""
+"""One gated collective beside its alternatives, the footprint over ten times the steps, and the cost of idle()."""
 
 import contextlib
 import statistics

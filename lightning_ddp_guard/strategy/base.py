@@ -1,5 +1,6 @@
 """What the strategy's mixins share. They are mixins so that they fit any Lightning tree's DDP strategy, and Ray's."""
 
+import contextlib
 import os
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,9 @@ class StrategyMixin(_Base):
         """Called for the job once, on the rank that wrote the report, off the main thread and under a deadline."""
 
     def _report_dir(self) -> str:
-        """Where reports go. Valid once a model is connected."""
-        assert self.lightning_module is not None
-        return self._settings.report_dir or os.path.join(self.lightning_module.trainer.default_root_dir, "ddp_guard")
+        """Where reports go. A strategy that is set up by hand may have no model, or a model with no Trainer."""
+        root = os.getcwd()
+        if self.lightning_module is not None:
+            with contextlib.suppress(RuntimeError):
+                root = self.lightning_module.trainer.default_root_dir
+        return self._settings.report_dir or os.path.join(root, "ddp_guard")

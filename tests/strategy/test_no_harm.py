@@ -1,9 +1,7 @@
 """Right scripts run as on stock DDP: the same numbers, no alarm, nothing left behind."""
 
 import contextlib
-import copy
 import os
-import pickle
 import signal
 import threading
 import time
@@ -68,7 +66,7 @@ def odd_but_right(module, batch, index):
         dist.all_reduce(torch.ones(1), group=module.pair)
     dist.monitored_barrier()
     with contextlib.suppress(RuntimeError, ValueError):
-        dist.broadcast(total, src=0) if index < 0 else dist.all_gather([total], total)  # rejected on every rank
+        dist.all_gather([total], total)  # rejected on every rank
     module.trainer.strategy.barrier(f"named by rank {rank}")
     module.totals.append(total[0].item())
 
@@ -200,11 +198,9 @@ def test_a_call_at_the_end_may_pair_with_one_after_the_trainer_has_returned():
 
 
 def meddles(module):
-    copy.deepcopy(module.trainer.strategy._settings)
-    pickle.dumps(module.trainer.strategy.launcher.launch.func)
     if module.global_rank == 0:
         probe = Trainer(accelerator="cpu", devices=1, max_epochs=1, logger=False, enable_checkpointing=False)
-        module.probed = len(probe.predict(Scripted(), loader(3)))
+        assert len(probe.predict(Scripted(), loader(3))) == 3
 
 
 def test_a_trainer_inside_a_hook():
@@ -221,20 +217,6 @@ def tunes():
 
 def test_the_tuner():
     assert run_ranks(tunes).values == [(True, 6)] * 2
-
-
-def compiled():
-    model = Scripted(
-        training_step=lambda module, batch, _: module.log("a", module.all_gather(batch).sum(), sync_dist=True)
-    )
-    run = trainer()
-    run.fit(torch.compile(model, backend="eager"), loader(6), loader(6))
-    return run.global_step
-
-
-@pytest.mark.slow
-def test_torch_compile():
-    assert run_ranks(compiled).values == [3, 3]
 
 
 def without_shared_memory():

@@ -1,0 +1,144 @@
+"""A seeded campaign on real ranks: faults that must be named, and troubled but healthy runs that must be left alone.
+
+The exit status is 1 if any run falls short. `--seed` and a run's number reproduce it: pass that number as `--first`.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.campaign_job import BATCHES, DISTURBANCES, FAULTS, LIMIT_S, SIGNALS, STALLS, Plan, job
+from tests.harness import Outcome, free_port, run_command, run_ranks
+
+# "external" ranks are started as srun starts them, but forked from a warm server. The others start interpreters.
+LAUNCHERS = {"external": 62, "external, 2 nodes": 22, "fork": 6, "popen": 4, "torchrun": 4, "spawn": 2}
+STAGES = ("train", "sanity", "validation", "test", "predict")
+MISMATCHES = ("extra", "skipped", "size", "dtype", "name")
+
+
+def draw(seed: int, number: int, healthy: bool, cheap: bool) -> Plan:
+    rng = random.Random(f"{seed} {number} {healthy}")
+    event = rng.choice(DISTURBANCES if healthy else list(FAULTS))
+    launchers = dict(list(LAUNCHERS.items())[:2]) if cheap or event in (*SIGNALS, "pause") else LAUNCHERS
+    (launcher,) = rng.choices(list(launchers), list(launchers.values()))
+    ranks = 4 if "nodes" in launcher else rng.choice((2, 3, 3, 4, 5) if launcher == "external" else (2, 3))
+    stages = ("train", "validation") if event in SIGNALS else [s for s in STAGES if (event, s) != ("name", "predict")]
+    stage = rng.choice([stage for stage in stages if (event, stage) != ("ran out", "sanity")])
+    batch = rng.randrange(1, 2 if stage == "sanity" else BATCHES - 1)
+    return Plan(event, launcher, ranks, rng.randrange(ranks), stage, batch, rng.getrandbits(32))
+
+
+def launch(plan: Plan, folder: Path) -> Outcome:
+    if plan.launcher.startswith("external"):
+        nodes = 2 if "nodes" in plan.launcher else 1
+        meanwhile = (lambda pids: _pause(pids, folder)) if plan.event == "pause" else None
+        return run_ranks(job, plan, ranks=plan.ranks, nodes=nodes, folder=folder, meanwhile=meanwhile)
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={plan.ranks}", f"--master-port={free_port()}"]
+    script = ["-m", "benchmarks.campaign_job", json.dumps(dataclasses.asdict(plan))]
+    return run_command([sys.executable, *(torchrun if plan.launcher == "torchrun" else ()), *script], folder)
+
+
+def _pause(pids: list[int], folder: Path) -> None:
+    """As SLURM's suspend does, and for longer than every limit."""
+    deadline = time.monotonic() + 60
+    while not (folder / "event").exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(1.5 * LIMIT_S)
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
+
+
+def score_fault(plan: Plan, outcome: Outcome) -> str | None:
+    """What is wrong with the outcome, if anything."""
+    incident = outcome.incident
+    if incident is None or set(outcome.codes) == {0}:
+        return f"not stopped: exit statuses {outcome.codes}"
+    undecidable = plan.ranks == 2 and plan.event in MISMATCHES
+    if incident["culprits"] != [plan.rank] and not (undecidable and incident["culprits"] == [0, 1]):
+        return f"blamed {incident['culprits']}: {incident['summary']}"
+    if incident["kind"] != FAULTS[plan.event]:
+        return f"called it {incident['kind']}: {incident['summary']}"
+    return None if incident["summary"] in outcome.output else "printed no message"
+
+
+def score_healthy(plan: Plan, outcome: Outcome) -> str | None:
+    if outcome.incident is not None:
+        return f"false stop: {outcome.incident['summary']}"
+    expected, errors = ([0] * len(outcome.codes), {})
+    if plan.event in SIGNALS:
+        with tempfile.TemporaryDirectory() as folder:
+            stock = launch(dataclasses.replace(plan, guarded=False), Path(folder))
+        expected, errors = stock.codes, stock.errors
+    return None if (outcome.codes, outcome.errors) == (expected, errors) else f"ended {outcome.codes} {outcome.errors}"
+
+
+def play(plan: Plan) -> tuple[str | None, float | None]:
+    """The shortfall, and the seconds from a fault to its report."""
+    burn = [sys.executable, "-c", "import time\nend = time.time() + 60\nwhile time.time() < end: pass"]
+    hogs = [subprocess.Popen(burn) for _ in range(2 * (os.cpu_count() or 1) * (plan.event == "starvation"))]
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            outcome = launch(plan, folder)  # it raises on a hang, a process left behind or a leak
+            if not (folder / "event").exists():
+                return "the event never took place", None
+            if plan.event not in FAULTS:
+                return score_healthy(plan, outcome), None
+            report = next(folder.glob("reports/*/incident.json"), None)
+            return score_fault(plan, outcome), report and report.stat().st_mtime - (folder / "event").stat().st_mtime
+    except AssertionError as error:
+        return str(error).splitlines()[0], None
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--healthy", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first run")
+    parser.add_argument("--parallel", type=int, default=2, help="runs at a time")
+    parser.add_argument("--cheap", action="store_true", help="leave out the launchers that start interpreters")
+    args = parser.parse_args()
+
+    failed = False
+    for healthy, count in ((False, args.faults), (True, args.healthy)):
+        numbers = range(args.first, args.first + count)
+        plans = [draw(args.seed, number, healthy, args.cheap) for number in numbers]
+        results = []
+        with ThreadPoolExecutor(args.parallel) as pool:
+            for number, plan, result in zip(numbers, plans, pool.map(play, plans), strict=True):
+                results.append(result)
+                if result[0]:
+                    print(f"run {number}, {plan}: {result[0]}", flush=True)
+        wrong = sum(shortfall is not None for shortfall, _ in results)
+        failed |= wrong > 0
+        print(f"{'healthy' if healthy else 'faults'}: {count - wrong} passed, {wrong} failed")
+        for field in ("event", "launcher"):
+            print(
+                "  " + ", ".join(f"{n} {name}" for name, n in Counter(getattr(p, field) for p in plans).most_common())
+            )
+        delays = sorted(s for plan, (_, s) in zip(plans, results, strict=True) if s and plan.event not in STALLS)
+        if delays:
+            print(f"  provable fault to report: median {statistics.median(delays):.2f} s, longest {delays[-1]:.2f} s")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""The rules on made-up states."""
+
+import dataclasses
+import json
+import random
+
+import pytest
+
+from lightning_ddp_guard.diagnosis.codec import decode, encode
+from lightning_ddp_guard.diagnosis.incident import Incident
+from lightning_ddp_guard.diagnosis.message import render
+from lightning_ddp_guard.diagnosis.rules import diagnose
+from lightning_ddp_guard.diagnosis.rules.release import Release, release
+from lightning_ddp_guard.diagnosis.rules.stall import worth_a_warning
+from lightning_ddp_guard.diagnosis.state import Call, Frame, RankState
+
+GATHER = Call(0, "all_gather", "float32", 8, name="loss", site=Frame("train.py", 41, user=True), stage="validation")
+
+
+def rank(number, *calls, age=10.0, **fields):
+    calls = tuple(dataclasses.replace(call, seq=seq) for seq, call in enumerate(calls))
+    defaults = {"stage": "validation", "limit": 1800.0, "stalled_for": age, "arrived_ago": age, "reached": len(calls)}
+    return RankState(number, collectives=calls, **defaults | fields)
+
+
+def waiting(number, *calls, **fields):
+    return rank(number, *calls or (GATHER,), status="waiting", at_gate=True, **fields)
+
+
+def verdict(*states):
+    incident = diagnose(states)
+    return incident and (incident.kind, incident.culprits)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_minority_is_blamed_at_the_first_divergence_and_the_message_fits_a_screen(seed):
+    rng = random.Random(seed)
+    size, before = rng.choice((3, 4, 16, 1024)), rng.randrange(4)
+    odd = sorted(rng.sample(range(size), rng.randint(1, (size - 1) // 2)))
+    change = rng.choice([{"op": "barrier"}, {"dtype": "int32"}, {"name": "other"}, None])
+    states = []
+    for number in range(size):
+        wrong = dataclasses.replace(GATHER, **change or {"count": 9 + number})
+        later = dataclasses.replace(GATHER, count=rng.randrange(99))
+        states.append(waiting(number, *[GATHER] * before, wrong if number in odd else GATHER, later))
+
+    incident = diagnose(states)
+    assert (incident.kind, incident.culprits, incident.divergence) == ("mismatch", odd, before)
+    assert len(render(incident).splitlines()) <= 24
+    assert size > 16 or decode(Incident, json.loads(encode(incident))) == incident
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_ranks_that_agree_and_are_within_their_limits_are_left_alone(seed):
+    rng, states = random.Random(seed), []
+    for number in range(rng.randint(1, 9)):
+        vague = {rng.choice(["count", "root"]): None, "name": rng.choice(["", "loss"]), "shape": (rng.randrange(9),)}
+        calls = [dataclasses.replace(GATHER, **vague, site=Frame("a.py", number))] * rng.randrange(4)
+        status = rng.choice(["running", "waiting", "silent"])
+        states.append(rank(number, *calls, status=status, limit=60.0, limit_set=True, age=rng.uniform(0, 60)))
+    assert diagnose(states) is None
+
+
+def test_a_vague_call_does_not_bridge_two_that_differ():
+    calls = [dataclasses.replace(GATHER, count=count) for count in (None, 1, 2)]
+    assert diagnose([waiting(number, call) for number, call in enumerate(calls)]).kind == "mismatch"
+
+
+def test_a_latecomer_is_given_a_moment_to_break_the_tie():
+    other = dataclasses.replace(GATHER, count=1)
+    assert verdict(waiting(0, age=0.5), waiting(1, other, age=0.5), rank(2)) is None
+    assert verdict(waiting(0), waiting(1, other), rank(2)) == ("mismatch", [0, 1])
+
+
+def test_the_limit_is_that_of_the_awaited_ranks_stage():
+    impatient = waiting(1, stage="train", limit=5.0, limit_set=True, age=100)
+    assert verdict(rank(0, age=100), impatient) is None
+    assert verdict(rank(0, age=100, limit=60.0), impatient) == ("stall", [0])
+    assert verdict(rank(0, age=1e9, limit=None), waiting(1, age=1e9)) is None
+
+
+def test_only_a_set_limit_applies_while_nobody_waits():
+    assert verdict(rank(0, age=9999), rank(1, age=9999)) is None
+    assert verdict(*(rank(n, limit=5.0, limit_set=True, age=5.1 - n / 5) for n in range(2))) == ("stall", [0, 1])
+
+
+def test_time_spent_waiting_unseen_does_not_count_once_the_other_has_arrived():
+    waited = rank(1, GATHER, stage="train", limit=5.0, limit_set=True, age=100)
+    assert verdict(rank(0, GATHER, age=1), waited) is None
+
+
+def test_a_silent_rank_is_a_stall_until_a_connection_is_lost_too():
+    assert verdict(rank(0, status="silent"), waiting(1)) is None
+    witness = rank(1, GATHER, status="failed", error="closed", link_error=True)
+    assert verdict(rank(0, status="silent"), witness) == ("rank_lost", [0])
+
+
+def test_an_exception_counts_once_somebody_waits_or_the_rank_exits():
+    failed = rank(0, status="failed", error="ValueError")
+    assert verdict(failed, rank(1)) is None
+    assert verdict(failed, rank(1, status="failed", error="ValueError", exited=True)) is None
+    assert verdict(failed, waiting(1)) == ("rank_failed", [0])
+    assert verdict(dataclasses.replace(failed, exited=True), rank(1)) == ("rank_failed", [0])
+
+
+def test_an_interrupted_job_gets_no_verdict():
+    assert verdict(rank(0, Call(0, "barrier"), status="interrupted"), waiting(1)) is None
+
+
+def test_who_left_and_who_stayed_is_decided_by_their_numbers():
+    assert verdict(rank(0, status="left"), waiting(1), waiting(2)) == ("mismatch", [0])
+    assert verdict(waiting(0), rank(1, status="left"), rank(2, status="left")) == ("mismatch", [0])
+
+
+def test_idle_waiters_get_neither_a_warning_nor_the_default_limit():
+    states = [rank(0, age=9999), waiting(1, stage="idle", limit=None, age=9999)]
+    assert (diagnose(states), worth_a_warning(states, 60)) == (None, None)
+    assert worth_a_warning([rank(0, age=61), waiting(1, age=61)], 60).culprits == [0]
+
+
+def test_a_gate_opens_when_it_alone_is_in_the_way():
+    assert release([waiting(0), rank(1, GATHER)]) == Release(1, for_good=True)
+    assert release([waiting(0), rank(1, status="waiting")]) == Release(1)
+    assert release([waiting(0), rank(1)]) is None
+    assert release([waiting(0), waiting(1, Call(0, "barrier"))]) is None

@@ -1,0 +1,23 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import free_port, run_command
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+pytestmark = pytest.mark.slow
+
+
+def test_quickstart(tmp_path):
+    outcome = run_command([sys.executable, EXAMPLES / "quickstart.py"], tmp_path)
+    assert outcome.codes == [0], outcome.output
+
+
+def test_server(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    requests = "1 2 3 4\nhello\n0 0 0 1\n"
+    served = subprocess.check_output([*torchrun, EXAMPLES / "server.py"], input=requests, text=True, cwd=tmp_path)
+    assert served.splitlines()[-3:] == ["[10.0, 10.0, 20.0, 20.0]", "send 4 numbers", "[1.0, 1.0, 2.0, 2.0]"]
+    assert list(tmp_path.iterdir()) == []
