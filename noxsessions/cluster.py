@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nox
 
-from noxsessions import group, install_project
+from noxsessions import install_project
 
 _SLURM = ("slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugins", "munge")
 _TOOLS = ("iproute2", "nftables", "util-linux", "hostname", "gcc")
@@ -27,7 +27,7 @@ def cluster(session: nox.Session) -> None:
     slurm = Path(session.create_tmp(), "slurm").absolute()
     _install_system(session, slurm)
     ray = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["ray"]
-    install_project(session, *ray, "submitit", *group("test"))
+    install_project(session, *ray, "submitit", "pytest", "pytest-timeout")
     session.install("--no-deps", "nvidia-nccl-cu13")
     env = {"SLURM_ROOT": str(slurm), "CLUSTER_REQUIRED": "1"}
     session.run("pytest", "-m", "cluster or not cluster", *(session.posargs or _TESTS), env=env)

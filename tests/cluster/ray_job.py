@@ -1,12 +1,13 @@
-"""Ray Train jobs for test_ray.py: ray_job.py FUNCTION [PORT_RANGE]"""
+"""Ray Train jobs for test_ray.py: ray_job.py plain|hang"""
 
 import os
 import sys
 
 import job
+import pytest
 import ray
 import torch
-from ray.train import ScalingConfig
+from ray.train import ScalingConfig, TrainingFailedError
 from ray.train.lightning import RayLightningEnvironment
 from ray.train.torch import TorchTrainer
 
@@ -27,7 +28,15 @@ def hang():
     job.fit("hang", strategy=strategy, plugins=[RayLightningEnvironment()], default_root_dir=FOLDER)
 
 
+def run(function, port_range):
+    config = GuardedTorchConfig(port_range=port_range)
+    TorchTrainer(function, torch_config=config, scaling_config=ScalingConfig(num_workers=2)).fit()
+
+
 if __name__ == "__main__":
     ray.init(runtime_env={"env_vars": {"PYTHONPATH": os.path.dirname(__file__)}})
-    config = GuardedTorchConfig(port_range=sys.argv[2] if sys.argv[2:] else None)
-    TorchTrainer(globals()[sys.argv[1]], torch_config=config, scaling_config=ScalingConfig(num_workers=2)).fit()
+    if sys.argv[1] == "plain":
+        with pytest.raises(TrainingFailedError) as raised:
+            run(plain, None)
+        print(raised.value)
+    run(globals()[sys.argv[1]], "20000-20100")

@@ -96,7 +96,7 @@ def test_two_hosts_that_both_claim_rank_0_both_say_so(hosts, tmp_path):
 
 
 def test_a_cut_link_in_validation_ends_both_sides_with_a_message(hosts, tmp_path):
-    jobs = on_both(hosts, "python", JOB, "--fault=cut", DDP_GUARD_STAGE_TIMEOUTS="validation=10")
+    jobs = on_both(hosts, "python", JOB, "--fault=cut", DDP_GUARD_STAGE_TIMEOUTS="validation=6")
     eventually(lambda: len(list(tmp_path.glob("validating*"))) == 2, lambda: jobs[0].output)
     for host in hosts:
         host.sh("nft 'add table ip cut; add chain ip cut c { type filter hook input priority 0; }'")

@@ -50,24 +50,20 @@ def test_the_example_trains_through_the_firewall(head, tmp_path):
     assert "trained on 2 ranks" in head.start("python", EXAMPLES / "with_ray.py", cwd=tmp_path).succeeds()
 
 
-def test_a_function_without_lightning_gets_the_range_too(head, tmp_path):
-    head.start("python", RAY_JOB, "plain", "20000-20100", cwd=tmp_path).succeeds()
+def test_a_function_without_lightning_is_told_of_the_firewall_and_passes_it_with_port_range(head, tmp_path):
+    assert "since no port_range is set" in head.start("python", RAY_JOB, "plain", cwd=tmp_path).succeeds()
+    incident = incident_in(tmp_path)
+    assert (incident["kind"], incident["culprits"]) == ("startup", [0, 1])
+    assert "10.77.0.1" in incident["summary"]
+    assert "10.77.0.2" in incident["summary"]
     for rank, listeners in enumerate((2, 1)):  # gloo's, and on rank 0 the store's
         total, *ports = map(int, (tmp_path / f"plain{rank}").read_text().split())
         assert total == 2
         assert [20000 <= port <= 20100 for port in ports if not 6400 <= port < 6500] == [True] * listeners
 
 
-def test_without_port_range_the_firewall_is_named(head, tmp_path):
-    assert "since no port_range is set" in head.start("python", RAY_JOB, "plain", cwd=tmp_path).fails()
-    incident = incident_in(tmp_path)
-    assert (incident["kind"], incident["culprits"]) == ("startup", [0, 1])
-    assert "10.77.0.1" in incident["summary"]
-    assert "10.77.0.2" in incident["summary"]
-
-
 def test_a_hang_is_named(head, tmp_path):
-    output = head.start("python", RAY_JOB, "hang", "20000-20100", cwd=tmp_path).fails()
+    output = head.start("python", RAY_JOB, "hang", cwd=tmp_path).fails()
     incident = incident_in(tmp_path)
     assert (incident["kind"], incident["culprits"], incident["stage"]) == ("stall", [1], "validation"), output
     assert incident["location"]["line"] == line_at_fault()

@@ -50,6 +50,7 @@ def unbroken_and_resumed(path, averaged=False):
         ("on_validation_end", raises, 0, 2),
         ("on_train_epoch_end", dies, 1, 1),
         ("on_train_epoch_start", raises, 1, 1),
+        ("training_step", raises, 1, 1),
     ],
 )
 def test_stock_lightning_resumes_to_the_weights_of_an_unbroken_run(hook, action, victim, nodes, tmp_path):
@@ -60,6 +61,27 @@ def test_stock_lightning_resumes_to_the_weights_of_an_unbroken_run(hook, action,
 
     unbroken, resumed = run_ranks(unbroken_and_resumed, path).values[0]
     assert resumed == unbroken
+
+
+class Unscheduled(Scripted):
+    def configure_optimizers(self):
+        return super().configure_optimizers()[0]
+
+
+def broken_without_scheduler():
+    fit(GuardedDDP(), Unscheduled(validation_step=raises))
+
+
+def epochs_validated_after(path):
+    epochs = []
+    model = Unscheduled(on_validation_end=lambda module: epochs.append(module.current_epoch))
+    return fit(DDPStrategy(), model, path, num_sanity_val_steps=0), epochs, fit(DDPStrategy(), Unscheduled())
+
+
+def test_the_validation_that_broke_is_run_again(tmp_path):
+    run_ranks(broken_without_scheduler, folder=tmp_path, env={"VICTIM": "1"})
+    resumed, epochs, unbroken = run_ranks(epochs_validated_after, *tmp_path.glob("reports/*/rescue.ckpt")).values[0]
+    assert (resumed, epochs) == (unbroken, [1, 2])
 
 
 @pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="this Lightning has no WeightAveraging")
