@@ -7,7 +7,7 @@ and 33 predictions. ``self.all_gather`` needs equal lengths; ``gather_all`` does
 """
 
 import torch
-from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -35,7 +35,7 @@ class Classifier(LightningModule):
 
 
 if __name__ == "__main__":
-    seed_everything(0, verbose=False)
+    torch.manual_seed(0)  # every rank must make the same data
     data = TensorDataset(torch.arange(100), torch.randn(100, 8))
     trainer = Trainer(
         accelerator="cpu",

@@ -1,11 +1,12 @@
 """ValSyncCheck: audits each evaluation pass and, under GuardedDDP, makes it give the one-process number."""
 
-from lightning.pytorch import Callback
+from types import ModuleType
 
 from lightning_ddp_guard.callbacks.mixin import ValSyncMixin
+from lightning_ddp_guard.compat.namespace import in_each_tree
 
 
-class ValSyncCheck(ValSyncMixin, Callback):
+class ValSyncCheck(ValSyncMixin):
     """Make validation and testing on any number of ranks give the number that one process gives, or say why not.
 
     With ``GuardedDDP`` it syncs logged values and torchmetrics by name, withholds the sampler's padding, and lets
@@ -20,3 +21,11 @@ class ValSyncCheck(ValSyncMixin, Callback):
         ignore: Codes of findings to silence, such as ``["uneven-batches"]``.
 
     """
+
+
+def _derive_from(module: ModuleType) -> None:
+    ValSyncCheck.__bases__ += (module.Callback,)
+
+
+# Callback holds only empty hooks, so one class can be a Callback of whichever trees the program imports.
+in_each_tree("callbacks.callback", _derive_from)

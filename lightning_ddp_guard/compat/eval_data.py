@@ -11,7 +11,9 @@ from lightning_ddp_guard._patching import Patches
 
 
 def _is_lightnings_wrapper(cls: type) -> bool:
-    return cls.__name__ == "DistributedSamplerWrapper" and cls.__module__.startswith("lightning")
+    return cls.__name__ == "DistributedSamplerWrapper" and cls.__module__.startswith(
+        ("lightning.", "pytorch_lightning.")
+    )
 
 
 def deals_like_torch(sampler: DistributedSampler[Any]) -> bool:

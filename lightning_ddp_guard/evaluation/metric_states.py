@@ -44,8 +44,9 @@ def merge_tensors(parts: Sequence[Tensor], updates: Sequence[int], reduction: Re
         return (stacked * weights).sum(0) / weights.sum()
     if isinstance(reduction, str) and reduction in _OVER_RANKS:
         return _OVER_RANKS[reduction](torch.stack(torch.broadcast_tensors(*used)), 0)
-    alike = len({part.shape for part in parts}) == 1
-    if (reduction == "cat" and grows) or (not callable(reduction) and len({part.shape for part in used}) > 1):
+    ragged = len({part.numel() for part in used}) > 1
+    if (reduction == "cat" and grows) or (ragged and not callable(reduction)):
         return merge_lists([[part] for part in used], "cat", parts[0])
-    stacked = torch.stack(list(parts) if alike else used)
+    # One row for every rank, so that the rows of a metric's several states stay in step.
+    stacked = torch.stack(used if grows else torch.broadcast_tensors(*parts))
     return reduction(stacked) if callable(reduction) else stacked

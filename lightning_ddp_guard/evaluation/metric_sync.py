@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, PearsonCorrCoef
 
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat import eval_metrics as private
@@ -86,7 +86,10 @@ class MetricSync:
         for name, state in states.items():
             if reductions[name] == "cat" and isinstance(state, list):
                 states[name] = concatenated(state)
-        everyone, updates = zip(*exchange(self._name(metric), (states, private.updates(metric))), strict=True)
+        ranks = exchange(self._name(metric), (states, private.updates(metric)))
+        if isinstance(metric, PearsonCorrCoef):  # older releases divide by zero if the first two ranks had no sample
+            ranks.sort(key=lambda theirs: not theirs[1])
+        everyone, updates = zip(*ranks, strict=True)
         for name, reduction in reductions.items():
             parts = [theirs.get(name, []) for theirs in everyone]
             if all(isinstance(part, Tensor) for part in parts):

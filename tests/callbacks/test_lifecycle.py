@@ -11,7 +11,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import BatchSizeFinder
 
 from lightning_ddp_guard import GuardWarning, ValSyncCheck
-from lightning_ddp_guard.callbacks.mixin import ValSyncMixin
 from lightning_ddp_guard.strategy.mixin import GuardedMixin
 from tests.callbacks.scripts import Base, Job, alone, fit, numbers, validate
 from tests.harness import leaks, run_ranks, trainer
@@ -106,12 +105,11 @@ def other_tree():
             self.log("mean", batch.mean(), sync_dist=True)
 
     strategy = type("Guarded", (GuardedMixin, pl.strategies.DDPStrategy), {})()
-    check = type("Check", (ValSyncMixin, pl.Callback), {})()
-    run = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, callbacks=[check], logger=False)
+    run = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, callbacks=[ValSyncCheck()], logger=False)
     return run.validate(Model(), numbers(7), verbose=False)
 
 
-def test_the_mixin_fits_pytorch_lightning():
+def test_it_fits_pytorch_lightning():
     assert job["other_tree"] == [[{"mean": 3}]] * 2
 
 

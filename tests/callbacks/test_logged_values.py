@@ -11,6 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import CombinedLoader
+from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, SumMetric
@@ -18,6 +19,7 @@ from torchmetrics import MeanMetric, SumMetric
 from tests.callbacks.scripts import Base, Job, Shards, fit, numbers, rank, validate
 
 job = Job(ranks=3)
+RECENT = RequirementCache("lightning>=2.6")
 UNEVEN = [1, 2, 3, 4], [5, 9]  # and nothing for rank 2
 
 
@@ -294,6 +296,7 @@ def progress_bars():
         return DataLoader(torch.arange(2.0 * rank()) + rank(), batch_size=2)
 
     options = {"enable_progress_bar": True, "use_distributed_sampler": False, "max_epochs": 2}
+    options["num_sanity_val_steps"] = 2 if RECENT else 0  # an older Rich bar fails on a sanity check without a batch
     return [
         fit(Model(), empty_on_rank_zero(), callbacks=[bar()], **options) for bar in (TQDMProgressBar, RichProgressBar)
     ]
@@ -450,8 +453,9 @@ def by_the_clock():
             if rank() == 1 and self.global_step == 1:
                 self.trainer._last_val_time -= 7200
 
-    return fit(Model(), numbers(6), val_check_interval={"hours": 1}, num_sanity_val_steps=0)
+    return fit(Model(), numbers(6), val_check_interval={"hours": 1}, num_sanity_val_steps=0) if RECENT else None
 
 
+@pytest.mark.skipif(not RECENT, reason="val_check_interval takes a time from Lightning 2.6 on")
 def test_ranks_whose_clocks_differ_validate_together():
     assert everywhere("by_the_clock").metrics == {"mean": 2.5, "seen": 6}

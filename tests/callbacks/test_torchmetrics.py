@@ -134,10 +134,10 @@ def logged():
 
 
 class Shard(IterableDataset):
-    """Nothing for rank 0, and very unequal shares for the others."""
+    """Nothing for all ranks but the last two, which have very unequal shares."""
 
     def __iter__(self):
-        cuts = [0, 0, *[1500, 1795][: dist.get_world_size() - 2], 1797]
+        cuts = [0] * (dist.get_world_size() - 1) + [1795, 1797]
         return iter(range(cuts[rank()], cuts[rank() + 1]))
 
 

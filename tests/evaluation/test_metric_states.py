@@ -16,6 +16,15 @@ def test_an_unreduced_tensor_is_stacked_for_every_rank_as_torchmetrics_does():
     assert merge_tensors([torch.zeros(1), torch.ones(1)], [0, 1], lambda stacked: stacked.shape) == (2, 1)
 
 
+def test_an_unreduced_tensor_keeps_its_row_where_the_default_has_another_shape():
+    assert merge_tensors([torch.zeros(1), torch.tensor(2.0), torch.ones(1)], [0, 1, 1], None).tolist() == [
+        [0],
+        [2],
+        [1],
+    ]
+    assert merge_tensors([torch.zeros(()), torch.ones(2)], [0, 1], None).tolist() == [[0, 0], [1, 1]]
+
+
 def test_a_tensor_that_grows_is_concatenated_whether_or_not_the_lengths_agree():
     assert merge_tensors([torch.ones(2), torch.zeros(2)], [1, 1], "cat", grows=True).tolist() == [1, 1, 0, 0]
     assert merge_tensors([torch.ones(2), EMPTY, torch.zeros(1)], [1, 0, 1], "cat", grows=True).tolist() == [1, 1, 0]
