@@ -1,0 +1,83 @@
+"""The project's tasks. ``python dev.py NAME`` runs one, and installs nox first."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from noxsessions import cluster, group, install_project, offline, versions  # noqa: F401 - they define sessions
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.reuse_venv = "yes"
+
+# Most tests wait on their ranks, so two at a time fill two cores.
+PYTEST = ("pytest", "--numprocesses=2", "--dist=worksteal")
+
+
+def _install_for_tests(session: nox.Session) -> None:
+    install_project(session, *group("test", "streams"))
+    session.install("--no-deps", "litdata")  # it asks for a torchvision that does not import beside a CPU torch
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code, and the direction of imports."""
+    session.install(*group("lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", env={"PYTHONPATH": "."})
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy on the source."""
+    install_project(session, *group("types"))
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The everyday tests. Arguments after ``--`` go to pytest."""
+    _install_for_tests(session)
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """The tests that start many interpreters, and a slice of the fault campaign."""
+    _install_for_tests(session)
+    session.run(*PYTEST, "-m", "slow and not cluster")
+    session.run("python", "-m", "benchmarks.campaign", "--faults=16", "--healthy=8", "--cheap")
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train on digits with uneven shards, compare the numbers, and stop a hang."""
+    install_project(session, "scikit-learn")
+    session.run("python", "examples/demo.py")
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """A wheel built from the sdist, and an install from git, each run an example outside the checkout."""
+    install_project(session, "build")
+    root, scratch = Path.cwd(), Path(session.create_tmp()).absolute() / "package"
+    shutil.rmtree(scratch, ignore_errors=True)
+    session.run("python", "-m", "build", "--outdir", str(scratch), silent=True)
+    shutil.copy("examples/quickstart.py", scratch)
+    session.run("python", "-m", "pip", "uninstall", "--yes", "lightning-ddp-guard", silent=True)
+    with session.chdir(scratch):
+        for source in (str(next(scratch.glob("*.whl"))), f"git+{root.as_uri()}"):
+            session.install("--no-deps", "--force-reinstall", source)
+            session.run("python", "-I", "quickstart.py")
+            session.run("ddp-guard", "--help", silent=True)
+
+
+@nox.session
+def thorough(session: nox.Session) -> None:
+    """types, slow, demo and package in one environment, which saves installing torch four times."""
+    for task in (types, slow, demo, package):
+        task(session)
