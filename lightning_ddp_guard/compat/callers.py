@@ -6,6 +6,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 LOG = "self.log"
+WRAPPER_FILE = "eval_frame.py"  # of the frame that torch.compiler.disable adds
 
 
 class Caller(NamedTuple):

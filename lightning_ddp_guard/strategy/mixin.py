@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -10,7 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard._durations import parse_duration
 from lightning_ddp_guard._errors import not_one_of
+from lightning_ddp_guard._registration import DESCRIPTION, NAME, strategy_class
 from lightning_ddp_guard._settings import Settings, disabled
+from lightning_ddp_guard.compat.namespace import move_strategy, tree_checking_strategy, tree_of
 from lightning_ddp_guard.strategy.guarding import GuardingMixin
 from lightning_ddp_guard.strategy.offline import OfflineMixin
 from lightning_ddp_guard.strategy.startup import StartupMixin
@@ -66,6 +69,20 @@ class GuardedMixin(GuardingMixin, OfflineMixin, StartupMixin):
             if keyword not in valid:
                 raise TypeError(not_one_of(f"argument of {type(self).__name__}:", keyword, valid))
 
+    def __ne__(self, other: object) -> bool:
+        # A Trainer compares its strategy with "auto" before it checks the class: the first sure sign of the tree.
+        if (tree := tree_checking_strategy(sys._getframe(1))) and tree != tree_of(self):
+            self._move_to(tree)
+        return super().__ne__(other)
+
+    def _move_to(self, tree: str) -> None:
+        if type(self) is not strategy_class(tree_of(self)):
+            raise TypeError(
+                f"{type(self).__name__} derives from the DDPStrategy of {tree_of(self)}, but this Trainer is from "
+                f"{tree}. Import {tree}, and not {tree_of(self)}, in the file that defines {type(self).__name__}."
+            )
+        move_strategy(self, strategy_class(tree))
+
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        strategy_registry.register("guarded_ddp", cls, description="DDP that names the rank at fault", override=True)
+        strategy_registry.register(NAME, cls, description=DESCRIPTION, override=True)  # not "ddp", as inherited
