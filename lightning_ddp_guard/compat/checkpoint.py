@@ -7,7 +7,24 @@ _COUNTS = ("ready", "started", "processed", "completed")
 
 def dump(trainer: Any) -> dict[str, Any]:
     checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(False)
+    if not hasattr(trainer.fit_loop, "update_restart_stage"):
+        _move_to_epoch_boundary(trainer, checkpoint["loops"]["fit_loop"])
     return checkpoint
+
+
+def _move_to_epoch_boundary(trainer: Any, loop: dict[str, Any]) -> None:
+    """Before 2.5, Lightning steps each per-epoch scheduler twice in an epoch that it resumes from within."""
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]["current"]
+    if epochs["current"]["ready"] == epochs["current"]["processed"]:
+        return
+    per_epoch = any(each.interval == "epoch" and not each.reduce_on_plateau for each in trainer.lr_scheduler_configs)
+    trained = batches["processed"] == batches["ready"] and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+    if epochs["current"]["started"] < epochs["current"]["ready"] or not batches["processed"]:
+        for counts in epochs.values():
+            counts["ready"] = counts["started"] = counts["processed"]
+    elif trained and per_epoch:  # this gives up the epoch's validation for the right learning rate
+        for counts in epochs.values():
+            counts["processed"] += 1
 
 
 def write(trainer: Any, checkpoint: dict[str, Any], path: str) -> None:
