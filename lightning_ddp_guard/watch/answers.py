@@ -32,6 +32,10 @@ class Answer:
     written: float = 0.0
 
 
+def publish(store: Any, node: int, answer: Answer) -> None:
+    store.set(f"state/{node}", pack(answer))
+
+
 def pack(answer: Answer) -> bytes:
     records: dict[Call | Frame, int] = {}
 

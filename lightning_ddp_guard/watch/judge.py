@@ -81,7 +81,7 @@ class Judge:
         self._looked_at, self._patience = self._clock.now, min(2 * self._patience, self._most_patience)
         self.all_ended = all(s.status in ("failed", "left", "interrupted") and not s.link_error for s in states)
         incident = diagnose(states)
-        suspected, self._unconfirmed = self._unconfirmed, incident and (incident.kind, incident.culprits)
+        suspected, self._unconfirmed = self._unconfirmed, (incident.kind, incident.culprits) if incident else None
         if incident is not None:
             is_final = any(state.status == "dead" for state in states)
             return incident if in_full and (is_final or suspected == self._unconfirmed) else None

@@ -19,9 +19,12 @@ class Limit(NamedTuple):
 
 
 def backstop(settings: Settings, default: float) -> float:
-    """The backend's own timeout: well after every limit, so that the guard speaks first."""
+    """The backend's own timeout: after every limit, so that the guard speaks first.
+
+    Not long after: a hang on the devices, with every rank's call enqueued, shows to the backend alone.
+    """
     limits = [] if settings.stage_timeouts == "auto" else settings.stage_timeouts.values()
-    return min(2 * max([default, *limits]) + 60, _FOREVER_S)
+    return min(1.1 * max([default, *limits]) + 60, _FOREVER_S)
 
 
 class Limits:

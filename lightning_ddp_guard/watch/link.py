@@ -18,7 +18,7 @@ from torch.distributed import Store
 
 from lightning_ddp_guard.diagnosis.codec import encode
 from lightning_ddp_guard.diagnosis.state import RankState, Status
-from lightning_ddp_guard.watch.answers import Answer, Sighting, pack, unpack
+from lightning_ddp_guard.watch.answers import Answer, Sighting, publish, unpack
 from lightning_ddp_guard.watch.observer import Observer
 from lightning_ddp_guard.watch.relay import Relay
 from lightning_ddp_guard.watch.team import Team
@@ -174,7 +174,7 @@ class Link:
 
     def _publish(self, store: Store, answer: Answer) -> None:
         self._briefed = self._clock.now, self._places()
-        store.set(f"state/{self._team.node}", pack(answer))
+        publish(store, self._team.node, answer)
 
     def _conduct_survey(self, store: Store, board: dict[str, Any]) -> None:
         survey, in_full = board.get("survey", 0) + 1, self._in_full
@@ -206,7 +206,7 @@ class Link:
     def _collect(self, store: Store, survey: int) -> list[Sighting]:
         self._roster = self._roster or json.loads(store.get("roster"))
         answers = [unpack(value) for value in store.multi_get([f"state/{node}" for node in range(self._team.nodes)])]
-        sightings = []
+        sightings: list[Sighting] = []
         for node, answer in enumerate(answers):
             host, ranks = self._roster[node]
             seen = answer.sightings or [Sighting(0, False, 0, -1, RankState(r, host, status="left")) for r in ranks]

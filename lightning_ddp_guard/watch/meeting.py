@@ -17,7 +17,7 @@ from typing import Any
 from torch.distributed import Store
 
 from lightning_ddp_guard.diagnosis.storage import new_run_name
-from lightning_ddp_guard.watch.answers import Answer, pack
+from lightning_ddp_guard.watch.answers import Answer, publish
 from lightning_ddp_guard.watch.team import Member, Team, node_key, remove_files
 from lightning_ddp_guard.watch.wire import Wire, hosts_store
 
@@ -85,7 +85,7 @@ def _join(me: Member, store: Store, world_size: int, welcome: dict[str, Any]) ->
     if wire and members[0] is me:
         with contextlib.suppress(OSError):
             wire.open_line()
-        wire.shared.set(f"state/{node}", pack(Answer(wire.line)))
+        publish(wire.shared, node, Answer(wire.line))
     return Team(me, members, world_size, welcome["run"], socket.gethostname(), node, nodes, wire)
 
 

@@ -15,7 +15,7 @@ from lightning_ddp_guard.diagnosis.codec import encode
 from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.wording import printable
 from lightning_ddp_guard.watch import journal as j
-from lightning_ddp_guard.watch.answers import Answer, pack
+from lightning_ddp_guard.watch.answers import Answer, publish
 from lightning_ddp_guard.watch.callsites import Callsites
 from lightning_ddp_guard.watch.ending import Outlets
 from lightning_ddp_guard.watch.limits import Limits
@@ -71,6 +71,7 @@ class Session:
         """The job is being stopped: stay until the report and the rescue are done, then raise."""
         if threading.current_thread().name == "ddp-guard-step":
             raise RuntimeError("saving it needs the other ranks, as a sharded optimizer does")
+        self.watchdog.is_holding = True
         self.watchdog.wake()
         self.watchdog.done.wait()
         if self.watchdog.incident is not None:
@@ -78,6 +79,7 @@ class Session:
 
     def halt(self, incident: Incident) -> NoReturn:
         """Stop the job on an incident that every rank has arrived at by itself."""
+        self.watchdog.is_holding = True
         if self.team.node == 0:
             self.watchdog.proposal = incident
         if not self.watchdog.done.wait(_PROPOSAL_S) and self.words[j.HALT]:
@@ -161,9 +163,9 @@ class Session:
         if wire is None or any(member.journal.words[j.WATCHED] for member in team.members):
             return
 
-        def publish() -> None:
+        def tell() -> None:
             if not wire.server_is_gone():
                 self._observer.look()
-                wire.shared.set(f"state/{team.node}", pack(Answer(wire.line, self._observer.sightings())))
+                publish(wire.shared, team.node, Answer(wire.line, self._observer.sightings()))
 
-        within(2.0, publish)
+        within(2.0, tell)

@@ -34,6 +34,7 @@ class Watchdog:
     ) -> None:
         self.incident: Incident | None = None
         self.done = threading.Event()  # an incident has been dealt with, or the thread has ended
+        self.is_holding = False  # the main thread waits for `done`, so it is not stuck
         self.judge = Judge(team, observer, settings)
         self.proposal: Incident | None = None  # an incident that the main thread wants declared
         self._team, self._observer, self._recorder = team, observer, recorder
@@ -100,7 +101,7 @@ class Watchdog:
             return
         finally:
             self.done.set()
-        stuck = self._team.me.rank in self.incident.culprits and not self._words[j.BLOCKED]
+        stuck = self._team.me.rank in self.incident.culprits and not (self._words[j.BLOCKED] or self.is_holding)
         deadline = self._observer.clock.now + (_STUCK_GRACE_S if stuck else _GRACE_S)
         while not (self._stopping or self._sleep()):
             self._beat()
