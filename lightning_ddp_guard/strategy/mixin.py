@@ -47,8 +47,7 @@ class GuardedMixin(GuardingMixin, OfflineMixin, StartupMixin):
                 offline=offline,
                 port_range=port_range,
             )
-        if kwargs.get("timeout") is not None and not isinstance(kwargs["timeout"], timedelta):
-            kwargs["timeout"] = timedelta(seconds=parse_duration(kwargs["timeout"], "timeout"))
+        _read_timeout(kwargs)
         super().__init__(*args, **kwargs)
         self._default_limit = (self._timeout or _STOCK_TIMEOUT).total_seconds()
         if self._enabled:
@@ -86,3 +85,9 @@ class GuardedMixin(GuardingMixin, OfflineMixin, StartupMixin):
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         strategy_registry.register(NAME, cls, description=DESCRIPTION, override=True)  # not "ddp", as inherited
+
+
+def _read_timeout(keywords: dict[str, Any]) -> None:
+    """Apart from the constructor, where such a look-up would hide DDP's arguments from LightningCLI's parser."""
+    if not isinstance(keywords.get("timeout"), timedelta | None):
+        keywords["timeout"] = timedelta(seconds=parse_duration(keywords["timeout"], "timeout"))

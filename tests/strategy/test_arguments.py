@@ -5,6 +5,7 @@ import sys
 from datetime import timedelta
 
 import pytest
+from jsonargparse import ArgumentParser
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
@@ -41,6 +42,13 @@ def test_a_trainer_that_holds_it_can_be_pickled_and_copied():
     for twin in (pickle.loads(pickle.dumps(trainer)), copy.deepcopy(trainer)):
         assert twin.strategy._settings.warn_after == 120
         assert twin.strategy.launcher.launch.args[0] is twin.strategy
+
+
+def test_lightning_cli_offers_every_argument_that_it_offers_for_ddp():
+    def offered(cls):
+        return set(ArgumentParser().add_class_arguments(cls))
+
+    assert offered(GuardedDDP) > offered(DDPStrategy) > {"timeout", "find_unused_parameters"}
 
 
 def test_lightning_cli_yaml(tmp_path, monkeypatch):
