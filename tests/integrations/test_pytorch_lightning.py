@@ -141,6 +141,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_fresh_script_with_sorted_imports_spawns_and_never_loads_the_other_tree(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     outcome = run_command([sys.executable, "train.py"], tmp_path)

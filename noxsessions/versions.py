@@ -1,0 +1,60 @@
+"""The releases that pyproject.toml declares, each tried on both of Lightning's class trees."""
+
+import shutil
+from pathlib import Path
+
+import nox
+
+from noxsessions import TORCH
+
+# Lightning 2.3 imports pkg_resources, and the rich progress bar of 2.3 and 2.4 fails with rich 14.1.
+_OLDEST_LIGHTNING = ("lightning==2.3.0", "pytorch-lightning==2.3.0", "setuptools<81", "rich==13.*")
+
+# name: (Python, torch, the rest). None is the Python that runs nox.
+_ENVIRONMENTS = {
+    "oldest": ("3.10", "torch==2.4.0", (*_OLDEST_LIGHTNING, "torchmetrics==1.4.0")),
+    "2.3": (None, TORCH, _OLDEST_LIGHTNING),
+    "2.4": (None, TORCH, ("lightning==2.4.0", "pytorch-lightning==2.4.0", "torchmetrics==1.6.*", "rich<14.1")),
+    "2.5": (None, TORCH, ("lightning==2.5.*", "pytorch-lightning==2.5.*", "torchmetrics==1.8.*")),
+    "newest": ("3.13", "torch==2.14.1", ("lightning", "pytorch-lightning", "torchmetrics")),
+}
+
+# What leans hardest on private names. The second list runs again with nothing but pytorch_lightning installed.
+_ONCE = (
+    "tests/integrations/test_pytorch_lightning.py",
+    "tests/strategy/test_rescue.py::test_stock_lightning_resumes_to_the_weights_of_an_unbroken_run",
+    "tests/strategy/test_faults.py::test_a_rank_that_ran_out_of_batches",
+    "tests/callbacks/test_torchmetrics.py",
+)
+_TWICE = (
+    "tests/strategy/test_arguments.py",
+    "tests/strategy/test_faults.py::test_a_mismatch_names_the_odd_rank_and_its_line",
+    "tests/strategy/test_no_harm.py::test_numbers_are_bit_identical_over_several_trainer_calls",
+    "tests/strategy/test_rescue.py::test_the_validation_that_broke_is_run_again",
+    "tests/callbacks/test_logged_values.py",
+)
+
+
+@nox.session
+@nox.parametrize("python,torch,requirements", [nox.param(*row, id=name) for name, row in _ENVIRONMENTS.items()])
+def versions(session: nox.Session, torch: str, requirements: tuple[str, ...]) -> None:
+    """Run part of the tests on one set of releases. Arguments after ``--`` choose other tests."""
+    session.install(torch)
+    session.install("-e", ".", *requirements, "pytest", "pytest-timeout", "jsonargparse[signatures]", "scikit-learn")
+    session.run("pytest", *(session.posargs or (*_ONCE, *_TWICE)))
+
+    uninstall = ("uv", "pip", "uninstall") if session.venv_backend == "uv" else ("pip", "uninstall", "-y")
+    session.run(*uninstall, "lightning", silent=True, external=True)
+    with session.chdir(_tests_for_pytorch_lightning(Path(session.create_tmp()))):
+        session.run("pytest", *(session.posargs or _TWICE))
+
+
+def _tests_for_pytorch_lightning(folder: Path) -> Path:
+    """A copy of the tests with their imports renamed, which is how Lightning makes that tree from the other."""
+    shutil.rmtree(folder / "tests", ignore_errors=True)
+    shutil.copytree("tests", folder / "tests", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy("pyproject.toml", folder)
+    for path in (folder / "tests").rglob("*.py"):
+        source = path.read_text().replace("lightning.pytorch", "pytorch_lightning")
+        path.write_text(source.replace("lightning.fabric", "lightning_fabric"))
+    return folder
