@@ -27,7 +27,7 @@ def ranks_for(accelerator):
 def both_strategies(accelerator, precision, compiled):
     results = []
     for strategy in (DDPStrategy, GuardedDDP):
-        seed_everything(0, verbose=False)
+        seed_everything(0)
         model = Scripted(validation_step=lambda module, batch, _: module.all_gather(batch))
         run = trainer(accelerator=accelerator, strategy=strategy(), precision=precision)
         backend = "inductor" if accelerator == "cuda" else "eager"

@@ -29,7 +29,7 @@ def noisy(module, batch, index):
 def both_strategies():
     results = []
     for strategy in (DDPStrategy, GuardedDDP):
-        seed_everything(0, verbose=False)
+        seed_everything(0)
         run = trainer(strategy=strategy(), max_epochs=2, accumulate_grad_batches=3, enable_checkpointing=True)
         model = Scripted(training_step=noisy, validation_step=noisy)
         run.fit(model, loader(20, shuffle=True), loader(7))
