@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat import trainer as private
 from lightning_ddp_guard.strategy.base import StrategyMixin
 from lightning_ddp_guard.strategy.rescue import Rescue
@@ -95,6 +96,9 @@ def _run(strategy: GuardingMixin, function: Callable[..., Any], /, *args: Any, *
         result = function(*args, **kwargs)
     except BaseException as error:
         _end(strategy, None if private.is_normal_exit(error) else error)
+        if isinstance(error, GuardError):
+            # The message has the line. A traceback through Lightning from every waiting rank would only bury it.
+            raise error.with_traceback(None) from None
         raise
     _end(strategy, None)
     return result
