@@ -107,7 +107,7 @@ def blocks(caller: FrameType) -> bool:
     return caller.f_code.co_filename == C10D_FILE and not caller.f_locals.get("async_op", True)
 
 
-def counter(group: dist.ProcessGroup) -> Callable[[], int]:
+def counter(group: Any) -> Callable[[], int]:
     """Reads how many operations the backend has enqueued. It is a plain integer: no device is involved."""
     read: Callable[[], int] = group._get_sequence_number_for_group
     read()  # raises for a backend that keeps none
