@@ -35,8 +35,8 @@ def run(function, port_range):
 
 if __name__ == "__main__":
     ray.init(runtime_env={"env_vars": {"PYTHONPATH": os.path.dirname(__file__)}})
+    run(globals()[sys.argv[1]], "20000-20100")
     if sys.argv[1] == "plain":
         with pytest.raises(TrainingFailedError) as raised:
             run(plain, None)
         print(raised.value)
-    run(globals()[sys.argv[1]], "20000-20100")

@@ -50,6 +50,15 @@ def test_the_example_trains_through_the_firewall(head, tmp_path):
     assert "trained on 2 ranks" in head.start("python", EXAMPLES / "with_ray.py", cwd=tmp_path).succeeds()
 
 
+def test_a_hang_is_named(head, tmp_path):
+    output = head.start("python", RAY_JOB, "hang", cwd=tmp_path).fails()
+    incident = incident_in(tmp_path)
+    assert (incident["kind"], incident["culprits"], incident["stage"]) == ("stall", [1], "validation"), output
+    assert incident["location"]["line"] == line_at_fault()
+    assert incident["summary"] in output
+
+
+# Last, since the run that follows a failed start can wait minutes for the failed one's CPUs.
 def test_a_function_without_lightning_is_told_of_the_firewall_and_passes_it_with_port_range(head, tmp_path):
     assert "since no port_range is set" in head.start("python", RAY_JOB, "plain", cwd=tmp_path).succeeds()
     incident = incident_in(tmp_path)
@@ -60,11 +69,3 @@ def test_a_function_without_lightning_is_told_of_the_firewall_and_passes_it_with
         total, *ports = map(int, (tmp_path / f"plain{rank}").read_text().split())
         assert total == 2
         assert [20000 <= port <= 20100 for port in ports if not 6400 <= port < 6500] == [True] * listeners
-
-
-def test_a_hang_is_named(head, tmp_path):
-    output = head.start("python", RAY_JOB, "hang", cwd=tmp_path).fails()
-    incident = incident_in(tmp_path)
-    assert (incident["kind"], incident["culprits"], incident["stage"]) == ("stall", [1], "validation"), output
-    assert incident["location"]["line"] == line_at_fault()
-    assert incident["summary"] in output
