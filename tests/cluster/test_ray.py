@@ -58,7 +58,7 @@ def test_a_hang_is_named(head, tmp_path):
     assert incident["summary"] in output
 
 
-# Last, since the run that follows a failed start can wait minutes for the failed one's CPUs.
+# Last, in case Ray is slow to free the CPUs of a start that failed.
 def test_a_function_without_lightning_is_told_of_the_firewall_and_passes_it_with_port_range(head, tmp_path):
     assert "since no port_range is set" in head.start("python", RAY_JOB, "plain", cwd=tmp_path).succeeds()
     incident = incident_in(tmp_path)
