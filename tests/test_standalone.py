@@ -112,8 +112,9 @@ def regroups(port):
             total = torch.ones(1)
             dist.all_reduce(total)
             totals.append(total.item())
-            dist.destroy_process_group()
-        time.sleep(0.5)
+        dist.barrier()
+        dist.destroy_process_group()
+        time.sleep(0.5)  # as without the guard, rank 0 must have closed the old store first
     return totals
 
 

@@ -82,7 +82,7 @@ class Team:
     def hang_up(self, _: object = None) -> None:
         wire, self.wire = self.wire, None
         if wire is not None:
-            wire.close_line()
+            wire.close()
 
     def note(self, name: str) -> Any:
         """The note of that name that the lowest rank of this node has left, or None."""

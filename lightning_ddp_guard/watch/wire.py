@@ -6,7 +6,7 @@ import socket
 from datetime import timedelta
 
 import psutil
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 
 _CONNECT_S = 10.0
 _ESTABLISHED = "01"
@@ -19,6 +19,7 @@ class Wire:
         self.rank_zero_hosts = rank_zero_hosts
         self._shared, self._prefix = _unwrapped(store), prefix
         self._server = self._shared if isinstance(self._shared, TCPStore) else None
+        self._closed = HashStore()  # made now: `close` may run while the interpreter shuts down
         self._clients: dict[str, Store] = {}
         self.line: str | None = None  # the address of this process's idle connection, as the kernel's table spells it
         self._line: socket.socket | None = None
@@ -60,6 +61,11 @@ class Wire:
         if self._line is not None:
             self._line.close()
             self._line = None
+
+    def close(self) -> None:
+        """Let go of the store at once, whoever still refers to this wire: its server may be in this process."""
+        self.close_line()
+        self._shared, self._server, self._clients = self._closed, None, {}
 
     def server_is_gone(self) -> bool:
         """Whether the line has dropped and the server refuses a new one."""

@@ -35,7 +35,8 @@ def explain_absence(
     """``gone`` have returned from the Trainer or the guarded block, and ``waiter``, one of ``waiters``, is in ``call``."""
     if call and (cause := _out_of_batches(gone, waiter, call) or _without_batches(gone, [waiter], call)):
         return cause
-    if call and call.via == _NEXT_BATCH:
+    # Before Lightning had a SIGTERM broadcast, a new epoch's first collective was in backward.
+    if call and (call.via == _NEXT_BATCH or (call.via == "backward" and call.batch == 0)):
         return _stopped(gone)
     advice = _absence_advice(call, last_call(gone[0]))
     if len(waiters) < len(gone):
