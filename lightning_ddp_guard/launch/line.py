@@ -16,7 +16,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import psutil
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed import TCPStore
 
 from lightning_ddp_guard.launch.probe import SILENCE, describe
 from lightning_ddp_guard.launch.records import Seat

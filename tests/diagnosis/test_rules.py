@@ -81,7 +81,10 @@ def test_the_limit_is_that_of_the_awaited_ranks_stage():
 
 def test_only_a_set_limit_applies_while_nobody_waits():
     assert verdict(rank(0, age=9999), rank(1, age=9999)) is None
-    assert verdict(*(rank(n, limit=5.0, limit_set=True, stalled_for=5.1 - n / 5) for n in range(2))) == ("stall", [0, 1])
+    assert verdict(*(rank(n, limit=5.0, limit_set=True, stalled_for=5.1 - n / 5) for n in range(2))) == (
+        "stall",
+        [0, 1],
+    )
 
 
 def test_time_spent_waiting_unseen_does_not_count_once_the_other_has_arrived():

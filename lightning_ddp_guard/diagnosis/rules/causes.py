@@ -32,7 +32,7 @@ def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
 def explain_absence(
     gone: Sequence[RankState], waiters: Sequence[RankState], waiter: RankState, call: Call | None
 ) -> Cause:
-    """``gone`` have returned from the Trainer or the guarded block, and ``waiter``, one of ``waiters``, is in ``call``."""
+    """``gone`` have returned from the guarded call. ``waiter``, one of ``waiters``, is in ``call``."""
     if call and (cause := _out_of_batches(gone, waiter, call) or _without_batches(gone, [waiter], call)):
         return cause
     # Before Lightning had a SIGTERM broadcast, a new epoch's first collective was in backward.
