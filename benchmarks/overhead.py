@@ -33,7 +33,7 @@ WORKLOADS = {
 class Model(LightningModule):
     def __init__(self, keys: int) -> None:
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+        self.net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
         self.keys = [f"key{number}" for number in range(keys)]
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
@@ -50,7 +50,7 @@ class Model(LightningModule):
             self.log(key, loss, sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters())
+        return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
 class GatheringModel(Model):

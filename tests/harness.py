@@ -17,6 +17,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -66,9 +67,11 @@ class Outcome:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the kernel's own range, so that no connection of another job takes it before it is used."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", 21000 + secrets.randbelow(11000)))
+            return probe.getsockname()[1]
 
 
 def trainer(**options):
