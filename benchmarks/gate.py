@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lightning_ddp_guard import guard, idle
 from tests.harness import run_ranks
 
-CALLS, ROUNDS = 300, 15
+CALLS, ROUNDS = 200, 16
 
 
 def _milliseconds(call: Callable[[], object]) -> float:
@@ -52,7 +52,7 @@ def footprint() -> list[tuple[int, float, int]]:
     dist.init_process_group("gloo")
     store, rows, done = dist.distributed_c10d._get_default_store(), [], 0
     with guard():
-        for steps in (2000, 20000):
+        for steps in (1000, 10000):
             for _ in range(done, steps):
                 dist.all_reduce(torch.ones(4))
             done = steps

@@ -46,6 +46,7 @@ class Result:
     ranks: int
     gate_ms: float
     plain_gate_ms: float
+    plain_packets_per_gate: float
     packets_per_gate: float
     resting_packets_per_s: float
     verdict_s: float
@@ -60,16 +61,17 @@ def _loopback() -> tuple[int, int]:
     return counters.packets_sent, counters.bytes_sent
 
 
-def _plain_gates(port: int, rank: int, ranks: int) -> float:
-    """For comparison: every rank meets on the store itself."""
-    store, times = TCPStore("127.0.0.1", port, timeout=PATIENCE), []
+def _plain_gates(port: int, rank: int, ranks: int) -> tuple[float, float]:
+    """For comparison: every rank meets on the store itself. Returns the milliseconds and packets of a gate."""
+    store, times, packets = TCPStore("127.0.0.1", port, timeout=PATIENCE), [], []
     for number in range(GATES // 4 + 1):
         start = time.perf_counter()
         if store.add(f"plain/{number}", 1) == ranks:
             store.set(f"plain/{number}/open", "")
         store.get(f"plain/{number}/open")
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:]) * 1000
+        packets.append(_loopback()[0] if rank == 0 else 0)
+    return statistics.median(times[1:]) * 1000, (packets[-2] - packets[0]) / (len(packets) - 2)
 
 
 def _rank(rank: int, ranks: int, store: TCPStore, folder: Path, raised: Any) -> None:
@@ -153,7 +155,7 @@ def simulate(ranks: int) -> Result:
         return Result(
             ranks,
             notes["gate"],
-            notes["plain"],
+            *notes["plain"],
             *notes["packets"],
             report.stat().st_mtime - notes["fault"][0],
             (_loopback()[1] - notes["fault"][1]) / 1000,
@@ -176,14 +178,15 @@ def main() -> None:
     args = parser.parse_args()
     _move_to_a_namespace()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the nodes are reaped
-    columns = "Ranks|Gate, ms|Plain store gate, ms|Packets a gate|Packets a second at rest|Verdict, s|Verdict, kB|Lines"
-    print(f"| {columns.replace('|', ' | ')} |\n" + "|---" * 8 + "|")
+    columns = "Ranks|Packets a gate|Plain|Gate, ms|Plain|Packets a second at rest|Verdict, s|Verdict, kB|Lines"
+    print(f"| {columns.replace('|', ' | ')} |\n" + "|---" * 9 + "|")
     for ranks in args.ranks:
         r = simulate(ranks)
         if r.culprits != [ranks * 2 // 3] or r.raised != ranks:
             sys.exit(f"wrong verdict: {r}")
         print(
-            f"| {ranks} | {r.gate_ms:.1f} | {r.plain_gate_ms:.1f} | {r.packets_per_gate:.0f} "
+            f"| {ranks} | {r.packets_per_gate:.0f} | {r.plain_packets_per_gate:.0f} "
+            f"| {r.gate_ms:.1f} | {r.plain_gate_ms:.1f} "
             f"| {r.resting_packets_per_s:.0f} | {r.verdict_s:.2f} | {r.verdict_kb:.0f} | {r.message_lines} |",
             flush=True,
         )

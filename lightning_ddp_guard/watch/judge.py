@@ -49,7 +49,7 @@ class Judge:
         if not self._is_due(link):
             return None
         if link is not None and not link.lost:
-            link.ask(in_full=self._unconfirmed is not None or self._wants_detail)
+            link.ask(in_full=bool(self._unconfirmed) or self._wants_detail or self._clock.now < self._alert_until)
             return None
         session, states = self._observer.align(self._observer.sightings())
         return self._judge(session, states if link is None else self._with_the_unreachable(states, link), link, True)
@@ -83,11 +83,14 @@ class Judge:
         incident = diagnose(states)
         suspected, self._unconfirmed = self._unconfirmed, (incident.kind, incident.culprits) if incident else None
         if incident is not None:
-            is_final = any(state.status == "dead" for state in states)
+            # A second look costs seconds between many nodes, and cannot change what the dead or the gated have done.
+            all_gated = link is not None and incident.kind == "mismatch" and all(state.at_gate for state in states)
+            is_final = all_gated or any(state.status == "dead" for state in states)
             return incident if in_full and (is_final or suspected == self._unconfirmed) else None
         if opening := release(states):
             note = (session << j.SESSION_SHIFT) + opening.below, opening.for_good
             self._open_gates(*note)
+            self._alert_until = 0.0
             if link is not None:
                 link.post("release", note)
         self._wants_detail = self.notice.is_due(states) and not in_full
