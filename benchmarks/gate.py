@@ -52,7 +52,7 @@ def footprint() -> list[tuple[int, float, int]]:
     dist.init_process_group("gloo")
     store, rows, done = dist.distributed_c10d._get_default_store(), [], 0
     with guard():
-        for steps in (1000, 10000):
+        for steps in (2500, 25000):
             for _ in range(done, steps):
                 dist.all_reduce(torch.ones(4))
             done = steps

@@ -9,6 +9,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import re
 import resource
 import shutil
 import signal
@@ -160,7 +161,7 @@ def simulate(ranks: int) -> Result:
             report.stat().st_mtime - notes["fault"][0],
             (_loopback()[1] - notes["fault"][1]) / 1000,
             json.loads(report.read_text())["culprits"],
-            len((folder / "0.log").read_text().strip().splitlines()),
+            len(re.findall(r"^(?:ddp-guard|  |$)", (folder / "0.log").read_text().strip(), re.MULTILINE)),
             raised.value,
         )
 

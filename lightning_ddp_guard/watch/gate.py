@@ -13,7 +13,7 @@ from lightning_ddp_guard.watch.team import Member, Team
 
 # Ranks that pass in a training step ring no bell, so waiters look for themselves too, ever less often.
 _FIRST_LOOK_S = 0.01
-_LAST_LOOK_S = 0.5
+_LAST_LOOK_S = 1.0
 
 
 def conflicts(mine: j.Journal, theirs: j.Journal, position: int) -> bool:
@@ -48,7 +48,7 @@ class Gate:
         me = self._me
         words = me.journal.words
         missing, announced, first = self._peers, False, True
-        pause = _LAST_LOOK_S / 4 if self._between_nodes else _FIRST_LOOK_S
+        pause = _LAST_LOOK_S / 8 if self._between_nodes else _FIRST_LOOK_S
         words[j.AT_GATE] = 1
         try:
             while True:

@@ -18,6 +18,7 @@ from lightning_ddp_guard.watch.team import Team
 
 _FIRST_LOOK_S = 0.4
 _ALERT_S = 6.0
+_IDLE_LOOK_S = 5.0
 
 
 class Judge:
@@ -75,7 +76,8 @@ class Judge:
             return True
         open_members = (each for each in self._team.members if each.journal.words[j.STATE] != j.CLOSED)
         stalled = max(map(self._observer.stalled_for, open_members), default=0.0)
-        return min(stalled, now - max(self._looked_at, link.surveyed_at if link else 0.0)) >= self._patience
+        patience = max(self._patience, _IDLE_LOOK_S * self._observer.is_idle())
+        return min(stalled, now - max(self._looked_at, link.surveyed_at if link else 0.0)) >= patience
 
     def _judge(self, session: int, states: Sequence[RankState], link: Link | None, in_full: bool) -> Incident | None:
         self._looked_at, self._patience = self._clock.now, min(2 * self._patience, self._most_patience)

@@ -28,6 +28,7 @@ _ANSWER_S = 1.5
 _LOST_S = 4.0
 _ABANDONED_S = 6.0
 _BRIEF_S = 2.0
+_IDLE_PERIOD_S = 1.0
 
 
 class Link:
@@ -96,7 +97,7 @@ class Link:
 
     def _run(self) -> None:
         while True:
-            self._wake.wait(self._period)
+            self._wake.wait(max(self._period, _IDLE_PERIOD_S * self._observer.is_idle()))
             self._wake.clear()
             stopping = self._stopping
             if stopping and self._outbox.empty() and not (self._relay and self._relay.abandoned_key()):
@@ -134,7 +135,7 @@ class Link:
         elif self._wanted and (not board.get("asking") or self._clock.now - self.surveyed_at > _ABANDONED_S):
             self._conduct_survey(store, board)
         elif (
-            self._clock.now - self._briefed[0] > _BRIEF_S * max(1, self._team.nodes / 16)
+            self._clock.now - self._briefed[0] > _BRIEF_S * max(1, self._team.nodes / 16, 10 * self._observer.is_idle())
             or self._places() != self._briefed[1]
         ):
             # A glimpse of a fetch would leave the loader's limit on whatever the rank does next.
@@ -192,9 +193,7 @@ class Link:
                 if answers > before:  # they are still coming in
                     deadline = max(deadline, self._clock.now + _ANSWER_S / 2)
             self._answer(store, in_full)
-            if not self._stopping:
-                self.answered = answers + 1
-                self.surveys.put((self._collect(store, survey), in_full))
+            self.answered, sightings = answers + 1, self._collect(store, survey)
         finally:
             for old in (survey - 1, survey):
                 store.delete_key(f"answers/{old}")
@@ -202,6 +201,8 @@ class Link:
                 store, {**board, "asking": 0}
             ):
                 pass
+        if not self._stopping:  # only now: the board, just read, may hold another node's verdict
+            self.surveys.put((sightings, in_full))
 
     def _collect(self, store: Store, survey: int) -> list[Sighting]:
         self._roster = self._roster or json.loads(store.get("roster"))

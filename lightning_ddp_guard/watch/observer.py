@@ -8,6 +8,7 @@ import time
 import psutil
 
 from lightning_ddp_guard.diagnosis.codec import decode
+from lightning_ddp_guard.diagnosis.rules.evidence import IDLE
 from lightning_ddp_guard.diagnosis.state import Call, Frame, RankState, Status
 from lightning_ddp_guard.watch import entries
 from lightning_ddp_guard.watch import journal as j
@@ -18,7 +19,7 @@ from lightning_ddp_guard.watch.team import Member, Team
 
 SILENT_S = 2.0
 _MISSED_BEAT_S = 0.35
-_LONGEST_TICK_S = 0.5
+_LONGEST_TICK_S = 0.75
 _MOST_CALLS = 32
 
 
@@ -89,6 +90,10 @@ class Observer:
 
     def is_silent(self, member: Member) -> bool:
         return self.clock.now - self._tracks[member.rank].beat_at > SILENT_S
+
+    def is_idle(self) -> bool:
+        """Whether this rank is under ``idle()``, where the guard does everything less often."""
+        return self._team.me.journal.place()[3] == IDLE
 
     def is_watching(self, member: Member) -> bool:
         """Whether that rank's watchdog is at work."""

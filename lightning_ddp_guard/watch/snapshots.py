@@ -26,9 +26,10 @@ class Snapshots:
         now = self._observer.clock.now
         if now < self._due or (self._writer and self._writer.is_alive()):
             return
-        self._due = now + self._period
+        period = self._period * (5 if self._observer.is_idle() else 1)
+        self._due = now + period
         _, states = self._observer.align(self._observer.sightings(calls=4))
-        snapshot = Snapshot(self._team.run, self._team.world_size, time.time(), self._period, tuple(states))
+        snapshot = Snapshot(self._team.run, self._team.world_size, time.time(), period, tuple(states))
         self._writer = threading.Thread(target=self._write, args=(snapshot,), name="ddp-guard-status", daemon=True)
         self._writer.start()
 

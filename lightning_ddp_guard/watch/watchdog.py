@@ -22,6 +22,7 @@ from lightning_ddp_guard.watch.team import Team
 
 _TICK_S = 0.1
 _QUIET_TICK_S = 0.25  # on the ranks that do not speak for their node
+_IDLE_TICK_S = 0.7
 # A stuck rank goes first: that frees the ranks blocked in the backend, which can then raise GuardError themselves.
 _STUCK_GRACE_S = 1.0
 _GRACE_S = 6.0
@@ -79,7 +80,7 @@ class Watchdog:
 
     def _sleep(self) -> bool:
         """Until the next tick. Returns whether the session is closing."""
-        self._alarm.wait(_TICK_S if self._speaking else _QUIET_TICK_S)
+        self._alarm.wait(_IDLE_TICK_S if self._observer.is_idle() else _TICK_S if self._speaking else _QUIET_TICK_S)
         self._alarm.clear()
         return self._stopping
 
@@ -140,7 +141,7 @@ class Watchdog:
         words[j.BLOCKED] = frame is not None and frame.f_code.co_filename == C10D_FILE
         self._observer.look()
         stalled = self._observer.stalled_for(me)
-        place = frame and (progress, words[j.CLAIMED], words[j.AT_GATE] or (id(frame), frame.f_lineno, int(stalled)))
+        place = frame and (progress, words[j.CLAIMED], words[j.AT_GATE] or (id(frame), frame.f_lineno, stalled // 10))
         if stalled > 0.05 and place != self._stack_at:
             self._stack_at = place
             me.journal.write_note(
