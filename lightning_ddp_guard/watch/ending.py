@@ -18,12 +18,13 @@ from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.message import render, render_ending
 from lightning_ddp_guard.diagnosis.rules.evidence import locate, rows_of
 from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer
+from lightning_ddp_guard.diagnosis.state import Frame
 from lightning_ddp_guard.diagnosis.storage import RESCUE_FILE, replacing
 from lightning_ddp_guard.watch import journal as j
 from lightning_ddp_guard.watch import report
 from lightning_ddp_guard.watch.crash import STACK_SIGNAL, parse_dump
 from lightning_ddp_guard.watch.link import Link
-from lightning_ddp_guard.watch.observer import Observer
+from lightning_ddp_guard.watch.observer import Observer, stack_of
 from lightning_ddp_guard.watch.processes import kill_rank
 from lightning_ddp_guard.watch.team import Team
 
@@ -90,6 +91,7 @@ class Ending:
 
         incident = self._with_silent_stacks(incident)
         report.say("\n" + render(incident))
+        incident = self._with_late_stacks(incident)
         folder = report.save(incident, self._outlets.report_dir)
         if rescuer is not None:
             self._rescue_if_chosen(stop)
@@ -105,7 +107,7 @@ class Ending:
         """Every other rank's part."""
         stop = decode(Stop, note)
         self._halt_node()
-        speaks = stop.judge not in self._members and self._observer.speaker() is self._team.me
+        speaks = self._team.me.journal.note("stop") is not None  # it was this rank that brought the news
         if speaks:
             report.say("\n" + render(stop.incident))
         self._rescue_if_chosen(stop)
@@ -157,6 +159,17 @@ class Ending:
         failure = report.within(self._outlets.rescue_limit, save, meanwhile=self._beat)
         self._post("rescued", _no_rescue(failure[:300]) if failure else f"Training state saved: {report.shown(path)}")
 
+    def _with_late_stacks(self, incident: Incident) -> Incident:
+        """A verdict can come before the ranks of this node have published their stacks. Halted, they do so at once."""
+        wanted = {s.rank for s in incident.ranks if s.status == "waiting" and not s.stack and s.rank in self._members}
+        stacks: dict[int, tuple[Frame, ...]] = {}
+        deadline = time.monotonic() + _ECHO_S
+        while len(stacks) < len(wanted) and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._beat()
+            stacks = {rank: stack for rank in wanted if (stack := stack_of(self._members[rank].journal))}
+        return report.with_source(_with_stacks(incident, stacks)) if stacks else incident
+
     def _with_silent_stacks(self, incident: Incident) -> Incident:
         """A rank that cannot run Python still answers a signal. It is halted, so waking it can do no harm."""
         silent = [
@@ -181,7 +194,7 @@ class Ending:
         }
         if not stacks:
             return incident
-        ranks = tuple(dataclasses.replace(s, stack=stacks[s.rank]) if s.rank in stacks else s for s in incident.ranks)
+        ranks = _with_stacks(incident, stacks).ranks
         culprits = [state for state in ranks if state.rank in incident.culprits]
         rows = rows_of(culprits) + tuple(row for row in incident.rows if row.ranks[0] not in incident.culprits)
         location = locate(*(state.site for state in culprits))
@@ -199,6 +212,11 @@ class Ending:
             if watched and self._observer.is_silent(member) and not self._observer.is_gone(member):
                 kill_rank(member.pid, pids)
         self._team.me.journal.write_note("over", "true")
+
+
+def _with_stacks(incident: Incident, stacks: dict[int, tuple[Frame, ...]]) -> Incident:
+    ranks = tuple(dataclasses.replace(s, stack=stacks[s.rank]) if s.rank in stacks else s for s in incident.ranks)
+    return dataclasses.replace(incident, ranks=ranks)
 
 
 def _no_rescue(reason: str) -> str:

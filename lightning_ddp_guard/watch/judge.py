@@ -86,7 +86,7 @@ class Judge:
         suspected, self._unconfirmed = self._unconfirmed, (incident.kind, incident.culprits) if incident else None
         if incident is not None:
             # A second look costs seconds between many nodes, and cannot change what the dead or the gated have done.
-            all_gated = link is not None and incident.kind == "mismatch" and all(state.at_gate for state in states)
+            all_gated = link is not None and incident.kind == "mismatch" and all(s.at_gate and s.stack for s in states)
             is_final = all_gated or any(state.status == "dead" for state in states)
             return incident if in_full and (is_final or suspected == self._unconfirmed) else None
         if opening := release(states):

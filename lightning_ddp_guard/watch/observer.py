@@ -122,7 +122,7 @@ class Observer:
         limit, limit_set, own, stage, hook = journal.place()
         status = self._status(track, state)
         failure = journal.note("error") or {}
-        error, stack = failure.get("error", ""), self._stack(journal) if with_stack else ()
+        error, stack = failure.get("error", ""), stack_of(journal) if with_stack else ()
         if status == "failed":
             stack = tuple(decode(Frame, frame) for frame in failure.get("stack", ()))
         elif status in ("dead", "silent") and (dump := journal.dump()):
@@ -178,19 +178,19 @@ class Observer:
             return "silent"
         return "waiting" if words[j.AT_GATE] or words[j.BLOCKED] else "running"
 
-    @staticmethod
-    def _stack(journal: j.Journal) -> tuple[Frame, ...]:
-        note = journal.note("stack")
-        if note and note["progress"] == journal.words[j.PROGRESS]:
-            with contextlib.suppress(ValueError):
-                return tuple(decode(Frame, frame) for frame in note["stack"])
-        return ()
-
     def align(self, sightings: list[Sighting]) -> tuple[int, list[RankState]]:
         """See every rank from the earliest session that is still open, and return that session too."""
         focus = min((each.session for each in sightings if each.is_open), default=self._team.sessions)
         states = [_seen_from(focus, each, self._default_limit) for each in sightings]
         return focus, sorted(states, key=lambda state: state.rank)
+
+
+def stack_of(journal: j.Journal) -> tuple[Frame, ...]:
+    note = journal.note("stack")
+    if note and note["progress"] == journal.words[j.PROGRESS]:
+        with contextlib.suppress(ValueError):
+            return tuple(decode(Frame, frame) for frame in note["stack"])
+    return ()
 
 
 def _seen_from(focus: int, sighting: Sighting, default_limit: float) -> RankState:

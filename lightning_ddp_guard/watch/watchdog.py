@@ -142,7 +142,7 @@ class Watchdog:
         self._observer.look()
         stalled = self._observer.stalled_for(me)
         place = frame and (progress, words[j.CLAIMED], words[j.AT_GATE] or (id(frame), frame.f_lineno, stalled // 10))
-        if stalled > 0.05 and place != self._stack_at:
+        if (stalled > 0.05 or words[j.AT_GATE] or words[j.HALT]) and place != self._stack_at:
             self._stack_at = place
             me.journal.write_note(
                 "stack", encode({"progress": progress, "stack": self._observer.callsites.stack(frame)})

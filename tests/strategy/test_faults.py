@@ -94,6 +94,8 @@ def test_an_even_split_blames_both_sides():
     outcome = run_ranks(run, "validate", "validation_step", wider_gather)
     assert outcome.incident["culprits"] == [0, 1]
     assert outcome.errors == {0: "GuardError", 1: "GuardError"}
+    for state in outcome.incident["ranks"]:
+        assert marked_line(wider_gather) in [frame["line"] for frame in state["stack"] if frame["user"]]
 
 
 def uneven(call):
