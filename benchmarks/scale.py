@@ -31,11 +31,11 @@ from torch.distributed import TCPStore
 
 from lightning_ddp_guard import GuardError
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.compat.c10d import Arguments
-from lightning_ddp_guard.watch import meeting
-from lightning_ddp_guard.watch.callsites import Callsites
-from lightning_ddp_guard.watch.ending import Outlets
-from lightning_ddp_guard.watch.session import Session
+from lightning_ddp_guard.compat.torch.c10d import Arguments
+from lightning_ddp_guard.monitor import meeting
+from lightning_ddp_guard.monitor.callsites import Callsites
+from lightning_ddp_guard.monitor.ending import Outlets
+from lightning_ddp_guard.monitor.session import Session
 
 PER_NODE, GATES, REST_S = 8, 40, 2.0
 PATIENCE = timedelta(minutes=3)

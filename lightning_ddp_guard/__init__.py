@@ -9,16 +9,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard import _registration
-from lightning_ddp_guard.compat import namespace as _namespace
+from lightning_ddp_guard.compat.lightning import trees as _namespace
 
 if TYPE_CHECKING:
     from lightning_ddp_guard._errors import GuardError, GuardWarning
     from lightning_ddp_guard.callbacks import ValSyncCheck
     from lightning_ddp_guard.evaluation.gather import gather_all
+    from lightning_ddp_guard.monitor.stages import idle, stage
     from lightning_ddp_guard.offline import go_offline
     from lightning_ddp_guard.standalone import guard
-    from lightning_ddp_guard.strategy.lightning_pytorch import GuardedDDP
-    from lightning_ddp_guard.watch.stages import idle, stage
+    from lightning_ddp_guard.strategies.lightning_pytorch import GuardedDDP
 
 __all__ = [
     "GuardError",
@@ -39,8 +39,8 @@ _HOMES = {
     "gather_all": "evaluation.gather",
     "go_offline": "offline",
     "guard": "standalone",
-    "idle": "watch.stages",
-    "stage": "watch.stages",
+    "idle": "monitor.stages",
+    "stage": "monitor.stages",
 }
 
 

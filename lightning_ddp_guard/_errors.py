@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_ddp_guard.diagnosis.incident import Incident
+    from lightning_ddp_guard.records.incident import Incident
 
 
 class GuardError(RuntimeError):

@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import wrapt
+
+Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+
 _ABSENT = object()
 
 
@@ -18,7 +22,12 @@ class Patches:
         setattr(owner, name, value)
         self._applied.append((owner, name, before, value))
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """Send calls of ``owner.name`` to ``wrapper(wrapped, instance, args, kwargs)``, as wrapt defines it."""
+        _, _, original = wrapt.resolve_path(owner, name)
+        self.set(owner, name, wrapt.FunctionWrapper(original, wrapper))
+
+    def replace(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
         """Replace ``owner.name`` with ``wrapper(its present value)``."""
         self.set(owner, name, wrapper(getattr(owner, name)))
 

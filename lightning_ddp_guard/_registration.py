@@ -4,12 +4,12 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from lightning_ddp_guard.compat.namespace import STANDALONE, UNIFIED, in_each_tree
+from lightning_ddp_guard.compat.lightning.trees import STANDALONE, UNIFIED, in_each_tree
 
 NAME = "guarded_ddp"
 DESCRIPTION = "DDP that stops a hang in seconds and names the rank at fault"
 
-_HOMES = {UNIFIED: "strategy.lightning_pytorch", STANDALONE: "integrations.pytorch_lightning"}
+_HOMES = {UNIFIED: "strategies.lightning_pytorch", STANDALONE: "integrations.pytorch_lightning"}
 
 
 def strategy_class(tree: str) -> Any:

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from lightning_ddp_guard._durations import Duration, parse_duration
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings, disabled
-from lightning_ddp_guard.compat import c10d
+from lightning_ddp_guard.compat.torch import c10d
+from lightning_ddp_guard.monitor import current as access
+from lightning_ddp_guard.monitor.callsites import Callsites
+from lightning_ddp_guard.monitor.ending import Outlets
+from lightning_ddp_guard.monitor.session import Session
 from lightning_ddp_guard.offline import go_offline, incidents
-from lightning_ddp_guard.watch import access
-from lightning_ddp_guard.watch.callsites import Callsites
-from lightning_ddp_guard.watch.ending import Outlets
-from lightning_ddp_guard.watch.session import Session
 
 _STOCK_TIMEOUT = timedelta(minutes=30)
 

@@ -22,15 +22,15 @@ _ENVIRONMENTS = {
 # What leans hardest on private names. The second list runs again with nothing but pytorch_lightning installed.
 _ONCE = (
     "tests/integrations/test_pytorch_lightning.py",
-    "tests/strategy/test_rescue.py::test_stock_lightning_resumes_to_the_weights_of_an_unbroken_run",
-    "tests/strategy/test_faults.py::test_a_rank_that_ran_out_of_batches",
+    "tests/strategies/test_rescue.py::test_stock_lightning_resumes_to_the_weights_of_an_unbroken_run",
+    "tests/strategies/test_faults.py::test_a_rank_that_ran_out_of_batches",
     "tests/callbacks/test_torchmetrics.py",
 )
 _TWICE = (
-    "tests/strategy/test_arguments.py",
-    "tests/strategy/test_faults.py::test_a_mismatch_names_the_odd_rank_and_its_line",
-    "tests/strategy/test_no_harm.py::test_numbers_are_bit_identical_over_several_trainer_calls",
-    "tests/strategy/test_rescue.py::test_the_validation_that_broke_is_run_again",
+    "tests/strategies/test_arguments.py",
+    "tests/strategies/test_faults.py::test_a_mismatch_names_the_odd_rank_and_its_line",
+    "tests/strategies/test_no_harm.py::test_numbers_are_bit_identical_over_several_trainer_calls",
+    "tests/strategies/test_rescue.py::test_the_validation_that_broke_is_run_again",
     "tests/callbacks/test_logged_values.py",
 )
 

@@ -30,6 +30,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import wrapt
 
 _PRELOAD = ["torch", "torch._dynamo", "lightning.pytorch", "torchmetrics", "pytest", "tests.harness"]
 _PATCHABLE = (
@@ -258,4 +259,6 @@ def leaks():
 
 def _is_ours(value):
     function = value.fget if type(value) is property else value
+    if issubclass(type(function), wrapt.FunctionWrapper):
+        return True  # nothing else here uses wrapt
     return type(function) is type(_is_ours) and f"{os.sep}lightning_ddp_guard{os.sep}" in function.__code__.co_filename

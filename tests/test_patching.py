@@ -13,7 +13,7 @@ class Child(Base):
 def test_undo_restores_own_and_inherited_attributes_exactly():
     before, patches = (dict(vars(Base)), dict(vars(Child))), Patches()
     for owner in (Base, Child, Child):
-        patches.wrap(owner, "greet", lambda greet: lambda self: greet(self) + "!")
+        patches.replace(owner, "greet", lambda greet: lambda self: greet(self) + "!")
     assert Child().greet() == "hello!!!"
     patches.undo()
     assert (dict(vars(Base)), dict(vars(Child))) == before

@@ -87,7 +87,7 @@ def test_a_deadlock_of_messages_blames_everyone():
 
 
 def swapped_names():
-    from lightning_ddp_guard.watch.access import named
+    from lightning_ddp_guard.monitor.current import named
 
     dist.init_process_group("gloo")
     with guard():

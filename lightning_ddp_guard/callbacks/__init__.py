@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from lightning_ddp_guard.callbacks.mixin import ValSyncMixin
-from lightning_ddp_guard.compat.namespace import in_each_tree
+from lightning_ddp_guard.compat.lightning.trees import in_each_tree
 
 
 class ValSyncCheck(ValSyncMixin):

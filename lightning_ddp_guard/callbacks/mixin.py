@@ -9,12 +9,14 @@ from lightning_ddp_guard._errors import GuardWarning, not_one_of
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard._settings import disabled, parse_switch
 from lightning_ddp_guard.callbacks.reporter import Reporter, empty_report
-from lightning_ddp_guard.compat import eval_loops, eval_metrics, eval_results
-from lightning_ddp_guard.diagnosis.findings import CODES
+from lightning_ddp_guard.compat.lightning import evaluation as eval_loops
+from lightning_ddp_guard.compat.lightning import results as eval_results
+from lightning_ddp_guard.compat.torch import metrics as eval_metrics
 from lightning_ddp_guard.evaluation.context import Context, is_distributed
 from lightning_ddp_guard.evaluation.needs import Needs
 from lightning_ddp_guard.evaluation.padding import MODES
 from lightning_ddp_guard.evaluation.session import Session
+from lightning_ddp_guard.records.findings import CODES
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Base

@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.diagnosis.findings import Finding
-from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.evaluation.context import is_distributed
 from lightning_ddp_guard.evaluation.exchange import exchange
-from lightning_ddp_guard.watch.access import halt
-from lightning_ddp_guard.watch.report import publish
+from lightning_ddp_guard.monitor.current import halt
+from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.reporting.publishing import publish
 
 _MOST_LISTED = 50  # a run that never validates would otherwise list every epoch's findings
 

@@ -9,11 +9,11 @@ import typer
 
 from lightning_ddp_guard._durations import parse_duration
 from lightning_ddp_guard._settings import parse_port_range
-from lightning_ddp_guard.diagnosis.codec import encode
-from lightning_ddp_guard.diagnosis.wording import printable
+from lightning_ddp_guard.records.codec import encode
+from lightning_ddp_guard.records.wording import printable
 
 if TYPE_CHECKING:
-    from lightning_ddp_guard.launch.records import Check
+    from lightning_ddp_guard.preflight.records import Check
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 _LOG_WIDTH = 120
@@ -45,7 +45,7 @@ def doctor(
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
-    from lightning_ddp_guard.launch.checkup import Request, check_up
+    from lightning_ddp_guard.preflight.checkup import Request, check_up
 
     # gloo reports its connections on standard output, which must hold the result alone.
     with os.fdopen(os.dup(1), "w") as out:
@@ -71,7 +71,7 @@ def _table(checks: list[Check], terminal: bool) -> str:
     from rich.table import Table
     from rich.text import Text
 
-    from lightning_ddp_guard.launch.verdicts import name_hosts
+    from lightning_ddp_guard.preflight.verdicts import name_hosts
 
     table = Table("check", "result", "hosts", "detail", box=None, pad_edge=False)
     table.columns[-1].overflow = "fold"

@@ -28,7 +28,7 @@ def explain(
 ) -> None:
     """Explain a guarded run's incident, or the logs of any distributed job."""
     from lightning_ddp_guard.cli.reports import read_report
-    from lightning_ddp_guard.diagnosis.reading import STDIN
+    from lightning_ddp_guard.records.reading import STDIN
 
     if not paths and sys.stdin.isatty():
         refuse("name a run's folder or a log, or pipe a log in: ddp-guard explain PATH")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from lightning_ddp_guard.diagnosis.overview import Overview, summarize
-from lightning_ddp_guard.diagnosis.reading import Unreadable, opened
-from lightning_ddp_guard.diagnosis.runs import Run, find_runs, has_incident, load_file, load_run
-from lightning_ddp_guard.diagnosis.wording import printable
+from lightning_ddp_guard.records.reading import Unreadable, opened
+from lightning_ddp_guard.records.wording import printable
+from lightning_ddp_guard.reporting.overview import Overview, summarize
+from lightning_ddp_guard.reporting.runs import Run, find_runs, has_incident, load_file, load_run
 
 _MOST_LOOKED_AT = 20  # older runs that are opened in search of a running one
 

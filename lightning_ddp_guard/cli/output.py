@@ -16,7 +16,7 @@ def show(text: str) -> None:
 
 def refuse(reason: object) -> NoReturn:
     """One line on standard error, and status 1."""
-    from lightning_ddp_guard.diagnosis.wording import printable
+    from lightning_ddp_guard.records.wording import printable
 
     print(f"ddp-guard: {printable(str(reason))}".replace("\n", "\\n"), file=sys.stderr)
     raise typer.Exit(1)
@@ -24,7 +24,7 @@ def refuse(reason: object) -> NoReturn:
 
 @contextlib.contextmanager
 def refusing_bad_input() -> Iterator[None]:
-    from lightning_ddp_guard.diagnosis.reading import Unreadable
+    from lightning_ddp_guard.records.reading import Unreadable
 
     try:
         yield

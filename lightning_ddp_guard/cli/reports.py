@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_ddp_guard import log_analysis as logs
 from lightning_ddp_guard.cli.locating import look_at, open_run
-from lightning_ddp_guard.diagnosis import fulltext, logs, overview, page
-from lightning_ddp_guard.diagnosis.codec import encode
-from lightning_ddp_guard.diagnosis.incident import Incident
-from lightning_ddp_guard.diagnosis.logs import verdict
-from lightning_ddp_guard.diagnosis.logs.evidence import Evidence
-from lightning_ddp_guard.diagnosis.reading import STDIN, Unreadable, opened
-from lightning_ddp_guard.diagnosis.runs import Run, load_file
+from lightning_ddp_guard.log_analysis import verdict
+from lightning_ddp_guard.log_analysis.evidence import Evidence
+from lightning_ddp_guard.records.codec import encode
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.reading import STDIN, Unreadable, opened
+from lightning_ddp_guard.reporting import fulltext, overview, page
+from lightning_ddp_guard.reporting.runs import Run, load_file
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ def status(
 ) -> None:
     """Show where each rank of a job is, and who waits for whom."""
     from lightning_ddp_guard.cli.locating import look_at, open_run
-    from lightning_ddp_guard.diagnosis import overview
-    from lightning_ddp_guard.diagnosis.codec import encode
-    from lightning_ddp_guard.diagnosis.wording import printable
+    from lightning_ddp_guard.records.codec import encode
+    from lightning_ddp_guard.records.wording import printable
+    from lightning_ddp_guard.reporting import overview
 
     with refusing_bad_input():
         run, note = open_run(Path(path), prefer_running=True)

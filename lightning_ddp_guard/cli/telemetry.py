@@ -163,13 +163,13 @@ def _explained() -> Iterator[None]:
 
 
 def _print(text: str) -> None:
-    from lightning_ddp_guard.diagnosis.wording import printable
+    from lightning_ddp_guard.records.wording import printable
 
     print(printable(text), flush=True)
 
 
 def _fail(text: str, status: int) -> NoReturn:
-    from lightning_ddp_guard.diagnosis.wording import printable
+    from lightning_ddp_guard.records.wording import printable
 
     typer.echo(f"ddp-guard: {printable(text)}", err=True)
     raise typer.Exit(status)

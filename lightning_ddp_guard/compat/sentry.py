@@ -64,7 +64,7 @@ def divert(patches: Patches, transports: ModuleType, take: Taker) -> None:
         raise LookupError("this release has none of the known HTTP transports")
     for owner, name in found:
         serialize = _serialize_event if name in _EVENT_METHODS else lambda envelope: envelope.serialize()
-        patches.wrap(owner, name, functools.partial(_diverted, take, serialize))
+        patches.replace(owner, name, functools.partial(_diverted, take, serialize))
 
 
 def _diverted(take: Taker, serialize: Callable[[Any], bytes], send: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,1 +1,1 @@
-"""Rank states in, an incident out, and its renderings. Pure, and free of torch."""
+"""From the states of all ranks to an incident. It is pure, and needs no torch."""

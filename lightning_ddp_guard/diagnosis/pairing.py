@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_ddp_guard.diagnosis.state import Call, RankState
+from lightning_ddp_guard.records.state import Call, RankState
 
 # In order of what explains most. Call sites, shapes and barrier names are left out: right programs differ in them.
 _COMPARED = ("op", "name", "dtype", "count", "root", "reduction")

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from lightning_ddp_guard.compat.eval_loops import Loops
-from lightning_ddp_guard.diagnosis.findings import Finding
+from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.evaluation.exchange import exchange, world_size
 from lightning_ddp_guard.evaluation.metric_sync import MetricSync
 from lightning_ddp_guard.evaluation.needs import Needs
 from lightning_ddp_guard.evaluation.training_rules import Replica, read_replica
+from lightning_ddp_guard.records.findings import Finding
 
 T = TypeVar("T")
 

@@ -8,15 +8,15 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat import eval_data
 from lightning_ddp_guard.compat.interception import intercept
-from lightning_ddp_guard.diagnosis.findings import Finding
+from lightning_ddp_guard.compat.torch import data as eval_data
 from lightning_ddp_guard.evaluation import data_rules, datasets, padding
 from lightning_ddp_guard.evaluation.context import Context
 from lightning_ddp_guard.evaluation.data_rules import LoaderPass
 from lightning_ddp_guard.evaluation.loaders import Promise, Reading, Tally, dataset_sources, read_promise
 from lightning_ddp_guard.evaluation.needs import Need, Needs, needs_of_code
 from lightning_ddp_guard.evaluation.training_rules import Replica, replicas_differ
+from lightning_ddp_guard.records.findings import Finding
 
 
 @dataclass

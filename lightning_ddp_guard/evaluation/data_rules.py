@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lightning_ddp_guard.diagnosis.findings import Finding
-from lightning_ddp_guard.diagnosis.wording import name_ranks
 from lightning_ddp_guard.evaluation.duplicates import find_copies
 from lightning_ddp_guard.evaluation.loaders import Promise, Reading
 from lightning_ddp_guard.evaluation.needs import Need
+from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records.wording import name_ranks
 
 _MOST_ROWS = 8
 

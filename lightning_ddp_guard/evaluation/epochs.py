@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.diagnosis.findings import Finding
 from lightning_ddp_guard.evaluation import value_rules
 from lightning_ddp_guard.evaluation.context import Context
 from lightning_ddp_guard.evaluation.fingerprints import batch_size
 from lightning_ddp_guard.evaluation.ledger import Ledger
 from lightning_ddp_guard.evaluation.training_rules import Replica, replicas_differ, validation_skipped
+from lightning_ddp_guard.records.findings import Finding
 
 Proceed = Callable[..., Any]
 

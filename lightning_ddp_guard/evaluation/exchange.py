@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_ddp_guard.watch.access import named
+from lightning_ddp_guard.monitor.current import named
 
 T = TypeVar("T")
 

@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat import eval_metrics
-from lightning_ddp_guard.compat.eval_results import Logged, Results
-from lightning_ddp_guard.diagnosis.findings import Finding
-from lightning_ddp_guard.diagnosis.incident import Location
+from lightning_ddp_guard.compat.lightning.results import Logged, Results
+from lightning_ddp_guard.compat.torch import metrics as eval_metrics
 from lightning_ddp_guard.evaluation import metric_sync, value_rules
 from lightning_ddp_guard.evaluation.code_scan import users_frames
 from lightning_ddp_guard.evaluation.context import Context
 from lightning_ddp_guard.evaluation.exchange import exchange
 from lightning_ddp_guard.evaluation.shares import Key, Share, Span, merge, samples_behind
 from lightning_ddp_guard.evaluation.step_rows import to_floats
+from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records.incident import Location
 
 T = TypeVar("T")
 

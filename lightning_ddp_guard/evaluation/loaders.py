@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from lightning_ddp_guard.compat import eval_data
+from lightning_ddp_guard.compat.torch import data as eval_data
 from lightning_ddp_guard.evaluation.fingerprints import batch_prints, batch_size
 
 _MOST_BATCHES, _MOST_PER_BATCH, _MOST_PRINTS = 64, 32, 256  # bounds of the sample in which duplicates are sought

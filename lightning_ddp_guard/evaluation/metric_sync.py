@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric, PearsonCorrCoef
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat import eval_metrics as private
+from lightning_ddp_guard.compat.torch import metrics as private
 from lightning_ddp_guard.evaluation.exchange import exchange
 from lightning_ddp_guard.evaluation.metric_states import concatenated, merge_lists, merge_tensors
 from lightning_ddp_guard.evaluation.needs import gathers_in_compute

@@ -8,10 +8,10 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from lightning_ddp_guard.compat import eval_metrics
-from lightning_ddp_guard.diagnosis.incident import Location
-from lightning_ddp_guard.diagnosis.state import Call
+from lightning_ddp_guard.compat.torch import metrics as eval_metrics
 from lightning_ddp_guard.evaluation.code_scan import Use, reachable_uses, users_frames, uses_in
+from lightning_ddp_guard.records.incident import Location
+from lightning_ddp_guard.records.state import Call
 
 _OF_EQUAL_SHAPES = ("all_gather", "all_gather_into_tensor", "all_gather_single")
 _CARRYING_DATA = (

@@ -8,8 +8,6 @@ from typing import Any
 
 from lightning_ddp_guard._errors import GuardError, GuardWarning
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.diagnosis.state import Call
-from lightning_ddp_guard.diagnosis.wording import name_site
 from lightning_ddp_guard.evaluation import value_rules
 from lightning_ddp_guard.evaluation.context import Context
 from lightning_ddp_guard.evaluation.data_audit import DataAudit, History
@@ -18,7 +16,9 @@ from lightning_ddp_guard.evaluation.ledger import Ledger
 from lightning_ddp_guard.evaluation.loaders import Reading
 from lightning_ddp_guard.evaluation.needs import Need, Needs, needs_of_call
 from lightning_ddp_guard.evaluation.step_rows import Columns, StepRows
-from lightning_ddp_guard.watch.access import observe
+from lightning_ddp_guard.monitor.current import observe
+from lightning_ddp_guard.records.state import Call
+from lightning_ddp_guard.records.wording import name_site
 
 Proceed = Callable[..., Any]
 

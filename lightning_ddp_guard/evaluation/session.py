@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_ddp_guard._errors import GuardWarning
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.eval_results import skip_needless_moves
+from lightning_ddp_guard.compat.lightning.results import skip_needless_moves
 from lightning_ddp_guard.evaluation.context import Context
 from lightning_ddp_guard.evaluation.data_audit import History
 from lightning_ddp_guard.evaluation.epochs import Epochs

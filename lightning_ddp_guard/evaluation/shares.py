@@ -6,8 +6,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_ddp_guard.compat.eval_results import Logged
-from lightning_ddp_guard.diagnosis.incident import Location
+from lightning_ddp_guard.compat.lightning.results import Logged
+from lightning_ddp_guard.records.incident import Location
 
 Span = Literal[
     "steps",  # accumulated over batches

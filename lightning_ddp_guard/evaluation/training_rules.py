@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_guard.diagnosis.findings import Finding
-from lightning_ddp_guard.diagnosis.wording import name_ranks
+from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records.wording import name_ranks
 
 _MOST_PARAMETERS, _MOST_ELEMENTS = 32, 1024
 _TOLERANCE = 1e-5  # of a parameter's magnitude: unlike devices may round an optimizer's step differently

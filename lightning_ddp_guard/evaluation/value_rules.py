@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from lightning_ddp_guard.diagnosis.findings import Finding
-from lightning_ddp_guard.diagnosis.wording import name_ranks
 from lightning_ddp_guard.evaluation.shares import Key, Share
+from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records.wording import name_ranks
 
 Shares = Mapping[int, Share]
 

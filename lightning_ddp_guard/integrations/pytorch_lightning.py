@@ -7,7 +7,7 @@ does not mention ``pytorch_lightning``, or for a type checker.
 from pytorch_lightning.strategies import DDPStrategy
 
 from lightning_ddp_guard.callbacks import ValSyncCheck
-from lightning_ddp_guard.strategy.mixin import GuardedMixin
+from lightning_ddp_guard.strategies.mixin import GuardedMixin
 
 __all__ = ["GuardedDDP", "ValSyncCheck"]
 

@@ -19,18 +19,18 @@ except ModuleNotFoundError as error:
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings, disabled
 from lightning_ddp_guard.compat.ray_train import TorchBackend, make_process_group, starting_with
-from lightning_ddp_guard.diagnosis.incident import Incident
-from lightning_ddp_guard.diagnosis.storage import new_run_name
-from lightning_ddp_guard.launch import gpus, paths, ports
-from lightning_ddp_guard.launch.forming import forming
-from lightning_ddp_guard.launch.line import Line
-from lightning_ddp_guard.launch.probe import Beacon, reach
-from lightning_ddp_guard.launch.records import Endpoint, PortRange, Seat
-from lightning_ddp_guard.launch.rollcall import RollCall
-from lightning_ddp_guard.launch.versions import versions
-from lightning_ddp_guard.launch.voice import Voice, first_on_node
-from lightning_ddp_guard.strategy.mixin import GuardedMixin
-from lightning_ddp_guard.watch.report import stamp
+from lightning_ddp_guard.preflight import gpus, paths, ports
+from lightning_ddp_guard.preflight.forming import forming
+from lightning_ddp_guard.preflight.line import Line
+from lightning_ddp_guard.preflight.probe import Beacon, reach
+from lightning_ddp_guard.preflight.records import Endpoint, PortRange, Seat
+from lightning_ddp_guard.preflight.rollcall import RollCall
+from lightning_ddp_guard.preflight.versions import versions
+from lightning_ddp_guard.preflight.voice import Voice, first_on_node
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.reporting.folder import new_run_name
+from lightning_ddp_guard.reporting.publishing import stamp
+from lightning_ddp_guard.strategies.mixin import GuardedMixin
 
 __all__ = ["GuardedRayDDP", "GuardedTorchConfig"]
 

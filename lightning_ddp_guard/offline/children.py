@@ -5,16 +5,15 @@ on its PYTHONPATH. That leaves the children of a fork server that was started ea
 PYTHONPATH: multiprocessing carries the mode to those.
 """
 
-import json
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.processes import send_to_children
-from lightning_ddp_guard.diagnosis.codec import decode, encode
 from lightning_ddp_guard.offline.mode import Mode
 from lightning_ddp_guard.offline.services import SWITCHES
+from lightning_ddp_guard.records.codec import decode, encode
 
 _VARIABLE = "_DDP_GUARD_OFFLINE_MODE"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
@@ -31,7 +30,7 @@ def bequeath(mode: Mode) -> None:
 def inherited() -> Mode | None:
     """The mode of the parent process, if it had one."""
     try:
-        return decode(Mode, json.loads(os.environ[_VARIABLE]))
+        return decode(Mode, os.environ[_VARIABLE])
     except (KeyError, ValueError):
         return None
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat import sentry
-from lightning_ddp_guard.diagnosis.incident import Incident
-from lightning_ddp_guard.diagnosis.message import render
-from lightning_ddp_guard.diagnosis.state import Frame
-from lightning_ddp_guard.diagnosis.wording import name_ranks, name_site
 from lightning_ddp_guard.offline.hosts import spared
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.state import Frame
+from lightning_ddp_guard.records.wording import name_ranks, name_site
+from lightning_ddp_guard.reporting.message import render
 
 _FLUSH_S = 3.0
 # Old releases of wandb bind the global client to their own project. That is not the user setting up Sentry.

@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Mapping
 
-from lightning_ddp_guard.compat.loggers import LoggerFacts
+from lightning_ddp_guard.compat.lightning.loggers import LoggerFacts
 from lightning_ddp_guard.offline.hosts import origin, spared
 from lightning_ddp_guard.offline.mode import Mode
 from lightning_ddp_guard.offline.summary import REMEDY

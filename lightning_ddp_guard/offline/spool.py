@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from lightning_ddp_guard.diagnosis.storage import replacing
 from lightning_ddp_guard.offline.envelopes import Envelope, serialize
 from lightning_ddp_guard.offline.mode import SPOOL_NAME
 from lightning_ddp_guard.offline.summary import say
+from lightning_ddp_guard.reporting.folder import replacing
 
 SUFFIX = ".envelope"
 DAMAGED, REJECTED = "damaged", "rejected"

@@ -7,9 +7,9 @@ import sys
 import textwrap
 from collections.abc import Container, Sequence
 
-from lightning_ddp_guard.diagnosis.wording import printable
 from lightning_ddp_guard.offline.mode import Mode
 from lightning_ddp_guard.offline.plan import Step
+from lightning_ddp_guard.records.wording import printable
 
 REMEDY = "Call go_offline() at the top of the script, or start it with: ddp-guard offline -- COMMAND"
 _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK")

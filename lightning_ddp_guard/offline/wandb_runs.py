@@ -37,7 +37,7 @@ def steer(patches: Patches, wandb: ModuleType, current: Callable[[], Mode | None
         return steered
 
     if hasattr(wandb, "init"):  # the folder of runs, ./wandb, imports as an empty package where wandb is not installed
-        patches.wrap(wandb, "init", wrapper)
+        patches.replace(wandb, "init", wrapper)
 
 
 def too_late(mode: Mode) -> list[str]:

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import BatchSizeFinder
 
 from lightning_ddp_guard import GuardWarning, ValSyncCheck
-from lightning_ddp_guard.strategy.mixin import GuardedMixin
+from lightning_ddp_guard.strategies.mixin import GuardedMixin
 from tests.callbacks.scripts import Base, Job, alone, fit, numbers, validate
 from tests.harness import leaks, run_ranks, trainer
 

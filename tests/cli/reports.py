@@ -6,9 +6,9 @@ from dataclasses import replace
 from typer.testing import CliRunner
 
 from lightning_ddp_guard.cli import app
-from lightning_ddp_guard.diagnosis.incident import Incident, Location, Row, Snapshot
-from lightning_ddp_guard.diagnosis.state import Call, Frame, RankState
-from lightning_ddp_guard.diagnosis.storage import write_record
+from lightning_ddp_guard.records.incident import Incident, Location, Row, Snapshot
+from lightning_ddp_guard.records.state import Call, Frame, RankState
+from lightning_ddp_guard.reporting.folder import write_record
 
 RUN = "20260311-041052-4f2a"
 FIT = Frame("/home/ada/train.py", 88, "<module>", "trainer.fit(model)", user=True)

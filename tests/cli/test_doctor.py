@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from lightning_ddp_guard.cli import app
 from tests.harness import run_ranks
-from tests.launch.parts import needs_helper, unused_range
+from tests.preflight.parts import needs_helper, unused_range
 
 
 def doctor(*options, absent=None, without=()):

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import pytest
 
-from lightning_ddp_guard.diagnosis import message
-from lightning_ddp_guard.diagnosis.codec import encode
-from lightning_ddp_guard.diagnosis.state import RankState
+from lightning_ddp_guard.records.codec import encode
+from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.reporting import message
 from tests.cli.reports import RUN, all_different, ddp_guard, mismatch, refusal, save, snapshot
-from tests.diagnosis.logs.samples import STALL, started, watchdog
+from tests.log_analysis.samples import STALL, started, watchdog
 
 CONTRACT = {
     "format": 1,
@@ -160,7 +160,7 @@ def test_a_log_with_no_known_fault_is_not_called_healthy():
         ("[" * 100_000, "not JSON"),
         ("[]", "no valid `format`"),
         ('{"format": 2, "kind": {"reshaped": true}}', "format 2, newer"),
-        ('{"format": 1}', "lacks kind"),
+        ('{"format": 1}', "missing required field `kind`"),
         (json.dumps(CONTRACT | {"culprits": "1"}), "damaged"),
         (json.dumps(CONTRACT | {"ranks": [{"stalled_for": 10**400}]}), "damaged"),
         (random.Random(0).randbytes(5000), "not text"),

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from tests.cli.reports import all_different, ddp_guard, mismatch, save
-from tests.diagnosis.logs.samples import raised, started, watchdog
+from tests.log_analysis.samples import raised, started, watchdog
 
 MARKUP = """"'></title></style><img src=x onerror=alert(1)><script>alert(1)</script>{{ 7*7 }}"""
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from lightning_ddp_guard.diagnosis.state import RankState
+from lightning_ddp_guard.records.state import RankState
 from tests.cli.reports import RUN, ddp_guard, mismatch, refusal, save, snapshot
 
 

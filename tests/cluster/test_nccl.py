@@ -13,7 +13,8 @@ pytestmark = pytest.mark.cluster
 SCRIPT = """
 import ctypes, json, sys
 import psutil
-from lightning_ddp_guard.launch import interfaces, ports
+from lightning_ddp_guard.preflight import interfaces
+from lightning_ddp_guard.preflight import ports
 
 nccl = ctypes.CDLL(sys.argv[1])
 if sys.argv[2:] == ["confine"]:
@@ -51,9 +52,9 @@ def test_nccl_listens_inside_the_range_only_when_confined(hosts, library):
 
 AFTER_ROLL_CALL = """
 import os
-from lightning_ddp_guard.launch.records import Seat
-from lightning_ddp_guard.launch.rollcall import RollCall
-from lightning_ddp_guard.launch.voice import Voice
+from lightning_ddp_guard.preflight.records import Seat
+from lightning_ddp_guard.preflight.rollcall import RollCall
+from lightning_ddp_guard.preflight.voice import Voice
 
 with RollCall(Seat(int(os.environ["NODE_RANK"]), 2, "node0", 29500, "nccl"), Voice("ddp_guard"), 60, 120) as call:
     call.start()

@@ -1,12 +1,12 @@
 import dataclasses
 import re
-import typing
 from pathlib import Path
 
 import pytest
 
-from lightning_ddp_guard.diagnosis.incident import Incident, Kind, Snapshot
-from lightning_ddp_guard.diagnosis.state import STAGES, Call, Frame, RankState, Status
+from lightning_ddp_guard.records.incident import Incident, Snapshot
+from lightning_ddp_guard.records.names import STAGES, Kind, Status
+from lightning_ddp_guard.records.state import Call, Frame, RankState
 
 PAGE = (Path(__file__).parents[2] / "docs" / "incident-format.md").read_text(encoding="utf-8")
 SECTIONS = dict(re.findall(r"^##+ (.+)\n((?:(?!##).*\n)*)", PAGE, re.M))
@@ -15,7 +15,7 @@ SECTIONS = dict(re.findall(r"^##+ (.+)\n((?:(?!##).*\n)*)", PAGE, re.M))
 @pytest.mark.parametrize(
     ("title", "record", "also"),
     [
-        ("incident.json", Incident, typing.get_args(Kind)),
+        ("incident.json", Incident, Kind),
         ("Ranks", RankState, ()),
         ("Collectives", Call, ()),
         ("Frames", Frame, ()),
@@ -28,4 +28,4 @@ def test_the_page_lists_exactly_the_fields_that_are_written(title, record, also)
 
 
 def test_the_page_lists_every_status_and_stage():
-    assert {*typing.get_args(Status), *STAGES} <= set(re.findall(r"`(\w+)`", SECTIONS["Ranks"]))
+    assert {*Status, *STAGES} <= set(re.findall(r"`(\w+)`", SECTIONS["Ranks"]))

@@ -1,18 +1,17 @@
 """The rules on made-up states."""
 
 import dataclasses
-import json
 import random
 
 import pytest
 
-from lightning_ddp_guard.diagnosis.codec import decode, encode
-from lightning_ddp_guard.diagnosis.incident import Incident
-from lightning_ddp_guard.diagnosis.message import render
 from lightning_ddp_guard.diagnosis.rules import diagnose
 from lightning_ddp_guard.diagnosis.rules.release import Release, release
 from lightning_ddp_guard.diagnosis.rules.stall import worth_a_warning
-from lightning_ddp_guard.diagnosis.state import Call, Frame, RankState
+from lightning_ddp_guard.records.codec import decode, encode
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.state import Call, Frame, RankState
+from lightning_ddp_guard.reporting.message import render
 
 GATHER = Call(0, "all_gather", "float32", 8, name="loss", site=Frame("train.py", 41, user=True), stage="validation")
 
@@ -47,7 +46,7 @@ def test_the_minority_is_blamed_at_the_first_divergence_and_the_message_fits_a_s
     incident = diagnose(states)
     assert (incident.kind, incident.culprits, incident.divergence) == ("mismatch", odd, before)
     assert len(render(incident).splitlines()) <= 24
-    assert size > 16 or decode(Incident, json.loads(encode(incident))) == incident
+    assert size > 16 or decode(Incident, encode(incident)) == incident
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from lightning_ddp_guard.compat.eval_results import Logged
+from lightning_ddp_guard.compat.lightning.results import Logged
 from lightning_ddp_guard.evaluation import data_rules
 from lightning_ddp_guard.evaluation.data_rules import LoaderPass
 from lightning_ddp_guard.evaluation.loaders import Deal, Promise, Reading

@@ -10,7 +10,7 @@ import pytest
 import lightning_ddp_guard
 from lightning_ddp_guard import ValSyncCheck
 from lightning_ddp_guard._registration import strategy_class
-from lightning_ddp_guard.compat.namespace import STANDALONE, TREES, UNIFIED
+from lightning_ddp_guard.compat.lightning.trees import STANDALONE, TREES, UNIFIED
 from tests.harness import run_command
 
 pytest.importorskip(UNIFIED)
@@ -119,7 +119,8 @@ saved = cli.parser.dump(cli.config)
 SCRIPT = """
 import sys
 
-from lightning_ddp_guard import GuardedDDP, ValSyncCheck
+from lightning_ddp_guard import GuardedDDP
+from lightning_ddp_guard import ValSyncCheck
 import pytorch_lightning as pl
 import torch
 

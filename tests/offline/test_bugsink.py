@@ -31,7 +31,8 @@ JOB = """
     from lightning_ddp_guard import go_offline
     go_offline()
     import sentry_sdk
-    from lightning_ddp_guard.diagnosis.incident import Incident, Location
+    from lightning_ddp_guard.records.incident import Incident
+    from lightning_ddp_guard.records.incident import Location
     from lightning_ddp_guard.offline.incidents import report_incident
 
     def rank(number):

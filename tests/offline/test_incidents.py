@@ -1,8 +1,8 @@
 import dataclasses
 
-from lightning_ddp_guard.diagnosis.incident import Incident, Location
-from lightning_ddp_guard.diagnosis.state import Frame, RankState
 from lightning_ddp_guard.offline.incidents import to_event
+from lightning_ddp_guard.records.incident import Incident, Location
+from lightning_ddp_guard.records.state import Frame, RankState
 from tests.offline.island import Attempts
 from tests.offline.sentry_server import events
 from tests.offline.test_routing import with_a_server
@@ -13,9 +13,11 @@ INCIDENT = Incident("mismatch", [1], "validation", "rank 1 is alone", "Fix it.",
 
 REPORT = """
     import os, sys, threading
-    from lightning_ddp_guard import GuardError, go_offline
-    from lightning_ddp_guard.diagnosis.incident import Incident
-    from lightning_ddp_guard.offline.incidents import mute_echoes, report_incident
+    from lightning_ddp_guard import GuardError
+    from lightning_ddp_guard import go_offline
+    from lightning_ddp_guard.records.incident import Incident
+    from lightning_ddp_guard.offline.incidents import mute_echoes
+    from lightning_ddp_guard.offline.incidents import report_incident
     {setup}
     incident = Incident("stall", [1], "data", "rank 1 is stuck", "Look.")
     thread = threading.Thread(target=report_incident, args=(incident,))

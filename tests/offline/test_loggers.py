@@ -1,8 +1,8 @@
-"""Advice on loggers whose libraries need a server to be built at all. WandbLogger is in tests/strategy."""
+"""Advice on loggers whose libraries need a server to be built at all. WandbLogger is in tests/strategies."""
 
 import pytest
 
-from lightning_ddp_guard.compat.loggers import inspect_logger
+from lightning_ddp_guard.compat.lightning.loggers import inspect_logger
 from lightning_ddp_guard.offline.loggers import advise
 from lightning_ddp_guard.offline.mode import Mode
 

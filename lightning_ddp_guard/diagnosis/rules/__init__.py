@@ -6,9 +6,9 @@ a mismatch before the abort that it leads to, a rank's own exception before the 
 
 from collections.abc import Callable, Sequence
 
-from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.rules import departure, mismatch, stall
-from lightning_ddp_guard.diagnosis.state import RankState
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.state import RankState
 
 Rule = Callable[[Sequence[RankState]], Incident | None]
 

@@ -1,7 +1,7 @@
 """Ranks that are in the process group but never started the guard."""
 
-from lightning_ddp_guard.diagnosis.incident import Incident
-from lightning_ddp_guard.diagnosis.wording import name_ranks
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.wording import name_ranks
 
 
 def never_met(ranks: list[int]) -> Incident:

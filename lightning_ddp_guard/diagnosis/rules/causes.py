@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Side
 from lightning_ddp_guard.diagnosis.rules.evidence import last_call, who
-from lightning_ddp_guard.diagnosis.state import Call, RankState
+from lightning_ddp_guard.records.state import Call, RankState
 
 _EVALUATION = ("sanity", "validation", "test", "predict")
 _REPAIR = "ValSyncCheck() repairs this: add it to the Trainer's callbacks."

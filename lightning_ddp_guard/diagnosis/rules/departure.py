@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.pairing import ABORTED
 from lightning_ddp_guard.diagnosis.rules.evidence import blame, conjugate, is_held_up, last_call, who
-from lightning_ddp_guard.diagnosis.state import RankState
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.state import RankState
 
 _ACTIVE = ("running", "waiting", "silent")
 _LINK_GRACE_S = 2.0  # for the death behind a backend error to come to light

@@ -4,9 +4,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lightning_ddp_guard.diagnosis.incident import Incident, Kind, Location, Row
-from lightning_ddp_guard.diagnosis.state import Call, Frame, RankState
-from lightning_ddp_guard.diagnosis.wording import name_position, name_ranks, name_site
+from lightning_ddp_guard.records.incident import Incident, Location, Row
+from lightning_ddp_guard.records.names import Kind
+from lightning_ddp_guard.records.state import Call, Frame, RankState
+from lightning_ddp_guard.records.wording import name_position, name_ranks, name_site
 
 IDLE = "idle"
 

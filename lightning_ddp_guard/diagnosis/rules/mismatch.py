@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 
-from lightning_ddp_guard.diagnosis.incident import Incident, Row
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Side, first_divergence, first_slip
 from lightning_ddp_guard.diagnosis.rules import causes
 from lightning_ddp_guard.diagnosis.rules.evidence import blame, call_cells, is_held_up, last_call, locate, rows_of, who
-from lightning_ddp_guard.diagnosis.state import Call, RankState
-from lightning_ddp_guard.diagnosis.wording import name_position
+from lightning_ddp_guard.records.incident import Incident, Row
+from lightning_ddp_guard.records.state import Call, RankState
+from lightning_ddp_guard.records.wording import name_position
 
 _LATECOMER_S = 2.0
 _AFTER_RETURN_S = 5.0

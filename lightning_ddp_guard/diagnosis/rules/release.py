@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lightning_ddp_guard.diagnosis.pairing import first_divergence
 from lightning_ddp_guard.diagnosis.rules.evidence import IDLE, is_held_up
-from lightning_ddp_guard.diagnosis.state import RankState
+from lightning_ddp_guard.records.state import RankState
 
 _PASSED_S = 0.3
 _DEADLOCK_S = 2.0

@@ -1,6 +1,6 @@
 """Which rank writes the rescue checkpoint."""
 
-from lightning_ddp_guard.diagnosis.incident import Incident
+from lightning_ddp_guard.records.incident import Incident
 
 
 def choose_rescuer(incident: Incident) -> tuple[int | None, str]:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard.diagnosis.incident import Incident
 from lightning_ddp_guard.diagnosis.rules.evidence import IDLE, blame, conjugate, is_held_up
-from lightning_ddp_guard.diagnosis.state import RankState
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.state import RankState
 
 _ADVICE = {
     "data": "Its loader gave no batch. Look for a blocked read, a hung worker or a corrupt sample; with num_workers=0 "

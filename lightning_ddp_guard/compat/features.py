@@ -1,0 +1,46 @@
+"""The check, as a guarded call starts, that the installed libraries have the private names that a feature leans on."""
+
+import operator
+import pkgutil
+import warnings
+from dataclasses import dataclass
+
+from lightning_ddp_guard._errors import GuardWarning
+from lightning_ddp_guard.compat.lightning.trees import tree_of
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Something that the guard does, and the upstream names without which it is turned off.
+
+    A name is ``"module:attribute.path"``, where ``{tree}`` stands for ``lightning.pytorch`` or ``pytorch_lightning``,
+    or ``"Trainer.attribute.path"`` for what hangs on the Trainer itself.
+    """
+
+    without: str  # completes "…, so": what the user loses
+    names: tuple[str, ...]
+
+    def is_available(self, trainer: object = None, *, warn: bool = True) -> bool:
+        """Whether every name is there. If not, and if ``warn``, the user is told which are missing."""
+        missing = [name for name in self.names if not _exists(name, trainer)]
+        if missing and warn:
+            shown = ", ".join(name.rpartition(":")[2] for name in missing)
+            warnings.warn(
+                f"ddp-guard: the installed Lightning, torch or torchmetrics lacks {shown}, so {self.without}. "
+                "Use versions that this release of lightning-ddp-guard supports.",
+                GuardWarning,
+                stacklevel=2,
+            )
+        return not missing
+
+
+def _exists(name: str, trainer: object) -> bool:
+    module, _, path = name.rpartition(":")
+    try:
+        owner = pkgutil.resolve_name(module.format(tree=tree_of(trainer))) if module else trainer
+        *parents, last = path.removeprefix("" if module else "Trainer.").split(".")
+        if parents:
+            owner = operator.attrgetter(".".join(parents))(owner)
+    except (ImportError, AttributeError):
+        return False
+    return hasattr(type(owner), last) or hasattr(owner, last)  # the type first, so that no property is evaluated

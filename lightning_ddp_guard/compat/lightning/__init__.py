@@ -1,0 +1,1 @@
+"""The private names of Lightning, in both of its class trees."""

@@ -1,0 +1,153 @@
+"""Faults of the machine, the network and the launcher, as a log shows them."""
+
+from lightning_ddp_guard.log_analysis.evidence import Evidence
+from lightning_ddp_guard.log_analysis.scanning import Hit
+from lightning_ddp_guard.log_analysis.verdict import Verdict
+
+_WANDB_PROJECT = "5288891"
+
+
+def guarded(evidence: Evidence) -> Verdict | None:
+    if (hit := evidence.first("guarded")) is None:
+        return None
+    return Verdict(
+        "guarded",
+        "this job was guarded, and left a report that knows more than its log",
+        meaning=(),
+        advice=(f"ddp-guard explain {hit.values['folder']}",),
+        cannot_tell=(),
+        seen_at=hit.place,
+    )
+
+
+def no_gpu(evidence: Evidence) -> Verdict | None:
+    if (hit := evidence.first("no_gpu")) is None:
+        return None
+    return Verdict(
+        "no-gpu",
+        "the job asked for a GPU and found none that it could use",
+        meaning=(
+            "The usual causes: the job requested no GPU from the scheduler (--gres, --gpus), CUDA_VISIBLE_DEVICES is "
+            "empty, torch is a CPU build, the driver is older than torch needs, or the container has no devices.",
+        ),
+        advice=("Run `ddp-guard doctor` where the job runs, with the same allocation and launcher.",),
+        cannot_tell=("What the node's driver, devices and variables were. The doctor checks each of them.",),
+        seen_at=hit.place,
+        rows=tuple((example.text,) for example in evidence.examples["no_gpu"][:4]),
+    )
+
+
+def unreachable_port(evidence: Evidence) -> Verdict | None:
+    hits = [*evidence.examples.get("nccl_connect", ()), *evidence.examples.get("gloo_connect", ())]
+    if not hits:
+        return None
+    hits = [hit for hit in hits if "address" in hit.values] or hits
+    hit = hits[0]
+    gloo = hit.kind == "gloo_connect"
+    backend, variable = ("gloo", "GLOO_SOCKET_IFNAME") if gloo else ("NCCL", "NCCL_SOCKET_IFNAME")
+    address, reason = hit.values.get("address", ""), hit.values.get("reason", "")
+    meaning = [
+        f"{backend} listens on ports that the kernel picks at random, so opening MASTER_PORT is not enough. "
+        "A firewall between the nodes is the usual cause; the other is an address on a network that they do not share."
+    ]
+    advice = [
+        "Open a range of ports between all nodes and keep the job inside it: GuardedDDP(port_range=(20000, 20100)).",
+        f"If the address is on the wrong network, name the right interface in {variable}.",
+        "`ddp-guard doctor` checks the nodes before a job does.",
+    ]
+    if address.startswith("127.") or address == "::1":
+        meaning.insert(0, f"{address} is a loopback address, which no other node can reach.")
+        advice.insert(0, f"On several nodes, take the host's name off that line of /etc/hosts, or set {variable}.")
+    if gloo and "port" in hit.values:
+        meaning.append(f"gloo prints ports with their two bytes swapped: its {hit.values['port']} is {_port(hit)}.")
+    rows = dict.fromkeys((_target(each), each.values.get("reason", "")) for each in hits)
+    return Verdict(
+        "unreachable-port",
+        f"{backend} could not connect to {_target(hit)}" + (f": {reason}" if reason else ""),
+        meaning=tuple(meaning),
+        advice=tuple(advice),
+        cannot_tell=(
+            "Whether a firewall, a missing route or a peer that had already died turned the connection away.",
+        ),
+        seen_at=hit.place,
+        rows=tuple(rows)[:6] if len(rows) > 1 else (),
+    )
+
+
+def rendezvous(evidence: Evidence) -> Verdict | None:
+    if (hit := evidence.first("store_connect", "store_short")) is None:
+        return None
+    return Verdict(
+        "rendezvous",
+        f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
+        if hit.kind == "store_short"
+        else f"a rank could not reach the job's master at {_target(hit)}",
+        meaning=(
+            "The ranks first meet at MASTER_ADDR and MASTER_PORT. Some never started, were given another address or "
+            "count, or were turned away by a firewall.",
+        ),
+        advice=(
+            "Check that num_nodes and devices match what the launcher starts, and that MASTER_PORT is open: "
+            "port_range covers the backend's ports, not this one.",
+            "`ddp-guard doctor` checks the launcher's settings, and GuardedDDP() names the ranks that are missing.",
+        ),
+        cannot_tell=("Whether the missing processes ever ran: only their own logs can.",),
+        seen_at=hit.place,
+    )
+
+
+def single_process(evidence: Evidence) -> Verdict | None:
+    if not evidence.alone:
+        return None
+    hit = next(
+        (hit for hit in evidence.examples["member"] if hit.values["size"] == "1"), evidence.examples["member"][0]
+    )
+    who = "a process" if evidence.alone == 1 else f"each of {evidence.alone} processes"
+    return Verdict(
+        "single-process",
+        f"{who} formed a group of one (MEMBER: 1/1), so nothing was distributed",
+        meaning=(
+            "That is right for a job on one device. If it was given more, each task trained alone on all the data, "
+            "and no gradient or metric was shared.",
+        ),
+        advice=(
+            "Set Trainer(devices=..., num_nodes=...) to what the launcher starts. Under SLURM use `srun python ...` "
+            "with --ntasks-per-node equal to devices, and not `srun bash -c`.",
+            "`ddp-guard doctor` compares the launcher's settings, and GuardedDDP() warns of tasks that train alone.",
+        ),
+        cannot_tell=("How many processes were intended.",),
+        seen_at=hit.place,
+    )
+
+
+def sentry_retries(evidence: Evidence) -> Verdict | None:
+    if (hit := evidence.first("sentry")) is None:
+        return None
+    count = evidence.counts["sentry"]
+    wandb = any(each.values["project"] == _WANDB_PROJECT for each in evidence.examples["sentry"])
+    meaning = [
+        "An error reporter is trying to reach Sentry from a node that has no route to it. The retries run in the "
+        "background: they do not change training or validation, and do not explain a hang or a wrong number."
+    ]
+    if wandb:
+        meaning.append(
+            f"Project {_WANDB_PROJECT} is wandb's own error reporting. WANDB_MODE=offline does not stop it; "
+            "WANDB_ERROR_REPORTING=false does."
+        )
+    return Verdict(
+        "sentry-retries",
+        f"Sentry could not be reached ({count} failed {'attempt' if count == 1 else 'attempts'})",
+        meaning=tuple(meaning),
+        advice=("Use GuardedDDP(offline=True), or go_offline() in any script: reports are then kept on disk.",),
+        cannot_tell=() if wandb else ("Which library made the Sentry client.",),
+        seen_at=hit.place,
+    )
+
+
+def _port(hit: Hit) -> int:
+    port = int(hit.values["port"])
+    return (port & 0xFF) << 8 | port >> 8 if hit.kind == "gloo_connect" else port
+
+
+def _target(hit: Hit) -> str:
+    return f"{hit.values['address']} port {_port(hit)}" if "address" in hit.values else "another rank"

@@ -1,0 +1,199 @@
+"""What is kept of a log: a few facts per rank and per kind of message, so that memory does not grow with its length."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from lightning_ddp_guard.log_analysis.scanning import Hit, Scanner
+from lightning_ddp_guard.records.reading import MOST_RANKS
+
+_MOST_EXAMPLES = 16
+_LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
+_EXCEPTION_NAME = re.compile(r"[\w.]*")
+# Errors that a rank gets because of another one.
+_SYMPTOM = re.compile(
+    r"gloo|nccl|Dist\w*Error|monitoredBarrier|ChildFailed|SignalException"
+    r"|signal: Terminated|GuardError|^RuntimeError: (\[|$)",
+    re.I,
+)
+_LOOPS = {"evaluation_loop.py": "evaluation", "prediction_loop.py": "prediction", "model_checkpoint.py": "checkpoint"}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a traceback has shown so far."""
+
+    site: str = ""  # the innermost line of the user's code
+    op: str = ""  # the function of torch.distributed that was called
+    stage: str = ""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """One rank's report that a collective did not end."""
+
+    backend: str
+    place: str
+    timed_out: bool = True  # else its peer hung up
+    op: str = ""
+    seq: int | None = None
+    numel_in: int | None = None
+    numel_out: int | None = None
+    seconds: float | None = None
+    member: int | None = None  # its rank within the group
+    site: str = ""
+    stage: str = ""
+
+
+@dataclass
+class Evidence:
+    sources: list[str] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, list[Hit]] = field(default_factory=dict)  # the first few of each kind that differ
+    ranks: set[int] = field(default_factory=set)  # those that wrote anything
+    world_size: int | None = None
+    alone: int = 0  # processes that announced a world of one
+    labelled: dict[int, Wait] = field(default_factory=dict)
+    unlabelled: dict[int, Wait] = field(default_factory=dict)  # by the rank within the group, or a launcher's label
+    nameless: Wait | None = None
+    groups: dict[int, int] = field(default_factory=dict)  # rank: the process group in which it timed out
+    progress: dict[int, tuple[int, int]] = field(default_factory=dict)  # rank: collectives entered, and finished
+    late: set[int] = field(default_factory=set)  # named by monitored_barrier
+    raised: dict[int, tuple[str, str]] = field(default_factory=dict)  # rank: its own exception, and the place
+    exits: dict[int, tuple[int, str]] = field(default_factory=dict)  # rank: exit code, and the place
+    restarted: set[str] = field(default_factory=set)  # logs in which the job started again after a timeout
+    _traces: dict[int | None, Trace] = field(default_factory=dict)
+
+    def read(self, source: str, blocks: Iterable[str]) -> None:
+        """Add one log."""
+        self.sources.append(source)
+        self._traces.clear()
+        scanner = Scanner(source)
+        for hit in scanner.scan(blocks):
+            self._count(hit)
+            if source not in self.restarted and (note := getattr(self, f"_note_{hit.kind}", None)):
+                note(hit)
+        self.ranks |= scanner.ranks
+
+    def first(self, *kinds: str) -> Hit | None:
+        return next((self.examples[kind][0] for kind in kinds if kind in self.examples), None)
+
+    @property
+    def waits(self) -> dict[int, Wait]:
+        """Each rank's first report. The C++ runtime repeats a report without its label, which must not count twice."""
+        echoes = {(wait.member, wait.seq) for wait in self.labelled.values()}
+        others = {rank: wait for rank, wait in self.unlabelled.items() if (wait.member, wait.seq) not in echoes}
+        return dict(sorted((others | self.labelled).items()))
+
+    def _count(self, hit: Hit) -> None:
+        self.counts[hit.kind] += 1
+        kept = self.examples.setdefault(hit.kind, [])
+        if len(kept) < _MOST_EXAMPLES and all(hit.text != other.text for other in kept):
+            kept.append(hit)
+
+    def _wait(self, hit: Hit, wait: Wait) -> None:
+        rank = _writer(hit)
+        if rank is None:
+            self.nameless = self.nameless or wait
+            return
+        waits = self.unlabelled if hit.rank is None else self.labelled
+        if rank not in waits or (wait.timed_out and not waits[rank].timed_out):
+            waits[rank] = wait
+
+    def _note_nccl_timeout(self, hit: Hit) -> None:
+        work = hit.values["work"]
+        numbers = {name: int(value) for name, value in re.findall(r"(\w+)=(\d{1,18}),", work)}
+        op, ms = re.search(r"OpType=(\w+)", work), re.search(r"\(ms\)=(\d{1,18})", work)
+        wait = Wait(
+            "NCCL",
+            hit.place,
+            op=op[1] if op else "",
+            seq=numbers.get("SeqNum"),
+            numel_in=numbers.get("NumelIn"),
+            numel_out=numbers.get("NumelOut"),
+            seconds=int(ms[1]) / 1000 if ms else None,
+            member=int(hit.values["member"]),
+        )
+        self._wait(hit, wait)
+
+    def _note_nccl_first_call(self, hit: Hit) -> None:
+        self._wait(hit, self._traced(hit, Wait("NCCL", hit.place, op="its first collective")))
+
+    def _note_nccl_progress(self, hit: Hit) -> None:
+        if (rank := _writer(hit)) is not None:
+            self.groups.setdefault(rank, int(hit.values["group"]))
+
+    def _note_nccl_dump(self, hit: Hit) -> None:
+        if (rank := _writer(hit)) is not None:
+            self.progress.setdefault(rank, (int(hit.values["entered"]), int(hit.values["finished"])))
+
+    def _note_gloo_timeout(self, hit: Hit) -> None:
+        self._wait(hit, self._traced(hit, Wait("gloo", hit.place, seconds=int(hit.values["ms"]) / 1000)))
+
+    def _note_gloo_closed(self, hit: Hit) -> None:
+        self._wait(hit, self._traced(hit, Wait("gloo", hit.place, timed_out=False)))
+
+    def _note_barrier(self, hit: Hit) -> None:
+        self.late.update(int(rank) for rank in hit.values["late"].split(",") if 0 < len(rank) <= 6)
+        wait = Wait("gloo", hit.place, op="monitored_barrier", seconds=int(hit.values["ms"]) / 1000)
+        self.labelled[hit.rank or 0] = self._traced(hit, wait)
+
+    def _note_member(self, hit: Hit) -> None:
+        rank, size = int(hit.values["number"]) - 1, int(hit.values["size"])
+        if not 0 <= rank < size <= MOST_RANKS:
+            return
+        # A rank that starts after its own timeout is a restart. Any other rank may be from a log joined to this one.
+        wait = self.labelled.get(rank) or self.unlabelled.get(rank)
+        if wait and wait.place.startswith(f"{hit.source}:"):
+            self.restarted.add(hit.source)
+            return
+        self.ranks.add(rank)
+        self.alone += size == 1
+        self._note_size(hit)
+
+    def _note_size(self, hit: Hit) -> None:
+        size = int(hit.values["size"]) if "size" in hit.values else int(hit.values["peers"]) + 1
+        if 0 < size <= MOST_RANKS:
+            self.world_size = max(size, self.world_size or 0)
+
+    _note_peers = _note_size
+
+    def _note_exit(self, hit: Hit) -> None:
+        rank = int(hit.values["who"]) if "who" in hit.values else hit.rank
+        if rank is not None and 0 <= rank < MOST_RANKS:
+            self.ranks.add(rank)
+            self.exits.setdefault(rank, (int(hit.values["code"]), hit.place))
+
+    def _note_traceback(self, hit: Hit) -> None:
+        self._traces[_writer(hit)] = Trace()
+
+    def _note_frame(self, hit: Hit) -> None:
+        rank, file, function = _writer(hit), hit.values["file"], hit.values["function"]
+        trace, name = self._traces.get(rank, Trace()), os.path.basename(file.replace("\\", "/"))
+        if name == "distributed_c10d.py":
+            trace = replace(trace, op=trace.op or function)
+        elif function in ("backward", "_engine_run_backward"):
+            trace = replace(trace, op="backward")
+        elif not _LIBRARY.search(file):
+            trace = replace(trace, site=f"{name}:{hit.values['line']}", op="")
+        self._traces[rank] = replace(trace, stage=_LOOPS.get(name, trace.stage))
+
+    def _note_error(self, hit: Hit) -> None:
+        # Only torch's label shows that an exception went uncaught: a launcher's is also on those that were logged.
+        rank, text = hit.rank, hit.lead + hit.text
+        ends_traceback = rank in self._traces and _EXCEPTION_NAME.fullmatch(hit.lead)
+        if rank is not None and ends_traceback and not _SYMPTOM.search(text):
+            site = self._traces[rank].site
+            self.raised.setdefault(rank, (text[:160] + (f" ({site})" if site else ""), hit.place))
+
+    def _traced(self, hit: Hit, wait: Wait) -> Wait:
+        trace = self._traces.get(_writer(hit), Trace())
+        return replace(wait, op=wait.op or trace.op, site=trace.site, stage=trace.stage)
+
+
+def _writer(hit: Hit) -> int | None:
+    """The best word on who wrote a message: torch's label, the message itself, then the launcher's label."""
+    member = int(hit.values["member"]) if "member" in hit.values else None
+    return next((rank for rank in (hit.rank, member, hit.task) if rank is not None and 0 <= rank < MOST_RANKS), None)

@@ -1,0 +1,56 @@
+"""How long a rank may go without progress."""
+
+from typing import NamedTuple
+
+from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.records.names import STAGES
+
+_FOREVER_S = 365 * 86400.0
+
+# "auto": a place's limit is this many times the longest wait seen there, once it has been passed often enough.
+_MARGIN = 20
+_FLOOR_S = 120.0
+_PASSES = 3
+
+
+class Limit(NamedTuple):
+    seconds: float  # inf: no limit
+    is_set: bool  # a limit that is not set applies only while another rank is kept waiting
+
+
+def backstop(settings: Settings, default: float) -> float:
+    """The backend's own timeout: after every limit, so that the guard speaks first.
+
+    Not long after: a hang on the devices, with every rank's call enqueued, shows to the backend alone.
+    """
+    limits = [] if settings.stage_timeouts == "auto" else settings.stage_timeouts.values()
+    return min(1.1 * max([default, *limits]) + 60, _FOREVER_S)
+
+
+class Limits:
+    """The limit of each place in the run: the user's, a learnt one, or the default."""
+
+    def __init__(self, settings: Settings, default: float) -> None:
+        self.learning = settings.stage_timeouts == "auto"
+        self.backstop = backstop(settings, default)
+        self._settings = settings
+        self._default = default
+        self._passes: dict[tuple[str, str], int] = {}
+        self._longest: dict[str, float] = {}
+
+    def at(self, stage: str, hook: str) -> Limit:
+        chosen = self._settings.limit(stage if stage in STAGES else "other")
+        if chosen is not None:
+            return Limit(chosen, True)
+        # Passes count per hook, so that a first epoch end or first step is never held to the pace of the batches.
+        # The time is the longest of the whole stage, so that a compiling first step leaves room for a recompilation.
+        if self._passes.get((stage, hook), 0) >= _PASSES and stage not in ("startup", "teardown", "other"):
+            learnt = max(_FLOOR_S, _MARGIN * self._longest[stage])
+            if learnt < self._default:
+                return Limit(learnt, True)
+        return Limit(self._default, False)
+
+    def learn(self, stage: str, hook: str, seconds: float) -> None:
+        """Note that passing this place took ``seconds``."""
+        self._passes[stage, hook] = self._passes.get((stage, hook), 0) + 1
+        self._longest[stage] = max(seconds, self._longest.get(stage, 0.0))

@@ -1,0 +1,138 @@
+"""Which network interface gloo and NCCL will listen on, and which one reaches the master."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from lightning_ddp_guard.preflight.records import Member
+
+VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_SOCKET_IFNAME"}
+_NCCL_PREFERENCES = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
+
+Interfaces = Mapping[str, tuple[str, ...]]  # name: addresses, both in the order in which the libraries meet them
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Where ``library`` listens on this host."""
+
+    library: str
+    address: str = ""  # "" if there is no telling: then nothing is probed
+    spare: str = ""  # the interface that reaches the master, if the guard may fall back on it
+    forced: str = ""  # why the library's own choice cannot work, so that the spare is a must
+    error: str = ""  # what is wrong with the user's setting
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address.partition("%")[0]).is_loopback
+
+
+def local_interfaces() -> Interfaces:
+    """The interfaces that are up. getifaddrs() lists all IPv4 addresses first, so IPv6-only interfaces come last."""
+    stats = psutil.net_if_stats()
+    order = {name: index for index, name in socket.if_nameindex()}
+    listed = sorted(psutil.net_if_addrs().items(), key=lambda item: order.get(item[0].partition(":")[0], 0))
+    found: dict[str, tuple[str, ...]] = {}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for name, entries in listed:
+            addresses = tuple(entry.address for entry in entries if entry.family == family)
+            if addresses and (name not in stats or stats[name].isup):
+                found[name] = found.get(name, ()) + addresses
+    return found
+
+
+def route_interface(me: Member, peer: Member, interfaces: Interfaces) -> str:
+    """The interface through which this host meets the others, or "" if only loopback is known to."""
+    for address in (me.address, peer.master, _source_towards(peer.address)):
+        if address and not is_loopback(address):
+            for name, addresses in interfaces.items():
+                if address in addresses:
+                    return name
+    return ""
+
+
+def _source_towards(address: str) -> str:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as unsent:
+        unsent.connect((address, 9))  # only looks up the route
+        return str(unsent.getsockname()[0])
+    return ""
+
+
+def host_address() -> str:
+    """What gloo takes when left alone: the first address of the host name that can be bound, or ""."""
+    with contextlib.suppress(OSError, UnicodeError):
+        for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
+                trial.bind(address)
+                return str(address[0])
+    return ""
+
+
+def choose_gloo(settings: Mapping[str, str], interfaces: Interfaces, route: str, resolved: str) -> Choice:
+    """``resolved`` is what ``host_address`` returned."""
+    if settings.get("GLOO_DEVICE_TRANSPORT", "TCP") not in ("TCP", "TCP_TLS", "UV"):
+        return Choice("gloo")
+    names = settings.get(VARIABLES["gloo"], "")
+    if len(names) > 1:  # torch ignores a value of one letter
+        if missing := [name for name in names.split(",") if name and name not in interfaces]:
+            return Choice("gloo", error=f"GLOO_SOCKET_IFNAME names {missing[0]}, which is not up or has no address")
+        return Choice("gloo", interfaces.get(names.split(",")[0], ("",))[0])
+    if not route:
+        return Choice("gloo")
+    if not resolved or is_loopback(resolved):
+        cause = f"resolves to {resolved}" if resolved else "resolves to none of its addresses"
+        return Choice("gloo", interfaces[route][0], route, forced=f"the host name {cause}")
+    return Choice("gloo", resolved, route if interfaces[route][0] != resolved else "")
+
+
+def choose_nccl(settings: Mapping[str, str], interfaces: Interfaces, route: str) -> Choice:
+    """NCCL ignores the host name: it takes the first interface that matches a list of prefixes."""
+    if settings.get("NCCL_COMM_ID"):
+        return Choice("nccl")
+    family = settings.get("NCCL_SOCKET_FAMILY")
+    usable = [
+        (name, address)
+        for name, addresses in interfaces.items()
+        for address in addresses
+        if address != "::1" and family != ("AF_INET" if ":" in address else "AF_INET6")
+    ]
+    given = settings.get(VARIABLES["nccl"], "")
+    for pattern in (given,) if len(given) > 1 else _NCCL_PREFERENCES:
+        for name, address in usable:
+            if _matches(name, pattern):
+                return Choice("nccl", address, "" if len(given) > 1 or name == route else route)
+    return Choice("nccl", error=f"NCCL_SOCKET_IFNAME is {given!r}, which matches no interface" if given else "")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    names = pattern.removeprefix("^")
+    entries = [entry.partition(":")[0] for entry in names.removeprefix("=").split(",") if entry]
+    listed = name in entries if names.startswith("=") else name.startswith(tuple(entries))
+    return listed != pattern.startswith("^")
+
+
+def nccl_settings() -> dict[str, str]:
+    """The environment, over what NCCL reads from its configuration files."""
+    settings: dict[str, str] = {}
+    for path in ("/etc/nccl.conf", os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")):
+        with contextlib.suppress(OSError):
+            lines = Path(path).read_text(errors="replace").splitlines()
+            settings.update(line.partition("=")[::2] for line in lines if "=" in line)
+    return {**settings, **os.environ}
+
+
+def offer(library: str, interfaces: Interfaces) -> str:
+    listing = ", ".join(f"{name} ({addresses[0]})" for name, addresses in interfaces.items())
+    return f"Unset {VARIABLES[library]}, or set it to one of this host's: {listing}."
+
+
+def use(library: str, interface: str) -> None:
+    """Make ``library`` listen on ``interface``. It stays set, for process groups that are made later."""
+    os.environ[VARIABLES[library]] = f"={interface}" if library == "nccl" else interface  # eth1 would match eth10

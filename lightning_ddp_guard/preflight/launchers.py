@@ -1,0 +1,256 @@
+"""What the launcher's variables say, held against what the Trainer was told. Pure."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning_ddp_guard.preflight.records import startup_incident
+from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records.incident import Incident
+
+Environ = Mapping[str, str]
+Launcher = Literal["lightning", "torchrun", "slurm", "other"]
+
+_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_SPECIAL_STEPS = 0xFFFFFFF0  # from here up, SLURM's step ids are those of batch scripts and interactive shells
+_JOB_NAME = (
+    "Lightning ignores SLURM in a job named 'bash' or 'interactive', and `srun bash -c ...` names the job 'bash'. "
+    "Pass --job-name=train to srun, or run `srun python ...` with no shell."
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The Trainer's side. ``launcher`` is the cluster environment that Lightning uses, not the one it should."""
+
+    launcher: Launcher
+    devices: int
+    num_nodes: int
+    chosen: bool = False  # the script named that environment itself
+    spawns: bool = False  # it starts its processes whatever LOCAL_RANK says
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.num_nodes
+
+    def __str__(self) -> str:
+        return f"devices={self.devices}, num_nodes={self.num_nodes}"
+
+
+def number(environ: Environ, *names: str) -> int | None:
+    """The first of these variables that holds a whole number."""
+    return next((int(text) for name in names if (text := environ.get(name, "").strip()).isdecimal()), None)
+
+
+def contradiction(plan: Plan, environ: Environ) -> Incident | None:
+    """Settings under which the job cannot be the one that was launched."""
+    problem = next(filter(None, (rule(plan, environ) for rule in _RULES.get(plan.launcher, ()))), None)
+    rank = number(environ, "SLURM_PROCID" if plan.launcher == "slurm" else "RANK")
+    if rank is None:
+        rank = (number(environ, "NODE_RANK") or 0) * plan.devices
+    return problem and startup_incident([rank], *problem)
+
+
+def _starts_children(plan: Plan, environ: Environ) -> bool:
+    return plan.spawns or "LOCAL_RANK" not in environ
+
+
+def _world_size(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+    size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
+    if size is None or rank is None or size in (1, plan.world_size) or (plan.chosen and plan.num_nodes == 1):
+        return None
+    if _starts_children(plan, environ):
+        if size == plan.num_nodes:  # some schedulers count nodes, and leave the processes to Lightning
+            return None
+        per_node = number(environ, "LOCAL_WORLD_SIZE") or 1
+    else:
+        fits = size % plan.devices == 0 and (number(environ, "LOCAL_RANK") or 0) < plan.devices
+        per_node = number(environ, "LOCAL_WORLD_SIZE") or (plan.devices if fits else size)
+    nodes = max(1, size // per_node)
+    devices = f"devices={per_node}, " if per_node not in (1, plan.devices) else ""
+    node_rank = "" if nodes == 1 else f", and give each node its own NODE_RANK: here NODE_RANK={rank // per_node}"
+    return (
+        f"the launcher set WORLD_SIZE={size} and RANK={rank}, but the Trainer has {plan}"
+        + (", so each node would train alone" if plan.num_nodes == 1 and nodes > 1 else ""),
+        f"Lightning reads neither variable. Set Trainer({devices}num_nodes={nodes}){node_rank}. "
+        "If this process is meant to run by itself, unset WORLD_SIZE.",
+    )
+
+
+def _node_rank_unset(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+    size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
+    if not size or not rank or plan.num_nodes == 1 or "NODE_RANK" in environ or "GROUP_RANK" in environ:
+        return None
+    node = rank if size == plan.num_nodes else rank // plan.devices
+    if not node:
+        return None
+    return (
+        f"the launcher set RANK={rank} but no NODE_RANK, so this node claims to be node 0 and rank 0 is claimed twice",
+        f"Lightning reads NODE_RANK, not RANK. Give each node its own: here NODE_RANK={node}.",
+    )
+
+
+def _local_rank_unset(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+    size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
+    if size != plan.world_size or not rank or "LOCAL_RANK" in environ or plan.chosen or plan.spawns:
+        return None
+    if rank % plan.devices == 0 or (plan.num_nodes > 1 and rank == number(environ, "NODE_RANK")):
+        return None
+    return (
+        f"the launcher set WORLD_SIZE={size} and RANK={rank} but no LOCAL_RANK, so this process would start "
+        f"{plan.devices - 1} more of its own",
+        f"If the launcher starts one process per device, set LOCAL_RANK={rank % plan.devices} for this one. If it "
+        f"starts one per node, set Trainer(num_nodes={size}) and NODE_RANK={rank}.",
+    )
+
+
+def _out_of_range(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+    node = number(environ, "NODE_RANK", "GROUP_RANK") or 0
+    if node >= plan.num_nodes:
+        return (
+            f"NODE_RANK is {node}, but the Trainer has num_nodes={plan.num_nodes}",
+            "NODE_RANK counts from 0 and stays below num_nodes. Set Trainer(num_nodes=...) to the number of nodes.",
+        )
+    return None
+
+
+def _no_meeting_place(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+    if plan.num_nodes == 1 or "MASTER_PORT" in environ or "STANDALONE_PORT" in environ:
+        return None
+    fix = "Set the same MASTER_ADDR and MASTER_PORT on every node, and a NODE_RANK of its own; or use torchrun or srun."
+    return (
+        f"the Trainer has num_nodes={plan.num_nodes}, but no launcher is in use and MASTER_PORT is not set, "
+        "so the nodes cannot meet",
+        _slurm_fix(plan, environ) or fix,
+    )
+
+
+def _torchrun(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+    size = number(environ, "WORLD_SIZE")
+    if not size or size == plan.world_size or plan.spawns:
+        return None
+    per_node = number(environ, "LOCAL_WORLD_SIZE") or size
+    return (
+        f"torchrun started WORLD_SIZE={size} processes, {per_node} per node, but the Trainer has {plan}",
+        f"Set Trainer(devices={per_node}, num_nodes={size // per_node}), or change --nproc-per-node and --nnodes.",
+    )
+
+
+def _slurm(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+    per_node = number(environ, "SLURM_NTASKS_PER_NODE") or plan.devices
+    nodes = number(environ, "SLURM_NNODES") or plan.num_nodes
+    if (per_node, nodes) == (plan.devices, plan.num_nodes) or plan.spawns or _is_interactive(environ):
+        return None
+    option = "tasks_per_node" if "SUBMITIT_EXECUTOR" in environ else "--ntasks-per-node"
+    return (
+        f"SLURM gave the job --nodes={nodes} and --ntasks-per-node={per_node}, but the Trainer has {plan}",
+        f"Lightning needs one task per device. Set Trainer(devices={per_node}, num_nodes={nodes}), or ask SLURM for "
+        f"{option}={plan.devices} on {plan.num_nodes} node{'s' * (plan.num_nodes > 1)}.",
+    )
+
+
+_RULES: dict[str, tuple[Callable[[Plan, Environ], tuple[str, str] | None], ...]] = {
+    "lightning": (_world_size, _node_rank_unset, _local_rank_unset, _out_of_range, _no_meeting_place),
+    "torchrun": (_torchrun,),
+    "slurm": (_slurm,),
+}
+
+
+def _is_interactive(environ: Environ) -> bool:
+    return environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+
+
+def _in_step(environ: Environ) -> bool:
+    step = number(environ, "SLURM_STEP_ID", "SLURM_STEPID")
+    return step is not None and step < _SPECIAL_STEPS
+
+
+def lacks_srun(environ: Environ) -> bool:
+    """Whether this is a batch script's own process. mpirun can stand in for srun."""
+    return not _in_step(environ) and number(environ, *_MPI_SIZES) is None
+
+
+def detect(environ: Environ) -> Launcher:
+    """The environment that Lightning picks when left alone."""
+    if "TORCHELASTIC_RUN_ID" in environ:
+        return "torchrun"
+    return "slurm" if "SLURM_NTASKS" in environ and not _is_interactive(environ) else "lightning"
+
+
+def tasks_per_node_unset(environ: Environ) -> Incident | None:
+    """Lightning refuses such a job, and hints the number of all tasks where that of one node's is wanted."""
+    tasks = number(environ, "SLURM_NTASKS") or 1
+    if detect(environ) != "slurm" or tasks == 1 or "SLURM_NTASKS_PER_NODE" in environ:
+        return None
+    nodes = number(environ, "SLURM_NNODES", "SLURM_JOB_NUM_NODES") or 1
+    per_node = max(1, tasks // nodes)
+    fix = (
+        f"Add tasks_per_node={per_node} to submitit's update_parameters()"
+        if "SUBMITIT_EXECUTOR" in environ
+        else f"Ask for --nodes={nodes} --ntasks-per-node={per_node} (in submitit: tasks_per_node={per_node})"
+    )
+    return startup_incident(
+        [number(environ, "SLURM_PROCID") or 0],
+        f"SLURM runs {tasks} tasks on {nodes} node{'s' * (nodes > 1)} without --ntasks-per-node, which Lightning needs",
+        f"{fix}, and set Trainer(devices={per_node}, num_nodes={nodes}). Use one task per device.",
+    )
+
+
+def _slurm_fix(plan: Plan, environ: Environ) -> str:
+    if not any(name in environ for name in ("SLURM_JOB_ID", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES")):
+        return ""
+    nodes = number(environ, "SLURM_NNODES", "SLURM_JOB_NUM_NODES") or plan.num_nodes
+    if _is_interactive(environ):
+        per_node = max(1, (number(environ, "SLURM_NTASKS") or nodes) // nodes)
+        return f"{_JOB_NAME} Use --ntasks-per-node={per_node} and Trainer(devices={per_node}, num_nodes={nodes})."
+    return f"Ask for --ntasks-per-node={plan.devices}, start with `srun python ...`, and set num_nodes={nodes}."
+
+
+def ignored(plan: Plan, environ: Environ) -> Finding | None:
+    """Processes that were launched together but train apart, which may be what was meant."""
+    if plan.launcher != "lightning" or plan.num_nodes > 1:
+        return None
+    if _starts_children(plan, environ) or plan.devices == 1:
+        # A shell from salloc or `srun --pty` is the only task that runs, whatever SLURM_NTASKS says.
+        tasks = number(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1
+        step = number(environ, "SLURM_STEP_ID") or 0
+        if tasks > 1 and "SLURM_PROCID" in environ and "SLURM_PTY_PORT" not in environ and step < _SPECIAL_STEPS:
+            fix = "Leave out the LightningEnvironment plugin." if plan.chosen else _slurm_fix(plan, environ)
+            return _alone(f"SLURM counts {tasks} tasks", plan, fix)
+        for name in _MPI_SIZES:
+            if (size := number(environ, name) or 1) > 1:
+                return _alone(f"MPI started {size} processes", plan, "Install mpi4py, so that Lightning sees MPI.")
+    size = number(environ, "WORLD_SIZE") or 1
+    if size not in (1, plan.world_size):
+        return _alone(f"WORLD_SIZE is {size}", plan, "Set num_nodes, and give each node its own NODE_RANK.")
+    nodes = number(environ, "SLURM_JOB_NUM_NODES") or 1
+    if nodes > 1 and not _in_step(environ) and not _is_interactive(environ):
+        return _alone(f"SLURM allocated {nodes} nodes", plan, _slurm_fix(plan, environ))
+    return None
+
+
+def _alone(evidence: str, plan: Plan, fix: str) -> Finding:
+    return Finding(
+        "launcher-ignored",
+        f"{evidence}, but this process trains alone, as MEMBER: 1/{plan.world_size}",
+        f"{fix} If they are meant to be separate runs, nothing is wrong.",
+    )
+
+
+def node_names(environ: Environ) -> tuple[str, ...]:
+    """Expand a SLURM host list such as ``gpu[08-10,15],login``."""
+    listing = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_NODELIST", "")
+    return tuple(name for entry in re.findall(r"(?:[^,\s\[]|\[[^]]*])+", listing) for name in _expand(entry))
+
+
+def _expand(entry: str) -> list[str]:
+    match = re.fullmatch(r"(.*?)\[([\d,-]+)](.*)", entry)
+    if not match:
+        return [entry]
+    numbers = [
+        str(value).zfill(len(low))
+        for low, high in re.findall(r"(\d+)(?:-(\d+))?", match[2])
+        for value in range(int(low), int(high or low) + 1)
+    ]
+    return [f"{match[1]}{text}{rest}" for text in numbers for rest in _expand(match[3])]

@@ -1,0 +1,114 @@
+"""``port_range``: keep the listeners of gloo and NCCL inside it. ``_bind.c`` says how."""
+
+import errno
+import itertools
+import socket
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from types import ModuleType
+
+from lightning_ddp_guard.preflight.records import PortRange, Seat, libraries, startup_incident
+from lightning_ddp_guard.records.incident import Incident
+
+# The fewest that a rank can start with. NCCL keeps a bootstrap and a proxy listener, and opens more as it connects.
+_PER_RANK = {"gloo": 1, "nccl": 2}
+_WIDEN = (
+    "Widen port_range, and the firewall's rule with it. Every process group takes ports of its own on every rank, "
+    "and jobs on one host share the range; `ss -tlnp` shows who holds it."
+)
+
+
+def name_range(ports: PortRange) -> str:
+    return f"{ports[0]}-{ports[1]}"
+
+
+def helper(ports: PortRange) -> ModuleType:
+    """Return the C helper, or raise RuntimeError with what to do without it."""
+    try:
+        return import_module(f"{__package__}._bind")
+    except ImportError:
+        cause = (
+            "its C helper was not compiled when lightning-ddp-guard was installed. Install gcc and the Python headers, "
+            "then reinstall the package with pip's --force-reinstall --no-deps --no-cache-dir"
+            if sys.platform == "linux"
+            else "it works on Linux only"
+        )
+        raise RuntimeError(_unavailable(ports, cause)) from None
+
+
+def confine(ports: PortRange) -> None:
+    """From now on the backends that are loaded listen only on ``ports``. Raises RuntimeError if that cannot be."""
+    try:
+        slots = helper(ports).confine(*ports)
+    except OSError as error:
+        raise RuntimeError(_unavailable(ports, f"this system forbids redirecting bind() ({error.strerror})")) from None
+    if not slots:
+        raise RuntimeError(_unavailable(ports, "this build of torch does not load gloo or NCCL as a shared library"))
+
+
+def apply(seat: Seat) -> Incident | None:
+    """``confine`` to the seat's range, if it has one, and return the incident if that fails."""
+    try:
+        if seat.port_range:
+            confine(seat.port_range)
+    except RuntimeError as error:
+        summary, _, advice = str(error).partition(". ")
+        return startup_incident([seat.rank], summary, advice)
+    return None
+
+
+def _unavailable(ports: PortRange, cause: str) -> str:
+    return (
+        f"port_range {name_range(ports)} cannot be applied: {cause}. Or leave port_range out and narrow the ports of "
+        f"the whole host or container, as root: sysctl -w net.ipv4.ip_local_port_range='{ports[0]} {ports[1]}'. "
+        "Outgoing connections then draw on that range too, so make it a few thousand ports wide."
+    )
+
+
+def is_confined(ports: PortRange) -> bool:
+    return bool(helper(ports).state()[:2] == ports)
+
+
+def listeners(address: str, ports: PortRange | None) -> Iterator[socket.socket]:
+    """Open one listener after another on the ports that a backend would get."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    for port in range(ports[0], ports[1] + 1) if ports else (0,):
+        try:
+            yield socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+
+
+def free_ports(ports: PortRange, most: int | None = None) -> list[int]:
+    found = []
+    for listener in itertools.islice(listeners("", ports), most):
+        with listener:
+            found.append(listener.getsockname()[1])
+    return found
+
+
+def shortage(seat: Seat, ranks: int, host: str) -> Incident | None:
+    """The incident for a range that cannot serve ``ranks`` ranks on this host."""
+    if seat.port_range is None:
+        return None
+    needed = ranks * sum(_PER_RANK[library] for library in libraries(seat.backend))
+    free = len(free_ports(seat.port_range, needed))
+    if free >= needed:
+        return None
+    size = seat.port_range[1] - seat.port_range[0] + 1
+    state = f"too small for {host}: it has {size}" if size < needed else f"used up on {host}: {free} of {size} are free"
+    summary = f"port_range {name_range(seat.port_range)} is {state}, and {seat.backend} needs at least {needed} there"
+    return startup_incident([seat.rank], summary, _WIDEN)
+
+
+def exhaustion(seat: Seat, host: str) -> Incident | None:
+    """The incident for a backend that has asked for a port in vain."""
+    if seat.port_range is None or not helper(seat.port_range).state()[2]:
+        return None
+    return used_up(seat.port_range, seat.rank, host)
+
+
+def used_up(ports: PortRange, rank: int, host: str) -> Incident:
+    return startup_incident([rank], f"port_range {name_range(ports)} is used up on {host}", _WIDEN)

@@ -1,0 +1,1 @@
+"""What the layers pass to each other: incidents, rank states, findings, and the names that they agree on."""

@@ -1,0 +1,43 @@
+"""Findings: what deserves a warning while the job goes on."""
+
+import warnings
+from dataclasses import dataclass
+
+from lightning_ddp_guard._errors import GuardWarning
+from lightning_ddp_guard.records.incident import Location
+from lightning_ddp_guard.records.wording import name_site, printable
+
+CODES = (
+    "uneven-batches",
+    "keys-differ",
+    "unsynced-value",
+    "duplicate-samples",
+    "dropped-samples",
+    "datasets-differ",
+    "pass-changed",
+    "validation-skipped",
+    "replicas-differ",
+    "launcher-ignored",
+    "gpu-unused",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    summary: str  # one line, with the numbers
+    fix: str
+    detail: str = ""  # further lines, such as a small table
+    repaired: bool = False
+    location: Location | None = None
+    ranks: tuple[int, ...] = ()  # the ranks concerned, where only some are
+
+    def __str__(self) -> str:
+        place = f" ({name_site(self.location)})" if self.location else ""
+        ending = f"{'Repaired' if self.repaired else 'Not repaired'}. {self.fix}"
+        lines = [f"[ddp-guard:{self.code}] {self.summary}{place}", *self.detail.splitlines(), ending]
+        return printable("\n  ".join(lines))
+
+    def warn(self) -> None:
+        """Give the finding. The caller sees to it that this happens once per run, on rank 0."""
+        warnings.warn(str(self), GuardWarning, stacklevel=2)

@@ -1,0 +1,54 @@
+"""The verdict on a fault. Its fields are the format of ``incident.json``: add to them, never change them."""
+
+from dataclasses import dataclass
+
+from lightning_ddp_guard.records.names import Kind
+from lightning_ddp_guard.records.state import RankState
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the message's table: some ranks, and what they did, in columns."""
+
+    ranks: tuple[int, ...]
+    cells: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Incident:
+    """Who is at fault, where, and what to do."""
+
+    kind: Kind
+    culprits: list[int]
+    stage: str
+    summary: str
+    advice: str
+    location: Location | None = None
+    ranks: tuple[RankState, ...] = ()
+    where: str = ""  # "stage validation, epoch 3, on_validation_epoch_end"
+    rows: tuple[Row, ...] = ()
+    divergence: int | None = None  # the `seq` of the first collective on which the ranks differ
+    rescue: str = ""  # what became of the rescue checkpoint, as a sentence
+    run: str = ""  # the name of the run's folder
+    time: str = ""  # ISO 8601
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One node's ranks in a running job: the format of ``status-<node>.json``."""
+
+    run: str
+    world_size: int
+    written: float  # seconds since the epoch
+    period: float  # seconds between refreshes: a snapshot several periods old is of a job that has ended
+    ranks: tuple[RankState, ...]
+    format: int = FORMAT

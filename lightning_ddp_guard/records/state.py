@@ -1,0 +1,73 @@
+"""What is known of one rank at one moment. These records are also the ``ranks`` of ``incident.json``."""
+
+from dataclasses import dataclass
+
+from lightning_ddp_guard.records.names import Stage, Status
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One line of a stack. ``user`` is false for Python, torch, Lightning and other installed packages."""
+
+    file: str
+    line: int
+    function: str = ""
+    code: str = ""
+    user: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    """One collective. An empty or None field is unknown, and pairs with anything."""
+
+    seq: int | None  # its place among the world group's collectives; None for subgroups, send and recv
+    op: str
+    dtype: str = ""
+    count: int | None = None  # the number of elements on which the ranks must agree, by this operation's rule
+    root: int | None = None
+    reduction: str = ""
+    name: str = ""  # a logged key, a metric's attribute, or the name of one of the guard's exchanges
+    shape: tuple[int, ...] | None = None
+    via: str = ""  # a Caller: the library code that made the call
+    site: Frame | None = None  # the innermost frame of the user's code
+    stage: str = ""
+    hook: str = ""
+    epoch: int | None = None
+    batch: int | None = None
+
+
+@dataclass(frozen=True)
+class RankState:
+    """A rank's position, its recent collectives (oldest first) and its stack (outermost frame first)."""
+
+    rank: int
+    host: str = ""
+    pid: int = 0
+    status: Status = Status.RUNNING
+    stage: str = Stage.OTHER
+    section: str = ""  # the name given to stage(), or "idle"
+    hook: str = ""
+    epoch: int | None = None
+    batch: int | None = None  # the index of the batch in hand or being fetched
+    batches: int = 0  # finished in this pass or training epoch
+    train_passes: int = 0  # training epochs whose data has run out
+    train_batches: int = 0  # in the last of them
+    eval_passes: int = 0  # finished passes of sanity, validation, test or predict
+    eval_batches: int = 0  # in the last of them
+    reached: int = 0  # world collectives entered so far: the ranks with the fewest are the awaited ones
+    at_gate: bool = False
+    stalled_for: float = 0.0  # seconds without progress
+    arrived_ago: float = 0.0  # seconds since `reached` changed
+    limit: float | None = None  # None: no limit
+    limit_set: bool = False  # by the user, so that it applies even when nobody waits
+    exited: bool = False  # the process is gone, or on its way out
+    can_rescue: bool = False
+    error: str = ""
+    link_error: bool = False  # `error` is the backend's report of a lost peer: a symptom, not a cause
+    stack: tuple[Frame, ...] = ()
+    collectives: tuple[Call, ...] = ()
+
+    @property
+    def site(self) -> Frame | None:
+        """The innermost frame in the user's code."""
+        return next((frame for frame in reversed(self.stack) if frame.user), None)

@@ -1,0 +1,49 @@
+"""The run's folder: ``<report_dir>/<run>/`` with ``incident.json``, ``rescue.ckpt`` and ``status-<node>.json``."""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from lightning_ddp_guard.records.codec import encode
+
+INCIDENT_FILE = "incident.json"
+RESCUE_FILE = "rescue.ckpt"
+STATUS_FILE = "status-{node}.json"
+DEFAULT_REPORT_DIR = "ddp_guard"
+
+
+def report_dir(chosen: str | None, root: str | os.PathLike[str] | None = None) -> str:
+    """Where reports go: where the user chose, else under the Trainer's ``root``, else under the working directory."""
+    folder = chosen or os.path.join(root or "", DEFAULT_REPORT_DIR)
+    if "://" in folder:
+        return folder
+    return os.path.abspath(os.path.expanduser(folder))
+
+
+def new_run_name() -> str:
+    """Return a name such as ``20261225-103102-4f2a``."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[str]:
+    """Yield a scratch path that becomes ``path`` once the block has written it whole. Raises OSError."""
+    if "://" in path:
+        raise OSError("it is not on a local or mounted disk")
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    try:
+        yield str(scratch)
+        os.replace(scratch, target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_record(path: str, record: object) -> None:
+    """Write an incident or a snapshot atomically. Raises OSError."""
+    with replacing(path) as scratch:
+        Path(scratch).write_text(encode(record) + "\n", encoding="utf-8")

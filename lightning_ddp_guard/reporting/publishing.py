@@ -1,0 +1,78 @@
+"""Telling the user of an incident: the message, the file and the listeners. No step may block or break the next."""
+
+import dataclasses
+import functools
+import linecache
+import os
+from collections.abc import Callable
+from datetime import datetime
+
+from lightning_ddp_guard._deadlines import within
+from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.state import Frame
+from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, new_run_name, write_record
+from lightning_ddp_guard.reporting.message import render, render_ending
+from lightning_ddp_guard.reporting.terminal import say
+
+Listener = Callable[[Incident], None]
+
+_STEP_S = 5.0
+
+
+def stamp(incident: Incident, run: str) -> Incident:
+    return dataclasses.replace(incident, run=run, time=datetime.now().astimezone().isoformat(timespec="seconds"))
+
+
+def save(incident: Incident, report_dir: str) -> str | None:
+    """Write ``incident.json`` and return the run's folder; or say why not and return None."""
+    folder = os.path.join(report_dir, incident.run)
+    try:
+        within(_STEP_S, lambda: write_record(os.path.join(folder, INCIDENT_FILE), incident))
+    except (OSError, ValueError) as failure:
+        say(f"ddp-guard: warning: no report could be written to {folder}: {failure}. Set report_dir to a local folder.")
+        return None
+    return shown(folder)
+
+
+def notify(incident: Incident, listener: Listener | None) -> None:
+    if listener is not None:
+        with tolerating(Exception, when="passing an incident on"):
+            within(_STEP_S, lambda: listener(incident))
+
+
+def publish(
+    incident: Incident, report_dir: str, *, show: bool = True, write: bool = True, listener: Listener | None = None
+) -> Incident:
+    """Report an incident that no watchdog is there to handle, as at start-up. ``listener`` is told if ``write``."""
+    incident = stamp(incident, incident.run or new_run_name())
+    if show:
+        say(f"\n{render(incident)}")
+    if write:
+        folder = save(incident, report_dir)
+        notify(incident, listener)
+        say(render_ending(incident, folder) if show else "")
+    return incident
+
+
+def with_source(incident: Incident) -> Incident:
+    """Add the text of the lines in the stacks. Reading them may block, so it is left until now."""
+
+    @functools.cache
+    def quote(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        return tuple(dataclasses.replace(f, code=linecache.getline(f.file, f.line).strip()[:120]) for f in stack)
+
+    def read() -> Incident:
+        ranks = tuple(dataclasses.replace(state, stack=quote(state.stack)) for state in incident.ranks)
+        return dataclasses.replace(incident, ranks=ranks)
+
+    with tolerating(Exception, when="reading source lines"):
+        return within(1.0, read)
+    return incident
+
+
+def shown(path: str) -> str:
+    """A path under the working directory is shown as the user would type it."""
+    with tolerating(OSError, when="reading the working directory"):
+        return path.removeprefix(os.path.join(os.getcwd(), ""))
+    return path

@@ -1,0 +1,83 @@
+import pytest
+
+from tests.log_analysis.samples import NO_ROUTE, SENTRY, started, verdicts, watchdog
+
+REFUSED = "could not connect to 192.0.2.14 port 41873: Connection refused"
+
+
+@pytest.mark.parametrize(
+    ("line", "summary"),
+    [
+        (NO_ROUTE, "NCCL could not connect to 192.0.2.14 port 41873: No route to host"),
+        ("NCCL WARN Net : Connect to 192.0.2.14<41873> failed : Connection refused\nnext line", f"NCCL {REFUSED}"),
+        ("NCCL WARN socketStartConnect: connect to 192.0.2.14<41873> failed : Connection refused", f"NCCL {REFUSED}"),
+        (
+            "NCCL WARN socketPollConnect: connect to 192.0.2.14<41873> returned Connection refused, "
+            "exceeded error retry count after 35 attempts",
+            f"NCCL {REFUSED}",
+        ),
+        (
+            "NCCL WARN socketPollConnect: connect returned Connection timed out, exceeded error retry count (35)",
+            "NCCL could not connect to another rank: Connection timed out",
+        ),
+        ("NCCL WARN socketStartConnect: exceeded retries (20000)", "NCCL could not connect to another rank"),
+        # 41873 is 0xA391, and gloo prints 0x91A3.
+        ("RuntimeError: [pair.cc:799] connect [192.0.2.14]:37283: Connection refused", f"gloo {REFUSED}"),
+        (
+            "RuntimeError: Gloo connectFullMesh failed with [pair.cc:152] timed out connecting: "
+            "SO_ERROR: Connection refused, remote=[192.0.2.14]:37283$0",
+            f"gloo {REFUSED}",
+        ),
+    ],
+)
+def test_unreachable_ports(line, summary):
+    (found,) = verdicts(line)
+    assert (found.kind, found.summary) == ("unreachable-port", summary)
+    assert "port_range" in found.advice[0]
+
+
+def test_a_loopback_address_points_to_the_hosts_file():
+    (found,) = verdicts(NO_ROUTE.replace("192.0.2.14", "127.0.1.1"))
+    assert "/etc/hosts" in found.advice[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "advice"),
+    [
+        ("ValueError: ProcessGroupNCCL is only supported with GPUs, no GPUs found!", "no-gpu", "ddp-guard doctor"),
+        ("MisconfigurationException: No supported gpu backend found!", "no-gpu", "ddp-guard doctor"),
+        ("You requested gpu: [0, 1]\n But your machine only has: []", "no-gpu", "ddp-guard doctor"),
+        (started(1), "single-process", "num_nodes"),
+        (SENTRY, "sentry-retries", "offline=True"),
+        ("The client socket has timed out after 600s while trying to connect to (gpu07, 29500).", "rendezvous", "PORT"),
+        ("Timed out after 1801 seconds waiting for clients. 4/8 clients joined.", "rendezvous", "num_nodes"),
+        ("  Full report: ddp-guard explain ddp_guard/20260311-041052-4f2a", "guarded", "20260311-041052-4f2a"),
+    ],
+)
+def test_each_fault_has_its_fix(line, kind, advice):
+    (found,) = verdicts(line)
+    assert found.kind == kind
+    assert advice in found.advice[0]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        started(16),
+        started(100, [0]),
+        "GPU available: False, used: False",
+        "NCCL INFO socketPollConnect: connect returned Connection refused, retrying (1/34) after sleep for 100 msec",
+        "[W socket.cpp:601] [c10d] The client socket has failed to connect to [localhost]:29500 (errno: 99).",
+        SENTRY.replace("/api/5288891/envelope/", "/api/models/bert"),
+    ],
+)
+def test_what_a_healthy_job_prints_is_no_fault(line):
+    assert verdicts(line) == []
+
+
+def test_sentry_is_never_blamed_for_a_hang():
+    timeout, sentry = verdicts(SENTRY * 2 + watchdog(1))
+    assert (timeout.kind, sentry.summary) == ("nccl-timeout", "Sentry could not be reached (2 failed attempts)")
+    assert "do not change training or validation" in sentry.meaning[0]
+    assert "wandb" in sentry.meaning[1]
+    assert "wandb" not in str(verdicts(SENTRY.replace("5288891", "42")))

@@ -1,0 +1,86 @@
+import random
+import tracemalloc
+from dataclasses import replace
+
+import pytest
+
+from lightning_ddp_guard.log_analysis import judge
+from lightning_ddp_guard.log_analysis.evidence import Evidence
+from tests.log_analysis import samples
+from tests.log_analysis.samples import SAVED, STALL, folded, raised, started, verdicts, watchdog
+
+LOGS = {
+    "nccl": STALL,
+    "gloo": started(3) + raised(0, samples.GLOO_TIMEOUT) + raised(2, samples.GLOO_TIMEOUT),
+    "others": started(1) + samples.SENTRY * 3 + samples.NO_ROUTE,
+}
+
+
+def placeless(found):
+    assert found
+    return [replace(verdict, seen_at="") for verdict in found]
+
+
+@pytest.mark.parametrize("way", SAVED)
+@pytest.mark.parametrize("log", LOGS)
+def test_the_way_a_log_was_saved_changes_nothing(log, way):
+    assert placeless(verdicts(SAVED[way](LOGS[log]))) == placeless(verdicts(LOGS[log]))
+
+
+@pytest.mark.parametrize("log", LOGS)
+def test_a_fold_at_any_column_changes_nothing(log):
+    expected = placeless(verdicts(LOGS[log]))
+    for width in range(60, 200):
+        assert placeless(verdicts(folded(width)(LOGS[log]))) == expected, width
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_block_edges_change_nothing_not_even_line_numbers(seed):
+    chance = random.Random(seed)
+    log = "step done\n" * 100 + LOGS[chance.choice(list(LOGS))]
+    log = SAVED[chance.choice(["crlf", "folded", "colour"])](log)
+    assert verdicts(log, block=chance.randrange(40, 900)) == verdicts(log)
+
+
+def test_line_numbers_are_those_of_grep():
+    log = "a\rb\rc\r\n" * 1000 + watchdog(1)
+    assert verdicts(log, block=333)[0].seen_at == "node0.log:1001"
+
+
+def test_a_number_does_not_run_on_into_the_next_line():
+    assert [found.kind for found in verdicts(started(1) + "6 workers started\n")] == ["single-process"]
+    assert verdicts(started(16, [0]).replace("1/16", "1/1\n6")) == []
+
+
+def test_a_message_is_found_in_a_line_without_end():
+    (found,) = verdicts("=" * 999_950 + watchdog(5).replace("\n", " "))
+    assert found.waiting == (5,)
+
+
+@pytest.mark.parametrize(
+    "filler", ["Epoch 3: loss 0.25\n" * 500 + watchdog(1), "x" * 10_000], ids=["lines", "one line"]
+)
+def test_memory_does_not_grow_with_the_log(filler):
+    def peak(blocks):
+        evidence = Evidence()
+        tracemalloc.start()
+        evidence.read("big.log", (watchdog(0) if n == blocks - 1 else filler for n in range(blocks)))
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert 0 in judge(evidence)[0].waiting
+        return most
+
+    peak(2)  # patterns are compiled on first use
+    assert peak(100) < 1.2 * peak(25)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_damaged_log_raises_nothing_and_no_suspect_of_silence_is_waiting(seed):
+    chance = random.Random(seed)
+    log = "".join(LOGS.values()) + samples.told(10, 5, 5) + raised(4, "ValueError: no")
+    for _ in range(60):
+        at = chance.randrange(len(log))
+        log = log[:at] + chance.choice(["", "\n", "-", "9" * 30, "\0", ","]) + log[at + chance.randrange(30) :]
+    (timeout,) = [found for found in verdicts(log) if found.kind.endswith("timeout")]
+    assert timeout.waiting
+    assert "do not match" in timeout.summary or not set(timeout.waiting) & set(timeout.suspects)

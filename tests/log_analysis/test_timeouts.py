@@ -1,0 +1,175 @@
+import pytest
+
+from tests.log_analysis.samples import GLOO_CLOSED, GLOO_TIMEOUT, STALL, raised, started, told, verdicts, watchdog
+
+
+def only(*logs):
+    (found,) = verdicts(*logs)
+    return found
+
+
+def said(points):
+    return " ".join(points)
+
+
+def test_the_silent_rank_is_the_suspect():
+    found = only(STALL)
+    assert (found.kind, found.suspects, found.world_size) == ("nccl-timeout", (10,), 12)
+    assert found.waiting == (*range(10), 11)
+    assert "10 min in ALLGATHER" in found.summary
+    assert "compute()" in said(found.meaning)
+
+
+def test_the_logs_of_several_nodes_are_one_job():
+    logs = started(4, [0, 1]) + watchdog(0) + watchdog(1), started(4, [2, 3]) + watchdog(2)
+    assert only(*logs).suspects == only("".join(logs)).suspects == (3,)
+
+
+def test_one_ranks_log_accuses_nobody():
+    found = only(watchdog(5, "ALLGATHER", sizes=(2, 16)))
+    assert (found.waiting, found.world_size, len(found.suspects)) == ((5,), 8, 7)
+    assert "suspect" not in found.summary
+    assert "all nodes" in said(found.advice)
+
+
+def test_a_rank_that_waits_alone_may_have_made_the_extra_call():
+    assert "rank 0 made a call that the others skip" in said(only(started(4) + watchdog(0)).meaning)
+
+
+def test_an_unknown_size_is_admitted():
+    found = only(watchdog(0) + watchdog(1))
+    assert (found.suspects, found.world_size) == ((), None)
+    assert "How many ranks" in said(found.cannot_tell)
+
+
+def test_when_every_rank_waits_nobody_is_blamed():
+    found = only(started(2) + watchdog(0) + watchdog(1))
+    assert found.suspects == ()
+    assert "network" in said(found.meaning)
+
+
+@pytest.mark.parametrize("odd", [{"op": "BROADCAST"}, {"sizes": (7, 7)}])
+def test_different_calls_at_one_number_are_a_mismatch(odd):
+    assert only(started(3) + watchdog(0, **odd) + watchdog(1) + watchdog(2)).suspects == (0,)
+    even = only(started(2) + watchdog(0, **odd) + watchdog(1))
+    assert even.suspects == (0, 1)
+    assert "do not match" in even.summary
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"op": "SEND"}, {"op": "RECV"}),
+        ({"op": "GATHER", "sizes": (4, 8)}, {"op": "GATHER", "sizes": (4, 0)}),
+        ({"op": "BROADCAST", "group": 1}, {"group": 2}),
+    ],
+)
+def test_calls_that_rightly_differ_are_no_mismatch(first, second):
+    assert only(started(2) + watchdog(0, **first) + watchdog(1, **second)).suspects == ()
+
+
+def test_a_rank_within_a_subgroup_is_not_taken_for_a_global_one():
+    found = only(started(8) + watchdog(6, "ALLGATHER", sizes=(4, 8), member=0, group=3))
+    assert (found.waiting, found.world_size) == ((6,), 8)
+    assert "subgroup" in said(found.cannot_tell)
+
+
+def test_a_dump_signal_tells_the_absent_from_the_waiting():
+    found = only(started(5) + watchdog(1) + told(1, 9120, 9120) + told(0, 9120, 9119) + told(2, 9119, 9119))
+    assert (found.waiting, found.suspects) == ((0, 1), (2,))
+
+
+def test_a_rank_that_raised_is_named_with_its_error():
+    found = only(started(4) + raised(2, "torch.OutOfMemoryError: CUDA out of memory.") + watchdog(0))
+    assert found.suspects == (2,)
+    assert found.rows[0] == ("rank 2", "suspect", "raised torch.OutOfMemoryError: CUDA out of memory. (model.py:41)")
+
+
+def test_a_logged_exception_proves_nothing():
+    logged = raised(1, "ValueError: bad image, skipped").replace("[rank1]:", "1:")
+    assert verdicts(started(2) + logged) == []
+
+
+def test_only_the_first_attempt_is_read():
+    found = only(started(3) + watchdog(0) + watchdog(2) + started(3) + watchdog(1, seq=77))
+    assert found.suspects == (1,)
+    assert "started again" in said(found.cannot_tell)
+
+
+def test_lines_that_ray_folded_make_silence_worthless():
+    found = only(started(3) + watchdog(0) + watchdog(1).replace("out.\n", "out. [repeated 2x across cluster]\n"))
+    assert "suspect" not in found.summary
+    assert "RAY_DEDUP_LOGS" in said(found.cannot_tell)
+
+
+@pytest.mark.parametrize(
+    ("op", "sizes", "suggests", "idle"),
+    [
+        ("BROADCAST", (1, 1), "server", True),
+        ("ALLREDUCE", (1, 1), "sync_dist", True),
+        ("ALLREDUCE", (6_553_600, 6_553_600), "gradient", False),
+        ("_ALLGATHER_BASE", (4096, 8192), "sharded", False),
+    ],
+)
+def test_what_the_operation_suggests(op, sizes, suggests, idle):
+    found = only(started(2) + watchdog(1, op, sizes=sizes))
+    assert suggests in said(found.meaning)
+    assert ("idle()" in said(found.advice)) == idle
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        "[E ProcessGroupNCCL.cpp:566] [Rank 1] Watchdog caught collective operation timeout: "
+        "WorkNCCL(OpType=BROADCAST, Timeout(ms)=1800000) ran for 1803170 milliseconds before timing out.",
+        "[E ProcessGroupNCCL.cpp:828] [Rank 1] Watchdog caught collective operation timeout: "
+        "WorkNCCL(SeqNum=51, OpType=BROADCAST, TensorShape=[4, 8], Timeout(ms)=1800000) ran for 1800921 milliseconds",
+        "RuntimeError: [Rank 1] Caught collective operation timeout: WorkNCCL(SeqNum=51, OpType=BROADCAST, "
+        "Timeout(ms)=1800000) ran for 1800004 milliseconds before timing out.",
+        "[rank1]: torch.distributed.DistBackendError: [Rank 1] Work WorkNCCL(SeqNum=51, OpType=BROADCAST, NumelIn=1, "
+        "NumelOut=1, Timeout(ms)=1800000) timed out in blocking wait.",
+    ],
+)
+def test_the_formats_of_other_releases(report):
+    assert only(started(2) + report).summary == "rank 1 waited 30 min in BROADCAST; rank 0 is the suspect"
+
+
+def test_a_report_that_was_cut_off_gives_no_wrong_size():
+    found = only(watchdog(3, "ALLGATHER", sizes=(1, 128)).partition("8, Timeout")[0])
+    assert (found.waiting, found.world_size) == ((3,), None)
+
+
+def test_gloo_gives_the_call_and_the_line():
+    found = only(started(3) + raised(0, GLOO_TIMEOUT, "barrier") + raised(2, GLOO_CLOSED, "barrier"))
+    assert (found.kind, found.waiting, found.suspects) == ("gloo-timeout", (0, 2), (1,))
+    assert found.rows[0] == ("rank 0", "timed out", "barrier, model.py:41")
+
+
+def test_a_launchers_label_serves_where_torch_gives_none():
+    assert only(started(3) + f"0: {GLOO_TIMEOUT}\n2: {GLOO_TIMEOUT}\n").suspects == (1,)
+
+
+def test_a_report_with_no_rank_accuses_nobody():
+    found = only(started(2) + GLOO_TIMEOUT)
+    assert found.waiting == ()
+    assert "suspect" not in found.summary
+
+
+def test_monitored_barrier_names_the_late():
+    error = "RuntimeError: [Rank 0]: Ranks 2, 3 failed to pass monitoredBarrier in 5000 ms"
+    assert only(started(5) + raised(0, error)).suspects == (2, 3)
+
+
+def test_a_killed_rank_is_blamed_and_not_those_that_the_launcher_stopped():
+    exits = "".join(
+        f"  rank      : {rank} (local_rank: {rank})\n  exitcode  : {code} (pid: 441{rank})\n"
+        for rank, code in enumerate([1, -9, -15])
+    )
+    found = only(raised(0, GLOO_CLOSED) + exits)
+    assert (found.kind, found.waiting, found.suspects) == ("rank-ended", (0,), (1,))
+    assert only("[rank: 3] Child process with PID 4411 terminated with code -9. Forcefully").suspects == (3,)
+
+
+def test_gloos_abort_on_sizes():
+    found = only("  what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 32 vs 16\n")
+    assert found.summary == "a rank was sent 32 bytes where it expected 16"

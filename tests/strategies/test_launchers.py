@@ -1,0 +1,35 @@
+"""Whole scripts under the real launchers. The fault comes in the second Trainer call."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import free_port, run_command
+from tests.models import marked_line
+from tests.strategies import launched
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fault", "kind"),
+    [
+        ("popen", "kill", "rank_lost"),
+        ("fork", "mismatch", "mismatch"),
+        pytest.param("spawn", "raise", "rank_failed", marks=pytest.mark.slow),
+        pytest.param("torchrun", "kill", "rank_lost", marks=pytest.mark.slow),
+    ],
+)
+def test_a_fault_is_named_and_the_job_ends(launcher, fault, kind, tmp_path):
+    start = [*TORCHRUN, f"--master-port={free_port()}"] if launcher == "torchrun" else [sys.executable]
+    method = "popen" if launcher == "torchrun" else launcher
+    outcome = run_command([*start, Path(launched.__file__), method, fault], tmp_path)
+
+    assert outcome.codes != [0]
+    assert outcome.incident["kind"] == kind, outcome.output
+    assert 1 in outcome.incident["culprits"]
+    assert outcome.output.count(f"ddp-guard: {outcome.incident['summary']}") == 1
+    assert "gloo/transport" not in outcome.output
+    if kind == "mismatch":
+        assert f"launched.py:{marked_line(launched.fault)}" in outcome.output
