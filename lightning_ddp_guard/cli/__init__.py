@@ -1,17 +1,12 @@
 """The ``ddp-guard`` command. Commands import what is heavy inside their functions, so that all start fast."""
 
-import typer
-
 from lightning_ddp_guard.cli import doctor, explain, offline, status, telemetry
+from lightning_ddp_guard.cli.group import Commands
 
-app = typer.Typer(
+app = Commands(
+    commands=[explain.explain, status.status, doctor.doctor, offline.offline, telemetry.telemetry],
     help="Explain, watch and prevent the faults of distributed PyTorch jobs.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
 )
-for _command in (explain, status, doctor, offline, telemetry):
-    _command.register(app)
 
 
 def main() -> None:

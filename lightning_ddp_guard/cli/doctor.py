@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from lightning_ddp_guard._durations import parse_duration
 from lightning_ddp_guard._settings import parse_port_range
 from lightning_ddp_guard.records.codec import encode
-from lightning_ddp_guard.records.wording import printable
+from lightning_ddp_guard.records.tables import align
+from lightning_ddp_guard.reporting.terminal import show
 
 if TYPE_CHECKING:
     from lightning_ddp_guard.preflight.records import Check
 
-_STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
-_LOG_WIDTH = 120
 
-
-def register(app: typer.Typer) -> None:
-    app.command()(doctor)
-
-
+@click.command()
+@click.option(
+    "--port-range", envvar="DDP_GUARD_PORT_RANGE", show_envvar=True, help="The job's port_range, such as 20000-20100."
+)
+@click.option("--gpu/--cpu", default=None, help="Whether the job needs GPUs. Default: if SLURM allocated any.")
+@click.option("--devices", type=click.IntRange(min=1), help="The Trainer's devices, to check the launcher.")
+@click.option("--num-nodes", type=click.IntRange(min=1), help="The Trainer's num_nodes, likewise.")
+@click.option("--timeout", default="60s", show_default=True, help="How long to wait for the other ranks.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def doctor(
-    port_range: Annotated[
-        str | None, typer.Option(envvar="DDP_GUARD_PORT_RANGE", help="The job's port_range, such as 20000-20100.")
-    ] = None,
-    gpu: Annotated[
-        bool | None, typer.Option("--gpu/--cpu", help="Whether the job needs GPUs. Default: if SLURM allocated any.")
-    ] = None,
-    devices: Annotated[int | None, typer.Option(min=1, help="The Trainer's devices, to check the launcher.")] = None,
-    num_nodes: Annotated[int | None, typer.Option(min=1, help="The Trainer's num_nodes, likewise.")] = None,
-    timeout: Annotated[str, typer.Option(help="How long to wait for the other ranks.")] = "60s",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    port_range: str | None, gpu: bool | None, devices: int | None, num_nodes: int | None, timeout: str, as_json: bool
 ) -> None:
     """Check that a job could start here. Run it alone, or under srun or torchrun in place of the script.
 
@@ -43,7 +37,7 @@ def doctor(
         ports = parse_port_range(port_range, "--port-range") if port_range and port_range.strip() else None
         seconds = parse_duration(timeout, "--timeout")
     except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+        raise click.BadParameter(str(error)) from None
 
     from lightning_ddp_guard.preflight.checkup import Request, check_up
 
@@ -51,35 +45,28 @@ def doctor(
     with os.fdopen(os.dup(1), "w") as out:
         os.dup2(2, 1)
 
-        def show(checks: list[Check]) -> None:
-            out.write(_json(checks) if as_json else _table(checks, out.isatty()))
-            out.flush()
+        def report(checks: list[Check]) -> None:
+            show(_json(checks) if as_json else _table(checks), out)
 
         try:
-            passed = check_up(Request(seconds, ports, gpu, devices, num_nodes), show)
+            passed = check_up(Request(seconds, ports, gpu, devices, num_nodes), report)
         finally:
             os.dup2(out.fileno(), 1)
-    raise typer.Exit(0 if passed else 1)
+    raise click.exceptions.Exit(0 if passed else 1)
 
 
 def _json(checks: list[Check]) -> str:
-    return encode({"format": 1, "ok": all(check.status != "fail" for check in checks), "checks": checks}) + "\n"
+    return encode({"format": 1, "ok": all(check.status != "fail" for check in checks), "checks": checks})
 
 
-def _table(checks: list[Check], terminal: bool) -> str:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
+def _table(checks: list[Check]) -> str:
     from lightning_ddp_guard.preflight.verdicts import name_hosts
 
-    table = Table("check", "result", "hosts", "detail", box=None, pad_edge=False)
-    table.columns[-1].overflow = "fold"
+    rows = [("check", "result", "hosts", "detail")]
     for check in checks:
-        detail = check.detail + (f"\nFix: {check.fix}" if check.fix else "")
-        status = Text(check.status, _STYLES[check.status])
-        table.add_row(check.name, status, Text(printable(name_hosts(check.hosts, 2))), Text(printable(detail)))
-    console = Console(force_terminal=terminal, width=None if terminal else _LOG_WIDTH)
-    with console.capture() as capture:
-        console.print(table)
-    return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
+        first, *more = check.detail.split("\n")
+        if check.fix:
+            more += f"Fix: {check.fix}".split("\n")
+        rows.append((check.name, check.status, name_hosts(check.hosts, 2), first))
+        rows += [("", "", "", line) for line in more]
+    return "\n".join(align(rows))

@@ -2,31 +2,23 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from lightning_ddp_guard.cli.output import refuse, refusing_bad_input, show
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(explain)
+from lightning_ddp_guard.cli.output import refuse, refusing_bad_input
+from lightning_ddp_guard.reporting.terminal import show
 
 
-def explain(
-    paths: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="PATH",
-            help="A run's folder, a report_dir (its newest run), or the logs of one job. '-' is standard input.",
-            show_default=False,
-        ),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that needs no network.")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Leave no rank or frame out of the text.")] = False,
-) -> None:
-    """Explain a guarded run's incident, or the logs of any distributed job."""
+@click.command()
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--html", type=click.Path(path_type=Path), metavar="FILE", help="Write a page that needs no network.")
+@click.option("--all", "everything", is_flag=True, help="Leave no rank or frame out of the text.")
+def explain(paths: tuple[str, ...], as_json: bool, html: Path | None, everything: bool) -> None:
+    """Explain a guarded run's incident, or the logs of any distributed job.
+
+    PATH is a run's folder, a report_dir (its newest run), or the logs of one job. '-' is standard input.
+    """
     from lightning_ddp_guard.cli.reports import read_report
     from lightning_ddp_guard.records.reading import STDIN
 

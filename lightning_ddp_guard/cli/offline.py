@@ -4,45 +4,49 @@ import os
 import shutil
 import signal
 import sys
-from typing import Annotated
 
-import typer
+import click
 
-
-def register(app: typer.Typer) -> None:
-    app.command(context_settings={"allow_interspersed_args": False})(offline)
+from lightning_ddp_guard.cli.output import refuse
 
 
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.option("--auto", is_flag=True, help="Take offline only the services that do not answer.")
+@click.option("--sentry", metavar="spool|drop", help="What becomes of Sentry's events.")
+@click.option("--keep-online", multiple=True, metavar="HOST", help="A server to spare. Repeatable.")
+@click.option("--report-dir", metavar="DIR", help="Spool to DIR/telemetry.")
+@click.option("--spool-mb", type=float, metavar="MB", help="The spool's cap; 100 if left out.")
 def offline(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such as: python train.py")],
-    auto: Annotated[bool, typer.Option("--auto", help="Take offline only the services that do not answer.")] = False,
-    sentry: Annotated[str | None, typer.Option(metavar="spool|drop", help="What becomes of Sentry's events.")] = None,
-    keep_online: Annotated[
-        list[str] | None, typer.Option(metavar="HOST", help="A server to spare. Repeatable.")
-    ] = None,
-    report_dir: Annotated[str | None, typer.Option(metavar="DIR", help="Spool to DIR/telemetry.")] = None,
-    spool_mb: Annotated[float | None, typer.Option(metavar="MB", help="The spool's cap; 100 if left out.")] = None,
+    command: tuple[str, ...],
+    auto: bool,
+    sentry: str | None,
+    keep_online: tuple[str, ...],
+    report_dir: str | None,
+    spool_mb: float | None,
 ) -> None:
-    """Run a command with trackers offline, vendors' telemetry off, and Sentry's events spooled."""
+    """Run a command with trackers offline, vendors' telemetry off, and Sentry's events spooled.
+
+    COMMAND is what to run, such as: python train.py
+    """
     from lightning_ddp_guard.offline import go_offline
 
     if not os.path.exists(command[0]) and shutil.which(command[0]) is None:
-        typer.echo(f"ddp-guard: command not found: {command[0]!r}", err=True)
-        raise typer.Exit(127)
+        refuse(f"command not found: {command[0]!r}", 127)
     try:
         go_offline(
             "auto" if auto else True,
             sentry=sentry,  # type: ignore[arg-type]
-            keep_online=keep_online or None,
+            keep_online=list(keep_online) or None,
             report_dir=report_dir,
             spool_mb=spool_mb,
         )
     except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+        raise click.BadParameter(str(error)) from None
     _become(command)
 
 
-def _become(command: list[str]) -> None:
+def _become(command: tuple[str, ...]) -> None:
     """Replace this process, so that the command gets the scheduler's signals and returns its own exit status."""
     sys.stdout.flush()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
@@ -51,5 +55,4 @@ def _become(command: list[str]) -> None:
         os.execvp(command[0], command)
     except OSError as error:
         hint = f" Try: ddp-guard offline -- python {command[0]}" if command[0].endswith(".py") else ""
-        typer.echo(f"ddp-guard: cannot run {command[0]!r}: {error.strerror}.{hint}", err=True)
-        raise typer.Exit(126) from None
+        refuse(f"cannot run {command[0]!r}: {error.strerror}.{hint}", 126)

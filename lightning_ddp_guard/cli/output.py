@@ -1,29 +1,23 @@
-"""How ``explain`` and ``status`` print, and how they refuse."""
+"""How a command ends when it cannot do what it was asked."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import NoReturn
 
-import typer
+import click
+
+from lightning_ddp_guard.reporting.terminal import say
 
 
-def show(text: str) -> None:
-    """Print, escaping what the terminal's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
-
-
-def refuse(reason: object) -> NoReturn:
-    """One line on standard error, and status 1."""
-    from lightning_ddp_guard.records.wording import printable
-
-    print(f"ddp-guard: {printable(str(reason))}".replace("\n", "\\n"), file=sys.stderr)
-    raise typer.Exit(1)
+def refuse(reason: object, status: int = 1) -> NoReturn:
+    """Print one line on standard error, and exit with ``status``."""
+    say(f"ddp-guard: {reason}".replace("\n", "\\n"), may_block=True)
+    raise click.exceptions.Exit(status)
 
 
 @contextlib.contextmanager
 def refusing_bad_input() -> Iterator[None]:
+    """Turn input that cannot be read into a refusal, with no traceback."""
     from lightning_ddp_guard.records.reading import Unreadable
 
     try:

@@ -2,26 +2,24 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from lightning_ddp_guard.cli.output import refusing_bad_input, show
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(status)
+from lightning_ddp_guard.cli.output import refusing_bad_input
+from lightning_ddp_guard.reporting.terminal import show
 
 
-def status(
-    path: Annotated[str, typer.Argument(help="A run's folder, or the report_dir that holds it.")] = ".",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    every_rank: Annotated[bool, typer.Option("--all", help="One row per rank, however many there are.")] = False,
-) -> None:
-    """Show where each rank of a job is, and who waits for whom."""
+@click.command()
+@click.argument("path", default=".")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--all", "every_rank", is_flag=True, help="One row per rank, however many there are.")
+def status(path: str, as_json: bool, every_rank: bool) -> None:
+    """Show where each rank of a job is, and who waits for whom.
+
+    PATH is a run's folder, or the report_dir that holds it. Default: the current folder.
+    """
     from lightning_ddp_guard.cli.locating import look_at, open_run
     from lightning_ddp_guard.records.codec import encode
-    from lightning_ddp_guard.records.wording import printable
     from lightning_ddp_guard.reporting import overview
 
     with refusing_bad_input():
@@ -37,7 +35,7 @@ def status(
             "",
             *(f"  {line}" for line in overview.rank_table(seen.ranks, seen.awaited, every_rank)),
         ]
-        show(printable("\n".join(lines)))
+        show("\n".join(lines))
     else:
         show(overview.render(seen, every_rank))
     if note:

@@ -1,6 +1,7 @@
-"""The one way in which the package prints."""
+"""The one place where the package prints: ``say`` for messages, and ``show`` for the result of a command."""
 
 import sys
+from typing import TextIO
 
 from lightning_ddp_guard._deadlines import within
 from lightning_ddp_guard._logging import tolerating
@@ -27,6 +28,17 @@ def say(text: str, *, may_block: bool = False) -> None:
             write()
         else:
             within(_PATIENCE_S, write)
+
+
+def show(text: str, file: TextIO | None = None) -> None:
+    """Print a command's result to standard output, or to ``file``.
+
+    Control characters are escaped, and so is whatever the stream's encoding lacks. Unlike ``say``, it waits for a slow
+    reader such as a pager, and raises if the stream is closed.
+    """
+    file = file or sys.stdout
+    encoding = file.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
 
 def flush() -> None:

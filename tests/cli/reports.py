@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from lightning_ddp_guard.cli import app
 from lightning_ddp_guard.records.incident import Incident, Location, Row, Snapshot

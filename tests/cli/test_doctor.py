@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from lightning_ddp_guard.cli import app
 from tests.harness import run_ranks

@@ -230,6 +230,6 @@ def test_no_torch_is_imported_and_a_real_pipe_is_read(tmp_path):
     for arguments in (["explain", folder, "--html", tmp_path / "page.html"], ["status", folder], ["explain"]):
         done = subprocess.run([*command, *arguments], input=STALL, capture_output=True, text=True, check=True)
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-        assert "typer" in imported
-        assert not imported & {"torch", "lightning", "numpy"}
+        assert "click" in imported
+        assert not imported & {"torch", "lightning", "numpy", "rich", "typer"}
     assert "rank 10 is the suspect" in done.stdout

@@ -9,7 +9,7 @@ import threading
 from datetime import datetime, timezone
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from lightning_ddp_guard.cli import app
 from lightning_ddp_guard.offline import replay
