@@ -1,0 +1,59 @@
+"""Runs the shutdown machine: it gathers the events, takes the steps and carries out their actions."""
+
+from collections.abc import Callable, Mapping, Set
+
+from lightning_ddp_guard._deadlines import Task
+from lightning_ddp_guard._logging import log, tolerating
+from lightning_ddp_guard._timing import Timing
+from lightning_ddp_guard.monitor.shutdown.machine import State, step
+from lightning_ddp_guard.monitor.shutdown.vocabulary import SLOW_ACTIONS, Action, Event, Phase
+
+
+class Executor:
+    """One thread calls ``advance``. Any thread may read ``phase``, which changes once a move's actions have begun.
+
+    ``events`` says what holds now, and ``actions`` how each action is done; one that it lacks needs no doing. An action
+    that fails or blocks holds nothing up: the stop goes on without it.
+    """
+
+    def __init__(
+        self,
+        events: Callable[[], Set[Event]],
+        actions: Mapping[Action, Callable[[], object]],
+        timing: Timing,
+        phase: Phase = Phase.WATCHING,
+    ) -> None:
+        self._events, self._actions, self._timing = events, actions, timing
+        self._state = State(phase)
+        self._task: Task[None] | None = None
+
+    @property
+    def phase(self) -> Phase:
+        return self._state.phase
+
+    def advance(self, now: float) -> None:
+        """Take steps until the rank has to wait."""
+        while True:
+            events = set(self._events())
+            if self._task is None or self._task.finished():
+                events.add(Event.TASK_DONE)
+            state, actions = step(self._state, events, now, self._timing)
+            if state == self._state:
+                return
+            log.debug("Shutdown: %s to %s", self._state.phase.name, state.phase.name)
+            for action in actions:
+                self._begin(action)
+            self._state = state
+
+    def _begin(self, action: Action) -> None:
+        if action not in self._actions:
+            return
+        if action not in SLOW_ACTIONS:
+            self._perform(action)
+            return
+        with tolerating(RuntimeError, when=f"starting a thread for {action.name}"):
+            self._task = Task(lambda: self._perform(action), "shutdown")
+
+    def _perform(self, action: Action) -> None:
+        with tolerating(Exception, when=f"performing {action.name}"):
+            self._actions[action]()
