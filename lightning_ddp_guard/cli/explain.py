@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from lightning_ddp_guard.cli.output import refuse, refusing_bad_input
+from lightning_ddp_guard.records.opening import STDIN
 from lightning_ddp_guard.reporting.terminal import show
 
 
@@ -20,18 +21,19 @@ def explain(paths: tuple[str, ...], as_json: bool, html: Path | None, everything
     PATH is a run's folder, a report_dir (its newest run), or the logs of one job. '-' is standard input.
     """
     from lightning_ddp_guard.cli.reports import read_report
-    from lightning_ddp_guard.records.reading import STDIN
 
     if not paths and sys.stdin.isatty():
         refuse("name a run's folder or a log, or pipe a log in: ddp-guard explain PATH")
     with refusing_bad_input():
-        report = read_report(paths or [STDIN])
+        report = read_report(paths or [STDIN], everything)
     if html:
         _write_page(html, report.html())
     if as_json:
         show(report.json())
+    elif html:
+        show(f"Wrote {html}")
     else:
-        show(f"Wrote {html}" if html else report.text(everything))
+        show(report.text())
 
 
 def _write_page(target: Path, page: str) -> None:

@@ -1,6 +1,5 @@
 """Which run the user means, and whether its processes still exist."""
 
-import contextlib
 import os
 import shlex
 import socket
@@ -9,9 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from lightning_ddp_guard.records.reading import Unreadable, opened
-from lightning_ddp_guard.records.wording import printable
-from lightning_ddp_guard.reporting.overview import Overview, summarize
+from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard.records.opening import Unreadable, opened
+from lightning_ddp_guard.records.reading import is_record
+from lightning_ddp_guard.reporting.overview import Overview, RunState, summarize
 from lightning_ddp_guard.reporting.runs import Run, find_runs, has_incident, load_file, load_run
 
 _MOST_LOOKED_AT = 20  # older runs that are opened in search of a running one
@@ -21,18 +21,18 @@ def open_run(path: Path, prefer_running: bool = False) -> tuple[Run, str]:
     """The run at ``path``, or the newest in it, and a line on the choice where there was one."""
     if not os.path.isdir(path):
         with opened(str(path)) as source:
-            if not source.is_record:
+            if not is_record(source):
                 raise Unreadable(f"{path} is not a run's folder or a snapshot. For a log, use `ddp-guard explain`.")
             return load_file(source), ""
     folders = find_runs(path)
-    running = next(filter(None, map(_if_running, folders[:_MOST_LOOKED_AT])), None) if prefer_running else None
+    running = _newest_running(folders) if prefer_running else None
     run = running or load_run(folders[0])
     if len(folders) == 1:
         return run, ""
     note = f"This is {run.path}, the newest {'that is running ' if running else ''}of {len(folders)} runs."
     if not run.incident and (failed := next(filter(has_incident, folders), None)):
         note += f" The last incident: ddp-guard explain {shlex.quote(str(failed))}"
-    return run, printable(note)
+    return run, note
 
 
 def look_at(run: Run) -> Overview:
@@ -43,10 +43,15 @@ def look_at(run: Run) -> Overview:
     return summarize(run.snapshots, time.time(), gone)
 
 
-def _if_running(folder: Path) -> Run | None:
-    with contextlib.suppress(Unreadable):  # an old run's damage is no reason not to show this one
-        if not has_incident(folder) and (run := load_run(folder)).snapshots and look_at(run).state == "running":
-            return run
+def _newest_running(folders: list[Path]) -> Run | None:
+    for folder in folders[:_MOST_LOOKED_AT]:
+        # An old run's damage is no reason not to show this one.
+        with tolerating(Unreadable, when="looking for a running job"):
+            if has_incident(folder):
+                continue
+            run = load_run(folder)
+            if run.snapshots and look_at(run).state == RunState.RUNNING:
+                return run
     return None
 
 
@@ -56,5 +61,5 @@ def _is_alive(pid: int) -> bool:
         return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return psutil.pid_exists(pid)
-    except OverflowError:
+    except OverflowError:  # no process has such a number
         return False

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import click
 
+from lightning_ddp_guard.records.opening import Unreadable
 from lightning_ddp_guard.reporting.terminal import say
 
 
@@ -18,8 +19,6 @@ def refuse(reason: object, status: int = 1) -> NoReturn:
 @contextlib.contextmanager
 def refusing_bad_input() -> Iterator[None]:
     """Turn input that cannot be read into a refusal, with no traceback."""
-    from lightning_ddp_guard.records.reading import Unreadable
-
     try:
         yield
     except Unreadable as error:

@@ -1,90 +1,64 @@
-"""The three things that ``explain`` can be given, each as text, JSON and HTML."""
+"""The three things that ``explain`` can be given: an incident, a run with no incident, and logs."""
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from lightning_ddp_guard import log_analysis as logs
 from lightning_ddp_guard.cli.locating import look_at, open_run
-from lightning_ddp_guard.log_analysis import verdict
+from lightning_ddp_guard.log_analysis import judge
 from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.records.codec import encode
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.reading import STDIN, Unreadable, opened
-from lightning_ddp_guard.reporting import fulltext, overview, page
+from lightning_ddp_guard.records.opening import STDIN, Unreadable, opened
+from lightning_ddp_guard.records.reading import is_record
+from lightning_ddp_guard.reporting import fulltext, page, status, verdicts
 from lightning_ddp_guard.reporting.runs import Run, load_file
 
 
-@dataclass(frozen=True)
-class IncidentReport:
-    incident: Incident
-    written: dict[str, Any]
-    note: str
+class Report(NamedTuple):
+    """The three forms of one report. Each is made only if it is asked for."""
 
-    def text(self, everything: bool) -> str:
-        return f"{fulltext.render(self.incident, everything)}\n\n{self.note}".rstrip()
-
-    def json(self) -> str:
-        return json.dumps(self.written)
-
-    def html(self) -> str:
-        return page.of_incident(self.incident)
+    text: Callable[[], str]
+    json: Callable[[], str]
+    html: Callable[[], str]
 
 
-@dataclass(frozen=True)
-class StatusReport:
-    status: overview.Overview
-    note: str
-
-    def text(self, everything: bool) -> str:
-        table = overview.render(self.status, everything)
-        return f"There is no incident. This is the run's last status.\n\n{table}\n\n{self.note}".rstrip()
-
-    def json(self) -> str:
-        return encode(self.status, indent=2)
-
-    def html(self) -> str:
-        return page.of_status(self.status)
-
-
-@dataclass(frozen=True)
-class LogReport:
-    logs: list[str]
-    verdicts: list[verdict.Verdict]
-
-    def text(self, everything: bool) -> str:
-        return verdict.render(self.verdicts, self.logs)
-
-    def json(self) -> str:
-        return encode(self, indent=2)
-
-    def html(self) -> str:
-        return page.of_logs(self.verdicts, self.logs)
-
-
-def read_report(paths: Sequence[str]) -> IncidentReport | StatusReport | LogReport:
-    """Read one run, or any number of logs as those of one job."""
+def read_report(paths: Sequence[str], everything: bool) -> Report:
+    """Read one run, or any number of logs as those of one job. With ``everything``, the text leaves no rank out."""
     evidence = Evidence()
     for path in dict.fromkeys(paths):
         if path != STDIN and os.path.isdir(path):
             _must_be_alone(path, paths)
-            return _of_run(*open_run(Path(path)))
+            return _of_run(*open_run(Path(path)), everything)
         with opened(path, may_be_empty=len(paths) > 1) as source:
-            if source.is_record:
+            if is_record(source):
                 _must_be_alone(path, paths)
-                return _of_run(load_file(source), "")
-            evidence.read(source.name, source)
-    verdicts = logs.judge(evidence)
-    if not verdicts and len(paths) == 1 and paths[0].endswith(".json"):
+                return _of_run(load_file(source), "", everything)
+            evidence.read(source.name, source.blocks)
+    found, logs = judge(evidence), evidence.sources
+    if not found and len(paths) == 1 and paths[0].endswith(".json"):
         raise Unreadable(f"{paths[0]} is neither a whole report of ddp-guard nor a log with a known fault.")
-    return LogReport(evidence.sources, verdicts)
+    return Report(
+        text=lambda: verdicts.render(found, logs),
+        json=lambda: encode({"logs": logs, "verdicts": found}, indent=2),
+        html=lambda: page.of_logs(found, logs),
+    )
 
 
-def _of_run(run: Run, note: str) -> IncidentReport | StatusReport:
-    return IncidentReport(run.incident, run.written, note) if run.incident else StatusReport(look_at(run), note)
+def _of_run(run: Run, note: str, everything: bool) -> Report:
+    if incident := run.incident:
+        return Report(
+            text=lambda: f"{fulltext.render(incident, everything)}\n\n{note}".rstrip(),
+            json=lambda: json.dumps(run.written),
+            html=lambda: page.of_incident(incident),
+        )
+    seen, lead = look_at(run), "There is no incident. This is the run's last status."
+    return Report(
+        text=lambda: f"{lead}\n\n{status.render(seen, everything)}\n\n{note}".rstrip(),
+        json=lambda: encode(seen, indent=2),
+        html=lambda: page.of_status(seen),
+    )
 
 
 def _must_be_alone(path: str, paths: Sequence[str]) -> None:

@@ -1,6 +1,5 @@
 """``ddp-guard status``: a running job, seen from another shell."""
 
-import shlex
 from pathlib import Path
 
 import click
@@ -20,23 +19,16 @@ def status(path: str, as_json: bool, every_rank: bool) -> None:
     """
     from lightning_ddp_guard.cli.locating import look_at, open_run
     from lightning_ddp_guard.records.codec import encode
-    from lightning_ddp_guard.reporting import overview
+    from lightning_ddp_guard.reporting.overview import of_incident
+    from lightning_ddp_guard.reporting.status import render, render_stopped
 
     with refusing_bad_input():
         run, note = open_run(Path(path), prefer_running=True)
-    seen = overview.of_incident(run.incident) if run.incident else look_at(run)
     if as_json:
-        show(encode(seen, indent=2))
-        return
-    if run.incident:
-        lines = [
-            f"ddp-guard: the job was stopped: {run.incident.summary}   [{run.incident.kind}]",
-            f"  Full report: ddp-guard explain {shlex.quote(run.path)}",
-            "",
-            *(f"  {line}" for line in overview.rank_table(seen.ranks, seen.awaited, every_rank)),
-        ]
-        show("\n".join(lines))
+        show(encode(of_incident(run.incident) if run.incident else look_at(run), indent=2))
+    elif run.incident:
+        show(render_stopped(run.incident, run.path, every_rank))
     else:
-        show(overview.render(seen, every_rank))
-    if note:
+        show(render(look_at(run), every_rank))
+    if note and not as_json:
         show(f"\n{note}")

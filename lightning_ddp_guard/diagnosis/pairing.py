@@ -1,29 +1,48 @@
-"""Which collectives may pair, and where the ranks first fail to."""
+"""Which collectives may pair, and where the ranks first fail to.
 
-from collections import defaultdict
-from collections.abc import Sequence
+The backend pairs the ranks' calls by their order alone, so calls with the same sequence number must agree. A field
+that a rank could not record is unknown and agrees with anything: only a proved difference counts.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
+from lightning_ddp_guard.records.names import Name, Status
 from lightning_ddp_guard.records.state import Call, RankState
-
-# In order of what explains most. Call sites, shapes and barrier names are left out: right programs differ in them.
-_COMPARED = ("op", "name", "dtype", "count", "root", "reduction")
+from lightning_ddp_guard.records.tables import group_by
 
 ABORTED = "Aborted"  # faulthandler's name for SIGABRT, with which gloo answers a message of the wrong size
 
 
-def difference(a: Call, b: Call) -> str | None:
+class Field(Name):
+    """The fields of a ``Call`` that must agree, in order of what explains most.
+
+    Call sites, shapes and barrier names are left out: right programs differ in them.
+    """
+
+    OP = "op"
+    NAME = "name"
+    DTYPE = "dtype"
+    COUNT = "count"
+    ROOT = "root"
+    REDUCTION = "reduction"
+
+
+_FIELDS = tuple(Field)
+_UNKNOWN = (None, "")
+_Calls = list[tuple[Call, RankState]]  # each with the rank that made it
+
+# A call's values of those fields. Calls with equal signatures pair.
+signature = attrgetter(*map(str, Field))
+
+
+def difference(a: Call, b: Call) -> Field | None:
     """The field that keeps two calls from pairing, or None if they can."""
-    for field in _COMPARED:
-        left, right = getattr(a, field), getattr(b, field)
-        if left != right and left not in (None, "") and right not in (None, ""):
+    for field, left, right in zip(_FIELDS, signature(a), signature(b), strict=True):
+        if left != right and left not in _UNKNOWN and right not in _UNKNOWN:
             return field
     return None
-
-
-def signature(call: Call) -> tuple[object, ...]:
-    """Calls with equal signatures pair."""
-    return tuple(getattr(call, field) for field in _COMPARED)
 
 
 @dataclass(frozen=True)
@@ -40,26 +59,35 @@ class Side:
 
 @dataclass(frozen=True)
 class Divergence:
+    """A collective on which the ranks disagree: its sequence number, the field that differs, and two sides or more."""
+
     seq: int
-    field: str
+    field: Field
     sides: tuple[Side, ...]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [side.call for side in self.sides]
+
+
+def states_of(sides: Iterable[Side]) -> list[RankState]:
+    return [state for side in sides for state in side.states]
 
 
 def first_divergence(states: Sequence[RankState]) -> Divergence | None:
     """The earliest collective on which the journals disagree."""
-    made: dict[int, dict[tuple[object, ...], list[tuple[Call, RankState]]]] = defaultdict(lambda: defaultdict(list))
-    for state in states:
-        for call in state.collectives:
-            if call.seq is not None:
-                made[call.seq][signature(call)].append((call, state))
-    aborted_in = {s.collectives[-1].seq for s in states if s.status == "dead" and s.error == ABORTED and s.collectives}
-    for seq in sorted(seq for seq, variants in made.items() if len(variants) > 1):
-        sides = _sides(list(made[seq].values()))
-        if len(sides) == 1 and seq in aborted_in:  # they might have paired, but gloo has shown that they did not
-            return Divergence(seq, "op", _as_sides(list(made[seq].values())))
+    aborted_in = {s.last_call.seq for s in states if s.status == Status.DEAD and s.error == ABORTED and s.last_call}
+    for seq, calls in sorted(_by_seq(states).items()):
+        variants = list(group_by(calls, lambda made: signature(made[0])).values())
+        if len(variants) == 1:
+            continue
+        sides = _as_sides(_merged(variants))
         if len(sides) > 1:
             fields = {difference(sides[0].call, side.call) for side in sides[1:]}
-            return Divergence(seq, next(field for field in _COMPARED if field in fields), sides)
+            # A side's first call may leave unknown the very field in which another of its calls differs.
+            return Divergence(seq, next((field for field in Field if field in fields), Field.OP), sides)
+        if seq in aborted_in:  # they might have paired, but gloo has shown that they did not
+            return Divergence(seq, Field.OP, _as_sides(variants))
     return None
 
 
@@ -69,33 +97,37 @@ def first_slip(divergence: Divergence) -> Divergence | None:
     An extra barrier pairs with the next barrier of the others, and so on, until two calls happen not to fit. Calls from
     different places prove nothing by themselves, but an unbroken run of them up to a divergence leads to its cause.
     """
-    states = [state for side in divergence.sides for state in side.states]
-    journals = [{call.seq: call for call in state.collectives} for state in states]
+    states = states_of(divergence.sides)
+    journals, place = _by_seq(states), attrgetter("via", "hook", "stage", "epoch", "batch")
     slip = None
-    for seq in range(divergence.seq - 1, -1, -1):
-        places: dict[tuple[object, ...], list[tuple[Call, RankState]]] = defaultdict(list)
-        for state, journal in zip(states, journals, strict=True):
-            if call := journal.get(seq):
-                places[call.via, call.hook, call.stage, call.epoch, call.batch].append((call, state))
-        if len(places) < 2 or sum(map(len, places.values())) < len(states):
+    for seq in reversed(range(divergence.seq)):
+        calls = journals.get(seq, [])
+        places = group_by(calls, lambda made: place(made[0]))
+        if len(places) < 2 or len(calls) < len(states):
             break
-        slip = Divergence(seq, "op", _as_sides(list(places.values())))
+        slip = Divergence(seq, Field.OP, _as_sides(places.values()))
     return slip
 
 
-def _sides(variants: list[list[tuple[Call, RankState]]]) -> tuple[Side, ...]:
+def _by_seq(states: Sequence[RankState]) -> dict[int, _Calls]:
+    """The calls of the world group, by sequence number."""
+    calls = [(call, state) for state in states for call in state.collectives]
+    return {seq: made for seq, made in group_by(calls, lambda made: made[0].seq).items() if seq is not None}
+
+
+def _merged(variants: list[_Calls]) -> list[_Calls]:
     """Merge variants that can pair. The best known go first, so that a vague call cannot bridge two that differ."""
-    groups: list[list[tuple[Call, RankState]]] = []
-    for variant in sorted(variants, key=lambda variant: sum(part in (None, "") for part in signature(variant[0][0]))):
-        call = variant[0][0]
-        home = next((group for group in groups if not any(difference(call, other) for other, _ in group)), None)
-        if home is None:
-            groups.append(list(variant))
+    groups: list[_Calls] = []
+    for variant in sorted(variants, key=lambda variant: sum(part in _UNKNOWN for part in signature(variant[0][0]))):
+        for group in groups:
+            if not any(difference(variant[0][0], other) for other, _ in group):
+                group.extend(variant)
+                break
         else:
-            home.extend(variant)
-    return _as_sides(groups)
+            groups.append(list(variant))
+    return groups
 
 
-def _as_sides(groups: list[list[tuple[Call, RankState]]]) -> tuple[Side, ...]:
+def _as_sides(groups: Iterable[_Calls]) -> tuple[Side, ...]:
     sides = [Side(group[0][0], tuple(sorted((s for _, s in group), key=lambda s: s.rank))) for group in groups]
     return tuple(sorted(sides, key=lambda side: side.ranks))

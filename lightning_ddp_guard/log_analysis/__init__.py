@@ -1,7 +1,7 @@
 """What the log of an unguarded job can tell.
 
 ``formats`` lists the known messages, ``scanning`` finds them in a stream, ``evidence`` keeps a bounded summary, and
-the rules in ``timeouts`` and ``environment`` turn that into verdicts.
+the rules in ``timeouts`` and ``environment`` turn that into verdicts. A rule returns one verdict or None.
 """
 
 from lightning_ddp_guard.log_analysis import environment, timeouts

@@ -1,14 +1,17 @@
-"""Faults of the machine, the network and the launcher, as a log shows them."""
+"""Faults of the machine, the network and the launcher, as a log shows them. Each function is one rule."""
 
 from lightning_ddp_guard.log_analysis.evidence import Evidence
+from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit
 from lightning_ddp_guard.log_analysis.verdict import Verdict
+from lightning_ddp_guard.records.wording import if_known, plural
 
 _WANDB_PROJECT = "5288891"
 
 
 def guarded(evidence: Evidence) -> Verdict | None:
-    if (hit := evidence.first("guarded")) is None:
+    """The log holds the guard's own message."""
+    if (hit := evidence.first(Message.GUARDED)) is None:
         return None
     return Verdict(
         "guarded",
@@ -21,7 +24,7 @@ def guarded(evidence: Evidence) -> Verdict | None:
 
 
 def no_gpu(evidence: Evidence) -> Verdict | None:
-    if (hit := evidence.first("no_gpu")) is None:
+    if (hit := evidence.first(Message.NO_GPU)) is None:
         return None
     return Verdict(
         "no-gpu",
@@ -33,17 +36,18 @@ def no_gpu(evidence: Evidence) -> Verdict | None:
         advice=("Run `ddp-guard doctor` where the job runs, with the same allocation and launcher.",),
         cannot_tell=("What the node's driver, devices and variables were. The doctor checks each of them.",),
         seen_at=hit.place,
-        rows=tuple((example.text,) for example in evidence.examples["no_gpu"][:4]),
+        rows=tuple((example.text,) for example in evidence.examples[Message.NO_GPU][:4]),
     )
 
 
 def unreachable_port(evidence: Evidence) -> Verdict | None:
-    hits = [*evidence.examples.get("nccl_connect", ()), *evidence.examples.get("gloo_connect", ())]
+    """The ranks met at the store, but gloo or NCCL could not connect them."""
+    hits = [*evidence.examples.get(Message.NCCL_CONNECT, ()), *evidence.examples.get(Message.GLOO_CONNECT, ())]
     if not hits:
         return None
     hits = [hit for hit in hits if "address" in hit.values] or hits
     hit = hits[0]
-    gloo = hit.kind == "gloo_connect"
+    gloo = hit.kind == Message.GLOO_CONNECT
     backend, variable = ("gloo", "GLOO_SOCKET_IFNAME") if gloo else ("NCCL", "NCCL_SOCKET_IFNAME")
     address, reason = hit.values.get("address", ""), hit.values.get("reason", "")
     meaning = [
@@ -63,7 +67,7 @@ def unreachable_port(evidence: Evidence) -> Verdict | None:
     rows = dict.fromkeys((_target(each), each.values.get("reason", "")) for each in hits)
     return Verdict(
         "unreachable-port",
-        f"{backend} could not connect to {_target(hit)}" + (f": {reason}" if reason else ""),
+        f"{backend} could not connect to {_target(hit)}{if_known(': {}', reason)}",
         meaning=tuple(meaning),
         advice=tuple(advice),
         cannot_tell=(
@@ -75,13 +79,16 @@ def unreachable_port(evidence: Evidence) -> Verdict | None:
 
 
 def rendezvous(evidence: Evidence) -> Verdict | None:
-    if (hit := evidence.first("store_connect", "store_short")) is None:
+    """The ranks never met at the store."""
+    if hit := evidence.first(Message.STORE_CONNECT):
+        summary = f"a rank could not reach the job's master at {_target(hit)}"
+    elif hit := evidence.first(Message.STORE_SHORT):
+        summary = f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
+    else:
         return None
     return Verdict(
         "rendezvous",
-        f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
-        if hit.kind == "store_short"
-        else f"a rank could not reach the job's master at {_target(hit)}",
+        summary,
         meaning=(
             "The ranks first meet at MASTER_ADDR and MASTER_PORT. Some never started, were given another address or "
             "count, or were turned away by a firewall.",
@@ -97,12 +104,12 @@ def rendezvous(evidence: Evidence) -> Verdict | None:
 
 
 def single_process(evidence: Evidence) -> Verdict | None:
+    """Lightning announced a world of one."""
     if not evidence.alone:
         return None
-    hit = next(
-        (hit for hit in evidence.examples["member"] if hit.values["size"] == "1"), evidence.examples["member"][0]
-    )
-    who = "a process" if evidence.alone == 1 else f"each of {evidence.alone} processes"
+    members = evidence.examples[Message.MEMBER]
+    hit = next((hit for hit in members if hit.values["size"] == "1"), members[0])
+    who = plural(evidence.alone, "a process", f"each of {evidence.alone} processes")
     return Verdict(
         "single-process",
         f"{who} formed a group of one (MEMBER: 1/1), so nothing was distributed",
@@ -121,10 +128,10 @@ def single_process(evidence: Evidence) -> Verdict | None:
 
 
 def sentry_retries(evidence: Evidence) -> Verdict | None:
-    if (hit := evidence.first("sentry")) is None:
+    if (hit := evidence.first(Message.SENTRY)) is None:
         return None
-    count = evidence.counts["sentry"]
-    wandb = any(each.values["project"] == _WANDB_PROJECT for each in evidence.examples["sentry"])
+    count = evidence.counts[Message.SENTRY]
+    wandb = any(each.values["project"] == _WANDB_PROJECT for each in evidence.examples[Message.SENTRY])
     meaning = [
         "An error reporter is trying to reach Sentry from a node that has no route to it. The retries run in the "
         "background: they do not change training or validation, and do not explain a hang or a wrong number."
@@ -136,7 +143,7 @@ def sentry_retries(evidence: Evidence) -> Verdict | None:
         )
     return Verdict(
         "sentry-retries",
-        f"Sentry could not be reached ({count} failed {'attempt' if count == 1 else 'attempts'})",
+        f"Sentry could not be reached ({count} failed {plural(count, 'attempt', 'attempts')})",
         meaning=tuple(meaning),
         advice=("Use GuardedDDP(offline=True), or go_offline() in any script: reports are then kept on disk.",),
         cannot_tell=() if wandb else ("Which library made the Sentry client.",),
@@ -145,8 +152,11 @@ def sentry_retries(evidence: Evidence) -> Verdict | None:
 
 
 def _port(hit: Hit) -> int:
+    """The true port: gloo prints it in network byte order."""
     port = int(hit.values["port"])
-    return (port & 0xFF) << 8 | port >> 8 if hit.kind == "gloo_connect" else port
+    if hit.kind == Message.GLOO_CONNECT:
+        return (port & 0xFF) << 8 | port >> 8
+    return port
 
 
 def _target(hit: Hit) -> str:

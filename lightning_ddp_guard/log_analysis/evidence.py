@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit, Scanner
-from lightning_ddp_guard.records.reading import MOST_RANKS
+from lightning_ddp_guard.records.incident import MOST_RANKS
+from lightning_ddp_guard.records.wording import if_known
 
 _MOST_EXAMPLES = 16
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
@@ -46,18 +48,37 @@ class Wait:
     site: str = ""
     stage: str = ""
 
+    @property
+    def plain_op(self) -> str:
+        """``allgather`` for NCCL's ``ALLGATHER`` and Python's ``all_gather`` alike."""
+        return self.op.lower().replace("_", "")
+
+    @property
+    def group_size(self) -> int | None:
+        """The number of ranks, if the sizes show it: a gather returns one share per rank, and a scatter takes one."""
+        share, whole = sorted((self.numel_in or 0, self.numel_out or 0))
+        if not self.plain_op.startswith(("allgather", "reducescatter")) or not share or whole % share:
+            return None
+        return whole // share if 1 < whole // share <= MOST_RANKS else None
+
 
 @dataclass
 class Evidence:
+    """What the logs of one job have shown so far.
+
+    Every message is counted, and the first few of each kind are kept. Where a kind of message says more, a method named
+    ``_note_<kind>`` takes that down.
+    """
+
     sources: list[str] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, list[Hit]] = field(default_factory=dict)  # the first few of each kind that differ
+    counts: Counter[Message] = field(default_factory=Counter)
+    examples: dict[Message, list[Hit]] = field(default_factory=dict)  # the first few of each kind that differ
     ranks: set[int] = field(default_factory=set)  # those that wrote anything
     world_size: int | None = None
     alone: int = 0  # processes that announced a world of one
-    labelled: dict[int, Wait] = field(default_factory=dict)
+    labelled: dict[int, Wait] = field(default_factory=dict)  # by torch's `[rank3]` label
     unlabelled: dict[int, Wait] = field(default_factory=dict)  # by the rank within the group, or a launcher's label
-    nameless: Wait | None = None
+    nameless: Wait | None = None  # the first report that names no rank at all
     groups: dict[int, int] = field(default_factory=dict)  # rank: the process group in which it timed out
     progress: dict[int, tuple[int, int]] = field(default_factory=dict)  # rank: collectives entered, and finished
     late: set[int] = field(default_factory=set)  # named by monitored_barrier
@@ -73,11 +94,12 @@ class Evidence:
         scanner = Scanner(source)
         for hit in scanner.scan(blocks):
             self._count(hit)
-            if source not in self.restarted and (note := getattr(self, f"_note_{hit.kind}", None)):
+            if source not in self.restarted and (note := getattr(self, f"_note_{hit.kind.name.lower()}", None)):
                 note(hit)
         self.ranks |= scanner.ranks
 
-    def first(self, *kinds: str) -> Hit | None:
+    def first(self, *kinds: Message) -> Hit | None:
+        """The first message of the first of these kinds that was seen."""
         return next((self.examples[kind][0] for kind in kinds if kind in self.examples), None)
 
     @property
@@ -94,6 +116,7 @@ class Evidence:
             kept.append(hit)
 
     def _wait(self, hit: Hit, wait: Wait) -> None:
+        """Keep a rank's first report, but a timeout over a lost connection."""
         rank = _writer(hit)
         if rank is None:
             self.nameless = self.nameless or wait
@@ -186,9 +209,10 @@ class Evidence:
         ends_traceback = rank in self._traces and _EXCEPTION_NAME.fullmatch(hit.lead)
         if rank is not None and ends_traceback and not _SYMPTOM.search(text):
             site = self._traces[rank].site
-            self.raised.setdefault(rank, (text[:160] + (f" ({site})" if site else ""), hit.place))
+            self.raised.setdefault(rank, (text[:160] + if_known(" ({})", site), hit.place))
 
     def _traced(self, hit: Hit, wait: Wait) -> Wait:
+        """Add what the traceback that ends in this message has shown."""
         trace = self._traces.get(_writer(hit), Trace())
         return replace(wait, op=wait.op or trace.op, site=trace.site, stage=trace.stage)
 

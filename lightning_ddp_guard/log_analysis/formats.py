@@ -6,8 +6,10 @@ wherever a terminal or a log handler has wrapped the line, also in the middle of
 
 import re
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 
+# What each kind of value may look like. Every repeat has a bound, so that no log can make a search slow.
 _KINDS = {
     "number": r"-?\s*\d(?:\n*\d){0,17}",
     # The last thing in a message: digits on the next line are part of it only if they stand alone there.
@@ -22,38 +24,7 @@ _KINDS = {
     "function": r"[\w<>]{1,100}(?:\n[\w<>]{1,60}$)?",
     "rest": r"[^\n]{0,300}",
 }
-_SPACED = ("reason", "rest", "path")
-
-
-@dataclass(frozen=True)
-class Format:
-    kind: str
-    template: str
-
-    @cached_property
-    def anchor(self) -> str:
-        """The longest word: a block of text without it needs no closer look."""
-        return max(re.sub(r"\{.*?\}|…", " ", self.template).split(), key=len)
-
-    @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        pieces = []
-        for name, kind, character in re.findall(r"\{(\w+):(\w+)\}|(\S)", self.template):
-            if name:
-                pieces.append(f"(?P<{name}>{_KINDS[kind]})")
-            else:
-                pieces.append(r"(?s:.{0,600}?)" if character == "…" else re.escape(character))
-        return re.compile(r"\s{0,200}".join(pieces), re.M)
-
-    def values(self, match: re.Match[str]) -> dict[str, str]:
-        """The values in ``match``, without what wrapping put into them."""
-        kinds = dict(re.findall(r"\{(\w+):(\w+)\}", self.template))
-        return {
-            name: _unwrap(text, kinds[name]) if kinds[name] in _SPACED else "".join(text.split())
-            for name, text in match.groupdict().items()
-        }
-
-
+# The system's words for a failed connection, by which a wrapped one is put together again.
 _REASONS = (
     "No route to host",
     "Connection refused",
@@ -65,46 +36,41 @@ _REASONS = (
 )
 
 
-def _unwrap(text: str, kind: str) -> str:
-    if kind == "reason":
-        squeezed = "".join(text.split())
-        return next((known for known in _REASONS if squeezed.startswith(known.replace(" ", ""))), text.split("\n")[0])
-    return text.replace("\n", "").strip()
+class Message(Enum):
+    """A kind of message. Its value holds a template for each way in which some release words it."""
 
-
-_TEMPLATES = {
     # ProcessGroupNCCL. Old releases print no SeqNum or sizes, and `member` is the rank within the group.
-    "nccl_timeout": (
+    NCCL_TIMEOUT = (
         "Rank {member:number}] Watchdog caught collective operation timeout: WorkNCCL({work:work}",
         "Rank {member:number}] Caught collective operation timeout: WorkNCCL({work:work}",
         "Rank {member:number}] Work WorkNCCL({work:work}) timed out in blocking wait",
-    ),
-    "nccl_timeout_bare": ("Watchdog caught collective operation timeout",),
-    "nccl_progress": (
+    )
+    NCCL_TIMEOUT_BARE = ("Watchdog caught collective operation timeout",)
+    NCCL_PROGRESS = (
         "[PG {group:number} Rank {member:number}] Timeout at NCCL work: {seq:number},",
         "[PG {group:number} Rank {member:number}] Exception (either an error or timeout) detected",
         "[PG ID {group:number} PG GUID {guid:word}({name:label}) Rank {member:number}] failure detected by watchdog",
         "[PG ID {group:number} PG GUID {guid:word}({name:label}) Rank {member:number}] Exception (either an error",
-    ),
-    "nccl_dump": (
+    )
+    NCCL_DUMP = (
         "Rank {member:number}] Received a … Last enqueued NCCL work: {entered:number},"
         " last completed NCCL work: {finished:number}.",
-    ),
-    "nccl_first_call": (
+    )
+    NCCL_FIRST_CALL = (
         "[{member:number}] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d",
-    ),
-    "gloo_timeout": ("Timed out waiting {ms:number}ms for {way:word} operation to complete",),
-    "gloo_closed": (
+    )
+    GLOO_TIMEOUT = ("Timed out waiting {ms:number}ms for {way:word} operation to complete",)
+    GLOO_CLOSED = (
         "Connection closed by peer [{address:address}]",
         "Read error [{address:address}]:{port:number}: Connection reset by peer",
         "Application timeout caused pair closure",
-    ),
-    "gloo_sizes": ("op.preamble.length <= op.nbytes. {sent:number} vs {expected:last}",),
-    "barrier": (
+    )
+    GLOO_SIZES = ("op.preamble.length <= op.nbytes. {sent:number} vs {expected:last}",)
+    BARRIER = (
         "Rank {late:ranks} failed to pass monitoredBarrier in {ms:number} ms",
         "Ranks {late:ranks} failed to pass monitoredBarrier in {ms:number} ms",
-    ),
-    "nccl_connect": (
+    )
+    NCCL_CONNECT = (
         "Connect to {address:address}<{port:number}> returned {code:number}({reason:reason})",
         "Connect to {address:address}<{port:number}> failed : {reason:reason}",
         "connect to {address:address}<{port:number}> returned {reason:reason}, exceeded error retry count",
@@ -112,20 +78,20 @@ _TEMPLATES = {
         "connect returned {reason:reason}, exceeded error retry count",
         "socketStartConnect: exceeded",
         "socketPollConnect: exceeded",
-    ),
-    "gloo_connect": (
+    )
+    GLOO_CONNECT = (
         "timed out connecting: {call:word}: {reason:reason}, remote=[{address:address}]:{port:last}",
         "] connect [{address:address}]:{port:number}: {reason:reason}",
         "Connect timeout [{address:address}]:{port:last}",
         "Gloo connectFullMesh failed with",
-    ),
-    "store_connect": (
+    )
+    STORE_CONNECT = (
         "The client socket has timed out after {after:word} while trying to connect to"
         " ({address:address}, {port:number})",
         "The client socket has failed to connect to any network address of ({address:address}, {port:number})",
-    ),
-    "store_short": ("waiting for clients. {joined:number}/{size:number} clients joined",),
-    "no_gpu": (
+    )
+    STORE_SHORT = ("waiting for clients. {joined:number}/{size:number} clients joined",)
+    NO_GPU = (
         "only supported with GPUs, no GPUs found",
         "No supported gpu backend found",
         "CUDAAccelerator` can not run on your system",
@@ -136,28 +102,67 @@ _TEMPLATES = {
         "The NVIDIA driver on your system is too old",
         "Torch not compiled with CUDA enabled",
         "Error 802: system not yet initialized",
-    ),
-    "member": ("MEMBER: {number:number}/{size:last}",),
-    "size": (
+    )
+    MEMBER = ("MEMBER: {number:number}/{size:last}",)
+    SIZE = (
         "processes registered. Starting with {size:number} processes",
         "nranks {size:number} cudaDev",
         "nRanks {size:number} nNodes",
-    ),
-    "peers": ("Expected number of connected peer ranks is : {peers:last}", "connected peers is: {peers:last}"),
-    "sentry": (
+    )
+    PEERS = ("Expected number of connected peer ranks is : {peers:last}", "connected peers is: {peers:last}")
+    SENTRY = (
         "Retrying (Retry(total= … /api/{project:number}/envelope/",
         "Retrying (Retry(total= … /api/{project:number}/store/",
         "Max retries exceeded with url: /api/{project:number}/envelope/",
-    ),
+    )
     # torchrun's summary, and Lightning's launcher.
-    "exit": (
+    EXIT = (
         "rank : {who:number} (local_rank: {local:number}) exitcode : {code:number} (pid",
         "Child process with PID {pid:number} terminated with code {code:number}.",
-    ),
-    "traceback": ("Traceback (most recent call last)",),
-    "frame": ('File "{file:path}", line {line:number}, in {function:function}',),
-    "error": ("Error: {text:rest}", "Exception: {text:rest}"),
-    "merged": ("[repeated {times:number}x across cluster]",),
-    "guarded": ("Full report: ddp-guard explain {folder:rest}",),
-}
-FORMATS = tuple(Format(kind, template) for kind, templates in _TEMPLATES.items() for template in templates)
+    )
+    TRACEBACK = ("Traceback (most recent call last)",)
+    FRAME = ('File "{file:path}", line {line:number}, in {function:function}',)
+    ERROR = ("Error: {text:rest}", "Exception: {text:rest}")
+    MERGED = ("[repeated {times:number}x across cluster]",)
+    GUARDED = ("Full report: ddp-guard explain {folder:rest}",)
+
+
+@dataclass(frozen=True)
+class Format:
+    """One template, as a pattern."""
+
+    kind: Message
+    template: str
+
+    @cached_property
+    def anchor(self) -> str:
+        """The longest word: a block of text without it needs no closer look."""
+        return max(re.sub(r"\{.*?\}|…", " ", self.template).split(), key=len)
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """White space may come between any two characters, since a line may be wrapped anywhere."""
+        pieces = []
+        for name, kind, character in re.findall(r"\{(\w+):(\w+)\}|(\S)", self.template):
+            if name:
+                pieces.append(f"(?P<{name}>{_KINDS[kind]})")
+            else:
+                pieces.append(r"(?s:.{0,600}?)" if character == "…" else re.escape(character))
+        return re.compile(r"\s{0,200}".join(pieces), re.M)
+
+    def values(self, match: re.Match[str]) -> dict[str, str]:
+        """The values in ``match``, without what wrapping put into them."""
+        kinds = dict(re.findall(r"\{(\w+):(\w+)\}", self.template))
+        return {name: _unwrap(text, kinds[name]) for name, text in match.groupdict().items()}
+
+
+def _unwrap(text: str, kind: str) -> str:
+    squeezed = "".join(text.split())
+    if kind == "reason":
+        return next((known for known in _REASONS if squeezed.startswith(known.replace(" ", ""))), text.split("\n")[0])
+    if kind in ("rest", "path"):  # their spaces are their own
+        return text.replace("\n", "").strip()
+    return squeezed
+
+
+FORMATS = tuple(Format(kind, template) for kind in Message for template in kind.value)

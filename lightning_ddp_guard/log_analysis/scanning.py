@@ -1,4 +1,8 @@
-"""Find the known messages in a stream of text, one block at a time, and tell which rank wrote each."""
+"""Find the known messages in a stream of text, one block at a time, and tell which rank wrote each.
+
+Colour codes are removed, and each line is split into its prefixes (timestamps, launchers' labels) and its body. The
+bodies are searched as one text, so that a message is found however it was wrapped. The prefixes say who wrote it.
+"""
 
 import re
 from bisect import bisect_right
@@ -6,10 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from lightning_ddp_guard.log_analysis.formats import FORMATS
+from lightning_ddp_guard.log_analysis.formats import FORMATS, Message
 
 _CONTEXT = 24  # lines kept on both sides of a block's edge: more than any wrapped message takes
-_NARROWEST = 40
+_NARROWEST = 40  # no terminal wraps a shorter line
 _LONGEST = 4000  # a longer line is read as if wrapped here
 
 # Colour codes: as they are, as `cat -v`, syslog and JSON spell them, and with the escape lost in a paste.
@@ -35,7 +39,7 @@ _MESSAGE_START = re.compile(r"\[[EWIF][\d ]|what\(\):|^[\w.]*(?:Error|Exception)
 class Hit:
     """One known message."""
 
-    kind: str
+    kind: Message
     values: dict[str, str]
     source: str
     line: int
@@ -60,6 +64,7 @@ class Scanner:
         self._number = 0  # line feeds before the lines in hand
 
     def scan(self, blocks: Iterable[str]) -> Iterator[Hit]:
+        """Yield the file's messages in order. A block may end anywhere."""
         unfinished = "\n"
         for block in blocks:
             text = unfinished + block
@@ -71,6 +76,7 @@ class Scanner:
         yield from self._take(unfinished, keep=0)
 
     def _take(self, text: str, keep: int) -> Iterator[Hit]:
+        """Add whole lines, and search all but the last ``keep``, on which a message may be cut short."""
         text = _ESCAPES.sub("", text.replace("\0", "").replace("\r\n", "\n").removesuffix("\r"))
         if _HAS_SPELT_COLOURS.search(text):
             text = _SPELT_COLOURS.sub("", text)

@@ -24,6 +24,8 @@ CODES = (
 
 @dataclass(frozen=True)
 class Finding:
+    """Something that may make a number wrong. ``code`` is one of ``CODES``, by which users can ignore it."""
+
     code: str
     summary: str  # one line, with the numbers
     fix: str

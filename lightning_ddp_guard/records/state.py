@@ -1,6 +1,9 @@
 """What is known of one rank at one moment. These records are also the ``ranks`` of ``incident.json``."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
 
 from lightning_ddp_guard.records.names import Stage, Status
 
@@ -56,7 +59,7 @@ class RankState:
     eval_batches: int = 0  # in the last of them
     reached: int = 0  # world collectives entered so far: the ranks with the fewest are the awaited ones
     at_gate: bool = False
-    stalled_for: float = 0.0  # seconds without progress
+    stalled_for: Annotated[float, Meta(gt=-1e308, lt=1e308)] = 0.0  # seconds without progress; finite
     arrived_ago: float = 0.0  # seconds since `reached` changed
     limit: float | None = None  # None: no limit
     limit_set: bool = False  # by the user, so that it applies even when nobody waits
@@ -71,3 +74,8 @@ class RankState:
     def site(self) -> Frame | None:
         """The innermost frame in the user's code."""
         return next((frame for frame in reversed(self.stack) if frame.user), None)
+
+    @property
+    def last_call(self) -> Call | None:
+        """The newest call in the journal: for a rank that waits, the one in which it waits."""
+        return self.collectives[-1] if self.collectives else None

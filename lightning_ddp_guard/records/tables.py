@@ -1,11 +1,23 @@
-"""Tables for a terminal."""
+"""Tables for a terminal: what is alike shares a row, and the rows line up in columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
+from typing import TypeVar
 
 from lightning_ddp_guard.records.wording import printable
 
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+
 _WIDEST = 60  # a longer cell pushes its own row out, and leaves the others alone
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """The items under their keys, in the order of first sight. ``itertools.groupby`` joins neighbours only."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def align(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -11,14 +11,30 @@ from lightning_ddp_guard.records.state import Call, Frame, RankState
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def plural(count: int, one: str, many: str) -> str:
+    """The wording that agrees with ``count``."""
+    return one if count == 1 else many
+
+
+def if_known(template: str, value: object) -> str:
+    """``template`` filled with ``value``, or nothing if that is None or empty. Zero is known."""
+    return "" if value in (None, "") else template.format(value)
+
+
+def join_known(*parts: str, between: str = ", ") -> str:
+    """Join the parts that are not empty."""
+    return between.join(filter(None, parts))
+
+
 def name_ranks(ranks: Iterable[int], most: int = 6) -> str:
     """Return ``rank 3`` or ``ranks 0-2, 5``, cut short after ``most`` runs."""
     ordered = sorted(set(ranks))
+    # Within a run of consecutive ranks, a rank minus its index stays the same.
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most])
+    text = ", ".join(plural(len(run), f"{run[0]}", f"{run[0]}-{run[-1]}") for run in runs[:most])
     if rest := sum(map(len, runs[most:])):
         text += f" and {rest} more"
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {text}"
+    return f"{plural(len(ordered), 'rank', 'ranks')} {text}"
 
 
 def name_site(site: Frame | Location | None) -> str:
@@ -26,16 +42,18 @@ def name_site(site: Frame | Location | None) -> str:
     return f"{os.path.basename(site.file)}:{site.line}" if site else ""
 
 
+def name_stage(at: RankState | Call) -> str:
+    """Return ``validation``, or ``other (warm-up)`` within ``stage("warm-up")``."""
+    if isinstance(at, RankState) and at.section not in ("", at.stage):
+        return f"{at.stage} ({at.section})"
+    return at.stage
+
+
 def name_position(at: RankState | Call) -> str:
     """Return ``stage validation, epoch 3, batch 7, validation_step``."""
-    section = at.section if isinstance(at, RankState) and at.section != at.stage else ""
-    parts = (
-        f"stage {at.stage}" + (f" ({section})" if section else ""),
-        f"epoch {at.epoch}" if at.epoch is not None else "",
-        f"batch {at.batch}" if at.batch is not None else "",
-        at.hook,
+    return join_known(
+        f"stage {name_stage(at)}", if_known("epoch {}", at.epoch), if_known("batch {}", at.batch), at.hook
     )
-    return ", ".join(filter(None, parts))
 
 
 def printable(text: str) -> str:

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from lightning_ddp_guard.records.incident import Incident
 from lightning_ddp_guard.records.state import Call, Frame
 from lightning_ddp_guard.records.tables import align
-from lightning_ddp_guard.records.wording import name_site, printable
+from lightning_ddp_guard.records.wording import if_known, join_known, name_site
 from lightning_ddp_guard.reporting import grouping, message
-from lightning_ddp_guard.reporting.overview import of_incident, rank_table
+from lightning_ddp_guard.reporting.message import indented, name_frame
+from lightning_ddp_guard.reporting.overview import of_incident
+from lightning_ddp_guard.reporting.status import rank_table
 
 _MOST_GROUPS = 4
 
@@ -16,8 +18,8 @@ _MOST_GROUPS = 4
 def render(incident: Incident, everything: bool = False) -> str:
     """With ``everything``, no rank, group or frame is left out."""
     most = len(incident.ranks) if everything else _MOST_GROUPS
-    place = f"  Source line: {incident.location.file}:{incident.location.line}" if incident.location else ""
-    blocks = ["\n".join(filter(None, (message.render(incident), place, message.render_ending(incident, None))))]
+    place = if_known("  Source line: {0.file}:{0.line}", incident.location)
+    blocks = [join_known(message.render(incident), place, message.render_ending(incident, None), between="\n")]
     sections = {
         "Ranks": rank_table(of_incident(incident).ranks, incident.culprits, everything),
         "Last collectives": list(_collectives(incident, most)),
@@ -25,7 +27,7 @@ def render(incident: Incident, everything: bool = False) -> str:
         "Stacks, innermost last": list(_stacks(incident, most, everything)),
     }
     blocks += [f"{title}\n" + textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items() if lines]
-    return printable("\n\n".join(blocks))
+    return "\n\n".join(blocks)
 
 
 def _collectives(incident: Incident, most: int) -> Iterator[str]:
@@ -38,6 +40,7 @@ def _collectives(incident: Incident, most: int) -> Iterator[str]:
         for each in groups
         for seq, cell in zip(timeline.seqs, timeline.cells(each.first), strict=True)
     ]
+    # Aligned as one table, so that the groups' columns line up.
     lines, each_has = align(rows), len(timeline.seqs)
     for n, each in enumerate(groups):
         yield each.name
@@ -49,22 +52,20 @@ def _collectives(incident: Incident, most: int) -> Iterator[str]:
 def _call(cell: Call | str) -> tuple[str, str, str, str]:
     if isinstance(cell, str):
         return f"({cell})", "", "", ""
-    origin = " ".join(filter(None, (cell.via, cell.name)))
-    return cell.op, grouping.name_contents(cell), origin, name_site(cell.site)
+    return cell.op, grouping.name_contents(cell), join_known(cell.via, cell.name, between=" "), name_site(cell.site)
 
 
 def _batches(incident: Incident) -> Iterator[str]:
     for title, chart in grouping.batch_counts(incident.ranks, incident.culprits).items():
         yield title
-        yield from align([(f"  {bar.group.name}", bar.text) for bar in chart])
+        yield from align([(f"  {bar.group.name}", grouping.name_span(bar.low, bar.high)) for bar in chart])
 
 
 def _stacks(incident: Incident, most: int, every_frame: bool) -> Iterator[str]:
     groups, rest = grouping.cut(grouping.stacks(incident.ranks, incident.culprits), most)
     for each in groups:
         yield each.name
-        yield from (f"  {line}" for line in _frames(each.first.stack, every_frame))
-        yield from (f"  {line}" for line in each.first.error.splitlines()[:10])
+        yield from indented([*_frames(each.first.stack, every_frame), *each.first.error.splitlines()[:10]])
     if rest:
         yield f"{rest}: see --all"
 
@@ -72,6 +73,6 @@ def _stacks(incident: Incident, most: int, every_frame: bool) -> Iterator[str]:
 def _frames(stack: Sequence[Frame], every_frame: bool) -> Iterator[str]:
     for shown, frames in grouping.folded(stack):
         if shown or every_frame or len(frames) == 1:
-            yield from (f"{name_site(frame)} in {frame.function}   {frame.code}".rstrip() for frame in frames)
+            yield from map(name_frame, frames)
         else:
             yield f"({len(frames)} frames in libraries)"

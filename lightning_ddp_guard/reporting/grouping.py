@@ -2,17 +2,21 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 
 from lightning_ddp_guard.diagnosis.pairing import signature
+from lightning_ddp_guard.records.names import Status
 from lightning_ddp_guard.records.state import Call, Frame, RankState
-from lightning_ddp_guard.records.wording import name_ranks
+from lightning_ddp_guard.records.tables import group_by
+from lightning_ddp_guard.records.wording import if_known, join_known, name_ranks
 
 _BEFORE, _AFTER = 4, 1  # collectives shown on each side of the divergence
 _MOST_BARS = 12
+_FEW_RANKS = 8  # up to this many get a bar each
+# Incidents are read long after they were written, and the monitor's folder is watch/ in those of version 0.1.0.
+_MONITOR = re.compile(r"lightning_ddp_guard/(monitor|watch)/")
 _WRAPPER = re.compile(r"torch/(_dynamo/eval_frame|_compile)\.py$")
 
 
@@ -34,10 +38,8 @@ class Group:
 
 def group(states: Iterable[RankState], marked: Collection[int], key: Callable[[RankState], Hashable]) -> list[Group]:
     """Marked ranks first, then the smaller groups: what stands out matters most."""
-    alike: dict[tuple[bool, Hashable], list[RankState]] = defaultdict(list)
     chosen = set(marked)
-    for state in sorted(states, key=lambda state: state.rank):
-        alike[state.rank in chosen, key(state)].append(state)
+    alike = group_by(sorted(states, key=lambda state: state.rank), lambda state: (state.rank in chosen, key(state)))
     groups = [Group(tuple(members), is_marked) for (is_marked, _), members in alike.items()]
     return sorted(groups, key=lambda each: (not each.marked, len(each.states)))
 
@@ -62,11 +64,12 @@ class Timeline:
         """Per collective, the rank's call or why there is none."""
         calls = {call.seq: call for call in state.collectives}
         reached = max([state.reached, *(seq + 1 for seq in calls if seq is not None)])
-        beyond = "not entered" if state.status != "absent" else "unknown"
-        return [calls.get(seq) or ("entered, not recorded" if seq < reached else beyond) for seq in self.seqs]
+        beyond = "unknown" if state.status == Status.ABSENT else "not entered"
+        return [calls.get(seq, "entered, not recorded") if seq < reached else beyond for seq in self.seqs]
 
 
 def timeline(states: Sequence[RankState], marked: Collection[int], divergence: int | None) -> Timeline:
+    """The collectives around ``divergence``, or the last ones. Ranks are alike if they made the same calls there."""
     known = sorted({call.seq for state in states for call in state.collectives if call.seq is not None})
     if divergence is None:
         seqs = known[-(_BEFORE + 1 + _AFTER) :]
@@ -85,7 +88,8 @@ def stacks(states: Iterable[RankState], marked: Collection[int]) -> list[Group]:
     """Stacks are alike if they pass the same lines of the user's code and the same functions of libraries."""
 
     def likeness(state: RankState) -> Hashable:
-        frames = takewhile(lambda frame: not _in_watch(frame), _from_user(state.stack))
+        # Where within the guard a rank waits is chance.
+        frames = takewhile(lambda frame: not _MONITOR.search(frame.file), _from_user(state.stack))
         return tuple((os.path.basename(f.file), f.function, f.line if f.user else 0) for f in frames), state.error
 
     return group((state for state in states if state.stack), marked, likeness)
@@ -102,54 +106,48 @@ def _from_user(stack: Sequence[Frame]) -> Sequence[Frame]:
     return stack[next((n for n, frame in enumerate(stack) if frame.user), 0) :]
 
 
-def _in_watch(frame: Frame) -> bool:
-    """Where within the guard a rank waits is chance."""
-    return "lightning_ddp_guard/watch/" in frame.file or "lightning_ddp_guard/monitor/" in frame.file
-
-
 @dataclass(frozen=True)
 class Bar:
+    """One bar of a chart: some ranks, and the lowest and highest of their counts."""
+
     group: Group
     low: int
     high: int
 
-    @property
-    def text(self) -> str:
-        return name_span(self.low, self.high)
 
-
-def bars(states: Sequence[RankState], marked: Collection[int], count: Callable[[RankState], int]) -> list[Bar]:
+def _bars(states: Sequence[RankState], marked: Collection[int], count: Callable[[RankState], int]) -> list[Bar]:
     """One bar per rank if they are few, else per count, else per range of counts."""
-    counts = {count(state) for state in states}
-    low, high = min(counts, default=0), max(counts, default=0)
+
+    def bar(each: Group) -> Bar:
+        return Bar(each, min(map(count, each.states)), max(map(count, each.states)))
+
+    if len(states) <= _FEW_RANKS:
+        return sorted(map(bar, group(states, marked, lambda state: state.rank)), key=lambda bar: bar.group.first.rank)
+    counts = set(map(count, states))
+    low, high = min(counts), max(counts)
     width = 1 if len(counts) <= _MOST_BARS else (high - low) // _MOST_BARS + 1
-    groups = group(states, marked, lambda state: state.rank if len(states) <= 8 else (count(state) - low) // width)
-    found = [Bar(each, min(map(count, each.states)), max(map(count, each.states))) for each in groups]
-    return sorted(found, key=lambda bar: bar.group.first.rank if len(states) <= 8 else bar.low)
+    return sorted(map(bar, group(states, marked, lambda state: (count(state) - low) // width)), key=lambda bar: bar.low)
 
 
 def batch_counts(states: Sequence[RankState], marked: Collection[int]) -> dict[str, list[Bar]]:
     """Batches per rank: in the pass at hand, and in the last finished one of each sort where ranks differ in it."""
-    charts = {"in the current pass": bars(states, marked, lambda state: state.batches)}
+    charts = {"in the current pass": _bars(states, marked, lambda state: state.batches)}
     finished: dict[str, tuple[list[RankState], Callable[[RankState], int]]] = {
         "in the last training epoch": ([s for s in states if s.train_passes], lambda state: state.train_batches),
         "in the last evaluation pass": ([s for s in states if s.eval_passes], lambda state: state.eval_batches),
     }
     for title, (done, count) in finished.items():
         if len(set(map(count, done))) > 1:
-            charts[title] = bars(done, marked, count)
+            charts[title] = _bars(done, marked, count)
     return {title: chart for title, chart in charts.items() if any(bar.high for bar in chart)}
 
 
 def name_span(low: object, high: object) -> str:
+    """Return ``12`` or ``12 to 14``."""
     return str(low) if low == high else f"{low} to {high}"
 
 
 def name_contents(call: Call) -> str:
     """Return ``4 x float32, sum, root 0``."""
-    parts = (
-        " x ".join(filter(None, (f"{call.count:,}" if call.count is not None else "", call.dtype))),
-        call.reduction,
-        f"root {call.root}" if call.root is not None else "",
-    )
-    return ", ".join(filter(None, parts))
+    size = join_known(if_known("{:,}", call.count), call.dtype, between=" x ")
+    return join_known(size, call.reduction, if_known("root {}", call.root))

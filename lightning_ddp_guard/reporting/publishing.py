@@ -17,10 +17,11 @@ from lightning_ddp_guard.reporting.terminal import say
 
 Listener = Callable[[Incident], None]
 
-_STEP_S = 5.0
+_STEP_S = 5.0  # for writing the file, and again for the listener
 
 
 def stamp(incident: Incident, run: str) -> Incident:
+    """Add the run's name and the time, which the pure rules cannot know."""
     return dataclasses.replace(incident, run=run, time=datetime.now().astimezone().isoformat(timespec="seconds"))
 
 
@@ -36,6 +37,7 @@ def save(incident: Incident, report_dir: str) -> str | None:
 
 
 def notify(incident: Incident, listener: Listener | None) -> None:
+    """Pass the incident on, as to Sentry. A listener that raises or hangs is left behind."""
     if listener is not None:
         with tolerating(Exception, when="passing an incident on"):
             within(_STEP_S, lambda: listener(incident))
@@ -51,7 +53,8 @@ def publish(
     if write:
         folder = save(incident, report_dir)
         notify(incident, listener)
-        say(render_ending(incident, folder) if show else "")
+        if show:
+            say(render_ending(incident, folder))
     return incident
 
 

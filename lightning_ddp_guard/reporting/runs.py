@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lightning_ddp_guard._logging import tolerating
 from lightning_ddp_guard.records.incident import Incident, Snapshot
-from lightning_ddp_guard.records.reading import Source, Unreadable, opened, read_record
-from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, STATUS_FILE
+from lightning_ddp_guard.records.opening import Source, Unreadable, opened
+from lightning_ddp_guard.records.reading import read_record
+from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR, INCIDENT_FILE, STATUS_FILE
 
 _SNAPSHOTS = STATUS_FILE.format(node="*")
 
@@ -25,18 +27,20 @@ class Run:
 
 
 def find_runs(folder: Path) -> list[Path]:
-    """The run that ``folder`` is, or the runs in it or in its ``ddp_guard``, newest first. Never empty."""
+    """The run that ``folder`` is, or the runs in it or in its default report_dir, newest first. Never empty."""
     try:
         if _is_run(folder):
             return [folder]
-        for parent in (folder, folder / "ddp_guard"):
+        for parent in (folder, folder / DEFAULT_REPORT_DIR):
             if parent.is_dir() and (runs := [child for child in parent.iterdir() if _is_run(child)]):
                 return sorted(runs, key=_started, reverse=True)
     except OSError as error:
         raise Unreadable(f"{error.filename or folder} cannot be read: {error.strerror}.") from None
-    log = next((path for kind in ("log", "out", "err") for path in folder.glob(f"*.{kind}")), None)
-    hint = f" For logs, name the files: ddp-guard explain {shlex.quote(str(folder))}/*{log.suffix}" if log else ""
-    raise Unreadable(f"{folder} holds no incident and no running job; a healthy run leaves nothing behind.{hint}")
+    nothing = f"{folder} holds no incident and no running job; a healthy run leaves nothing behind."
+    for logs in ("*.log", "*.out", "*.err"):
+        if any(folder.glob(logs)):
+            raise Unreadable(f"{nothing} For logs, name the files: ddp-guard explain {shlex.quote(str(folder))}/{logs}")
+    raise Unreadable(nothing)
 
 
 def has_incident(folder: Path) -> bool:
@@ -62,7 +66,7 @@ def load_run(folder: Path) -> Run:
 
 
 def load_file(source: Source, path: str = "") -> Run:
-    """Read one incident or snapshot."""
+    """Read one incident or snapshot. ``path`` names the run, if the file's own name should not."""
     record, written = read_record(source)
     if isinstance(record, Snapshot):
         return Run(path or source.name, snapshots=(record,))
@@ -70,14 +74,14 @@ def load_file(source: Source, path: str = "") -> Run:
 
 
 def _is_run(folder: Path) -> bool:
-    try:
+    with tolerating(PermissionError, when="looking into a folder, perhaps somebody else's"):
         return folder.is_dir() and (has_incident(folder) or any(folder.glob(_SNAPSHOTS)))
-    except PermissionError:  # somebody else's folder, beside the runs
-        return False
+    return False
 
 
 def _started(run: Path) -> tuple[str, float]:
     """The time in the run's name comes first: copying a folder resets the times of its files."""
     changed = run.stat().st_mtime
-    named = re.match(r"\d{8}-\d{6}", run.name)
-    return named[0] if named else time.strftime("%Y%m%d-%H%M%S", time.localtime(changed)), changed
+    if named := re.match(r"\d{8}-\d{6}", run.name):
+        return named[0], changed
+    return time.strftime("%Y%m%d-%H%M%S", time.localtime(changed)), changed

@@ -65,6 +65,11 @@ def test_a_vague_call_does_not_bridge_two_that_differ():
     assert diagnose([waiting(number, call) for number, call in enumerate(calls)]).kind == "mismatch"
 
 
+def test_sides_that_differ_only_in_calls_after_their_first_are_a_mismatch():
+    calls = [Call(0, "broadcast", "float32"), Call(0, "broadcast", count=1), Call(0, "broadcast", count=2)]
+    assert verdict(*(waiting(number, call) for number, call in enumerate(calls))) == ("mismatch", [2])
+
+
 def test_a_latecomer_is_given_a_moment_to_break_the_tie():
     other = dataclasses.replace(GATHER, count=1)
     assert verdict(waiting(0, age=0.5), waiting(1, other, age=0.5), rank(2)) is None

@@ -4,15 +4,14 @@ A rule is a function that returns an incident or None. The first to speak wins, 
 a mismatch before the abort that it leads to, a rank's own exception before the lost connections of its peers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from lightning_ddp_guard.diagnosis.rules import departure, mismatch, stall
 from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.names import Status
 from lightning_ddp_guard.records.state import RankState
 
-Rule = Callable[[Sequence[RankState]], Incident | None]
-
-_RULES: tuple[Rule, ...] = (
+_RULES = (
     mismatch.calls_differ,
     departure.raised,
     departure.died,
@@ -26,8 +25,9 @@ _RULES: tuple[Rule, ...] = (
 def diagnose(states: Sequence[RankState]) -> Incident | None:
     """The incident that these states prove, if any."""
     # An interrupted job unravels in ways that look like faults. Only a death can have come before the signal.
-    interrupted = any(state.status == "interrupted" for state in states)
-    for rule in (departure.died,) if interrupted else _RULES:
+    if any(state.status == Status.INTERRUPTED for state in states):
+        return departure.died(states)
+    for rule in _RULES:
         if incident := rule(states):
             return incident
     return None

@@ -1,13 +1,18 @@
-"""Ranks that raised or died."""
+"""Ranks that raised or died.
+
+When one rank goes, its peers soon get errors from the backend too. Those are marked ``link_error`` and count as
+waiting, so that the blame stays with the rank that went first.
+"""
 
 from collections.abc import Sequence
 
 from lightning_ddp_guard.diagnosis.pairing import ABORTED
-from lightning_ddp_guard.diagnosis.rules.evidence import blame, conjugate, is_held_up, last_call, who
+from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, blame, is_held_up, who
 from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.names import Kind, Stage, Status
 from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records.wording import if_known, plural
 
-_ACTIVE = ("running", "waiting", "silent")
 _LINK_GRACE_S = 2.0  # for the death behind a backend error to come to light
 _CRASH_ADVICE = {
     "Segmentation fault": "Native code crashed in the call shown. Look for a faulty extension, decoder or driver.",
@@ -18,7 +23,7 @@ _CRASH_ADVICE = {
 
 def raised(states: Sequence[RankState]) -> Incident | None:
     """An exception is an incident once another rank waits for the rank that raised, or that rank is exiting."""
-    return _failure([state for state in states if state.status == "failed" and not state.link_error], states)
+    return _failure([state for state in states if state.status == Status.FAILED and not state.link_error], states)
 
 
 def backend_failed(states: Sequence[RankState]) -> Incident | None:
@@ -32,49 +37,49 @@ def _failure(failed: Sequence[RankState], states: Sequence[RankState]) -> Incide
         return None
     reached, ranks = min(state.reached for state in failed), {state.rank for state in failed}
     others = [state for state in states if state.rank not in ranks]
-    active = [state for state in others if state.status in _ACTIVE]
-    awaited = any(state.reached > reached for state in active) or any(
-        state.link_error or (state.status == "waiting" and _in_subgroup(state) and state.stalled_for >= 1)
-        for state in others
-    )
-    if not awaited and not (active and any(state.exited for state in failed)):
+    active = [state for state in others if state.status in ACTIVE]
+    awaited = any(state.reached > reached for state in active) or any(map(_waits_unnumbered, others))
+    leaving = bool(active) and any(state.exited for state in failed)
+    if not awaited and not leaving:
         return None
     alike = [state for state in failed if state.error == failed[0].error]
     summary = f"{who(alike)} raised {failed[0].error}"
     if len(alike) < len(failed):
         summary += f" ({who([state for state in failed if state not in alike])} raised too)"
     advice = f"Fix that error: rank {failed[0].rank} prints its own traceback. The other ranks only waited for it."
-    return blame("rank_failed", failed, states, summary, advice)
+    return blame(Kind.RANK_FAILED, failed, states, summary, advice)
 
 
-def _in_subgroup(state: RankState) -> bool:
-    call = last_call(state)
-    return call is not None and call.seq is None
+def _waits_unnumbered(state: RankState) -> bool:
+    """Whether the rank waits in a way that ``reached`` does not show: it lost a peer, or has stood in a subgroup."""
+    in_subgroup = state.last_call is not None and state.last_call.seq is None
+    return state.link_error or (state.status == Status.WAITING and in_subgroup and state.stalled_for >= 1)
 
 
 def died(states: Sequence[RankState]) -> Incident | None:
-    dead = [state for state in states if state.status == "dead"]
+    """A process is gone and left no exception. If faulthandler saw it crash, ``error`` names the signal."""
+    dead = [state for state in states if state.status == Status.DEAD]
     if not dead:
         return None
     crash = dead[0].error
-    advice = _CRASH_ADVICE.get(crash) or (
+    killed = (
         "It left no Python error, so it was killed or called os._exit. The usual cause is the out-of-memory killer: "
         f"check `dmesg -T` on {dead[0].host or 'its host'} and the job's memory limit."
     )
-    call = next((last_call(state) for state in states if state.link_error), None)
-    if call and call.stage == "train" and not dead[0].collectives:
+    advice = _CRASH_ADVICE.get(crash, killed)
+    call = next((state.last_call for state in states if state.link_error), None)
+    if call and call.stage == Stage.TRAIN and not dead[0].collectives:
         advice += " If gloo printed `op.preamble.length <= op.nbytes`, the ranks' tensors differed in size."
-    return blame("rank_lost", dead, states, f"{who(dead)} died" + (f" ({crash})" if crash else ""), advice)
+    return blame(Kind.RANK_LOST, dead, states, f"{who(dead)} died{if_known(' ({})', crash)}", advice)
 
 
 def cut_off(states: Sequence[RankState]) -> Incident | None:
     """A silent rank may only be holding the GIL. Once the backend has lost a connection too, it is gone."""
-    silent = [state for state in states if state.status == "silent"]
+    silent = [state for state in states if state.status == Status.SILENT]
     witness = next((state for state in states if state.link_error and is_held_up(state)), None)
     if not silent or witness is None:
         return None
-    summary = f"{conjugate(silent, 'is', 'are')} gone: no heartbeat, and rank {witness.rank} lost its connection"
-    advice = (
-        f"Read the log of {silent[0].host or 'that node'}: the process was killed, or the node or its link is down."
-    )
-    return blame("rank_lost", silent, states, summary, advice)
+    verb, host = plural(len(silent), "is", "are"), silent[0].host or "that node"
+    summary = f"{who(silent)} {verb} gone: no heartbeat, and rank {witness.rank} lost its connection"
+    advice = f"Read the log of {host}: the process was killed, or the node or its link is down."
+    return blame(Kind.RANK_LOST, silent, states, summary, advice)

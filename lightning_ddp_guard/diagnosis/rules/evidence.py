@@ -1,64 +1,70 @@
 """What the rules share: who waits, and how an incident is put together."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 
 from lightning_ddp_guard.records.incident import Incident, Location, Row
-from lightning_ddp_guard.records.names import Kind
+from lightning_ddp_guard.records.names import Caller, Kind, Stage, Status
 from lightning_ddp_guard.records.state import Call, Frame, RankState
-from lightning_ddp_guard.records.wording import name_position, name_ranks, name_site
+from lightning_ddp_guard.records.tables import group_by
+from lightning_ddp_guard.records.wording import join_known, name_position, name_ranks, name_site
 
-IDLE = "idle"
+IDLE = Stage.IDLE
+ACTIVE = (Status.RUNNING, Status.WAITING, Status.SILENT)  # still in the guarded call, as far as is known
+
+# What a message's table says of a rank, where that is not its status itself.
+_WORDS = {
+    Status.FAILED: "raised",
+    Status.SILENT: "no heartbeat",
+    Status.ABSENT: "out of reach",
+    Status.LEFT: "returned",
+}
 
 
 def is_held_up(state: RankState) -> bool:
     """Whether the rank is waiting for others, or was until the backend gave up."""
-    return state.status == "waiting" or state.link_error
+    return state.status == Status.WAITING or state.link_error
 
 
 def who(states: Sequence[RankState]) -> str:
+    """Return ``rank 3`` or ``ranks 0-2, 5``."""
     return name_ranks(state.rank for state in states)
-
-
-def conjugate(states: Sequence[RankState], one: str, many: str) -> str:
-    return f"{who(states)} {one if len(states) == 1 else many}"
-
-
-def last_call(state: RankState) -> Call | None:
-    return state.collectives[-1] if state.collectives else None
 
 
 def call_cells(call: Call, detail: str = "") -> tuple[str, ...]:
     """The columns of a call: operation, what is special about it, who made it, and where."""
-    if call.via == "compute()" and call.name:
-        source = f"{call.name}.compute()"
-    elif call.via == "self.log" and call.name:
-        source = f"self.log(..., {call.name})" if call.name.startswith("self.") else f"self.log({call.name!r})"
-    else:
-        source = ", ".join(filter(None, (call.name, call.via))) or (call.site.code if call.site else "")
-    return f"{call.op} {detail}".strip(), source, name_site(call.site)
+    return f"{call.op} {detail}".strip(), _origin(call), name_site(call.site)
+
+
+def _origin(call: Call) -> str:
+    """The call as the user would know it from their own code. A metric's name starts with ``self.``."""
+    if call.via == Caller.COMPUTE and call.name:
+        return f"{call.name}.compute()"
+    if call.via == Caller.LOG and call.name.startswith("self."):
+        return f"self.log(..., {call.name})"
+    if call.via == Caller.LOG and call.name:
+        return f"self.log({call.name!r})"
+    if call.site and not call.name and not call.via:
+        return call.site.code
+    return join_known(call.name, call.via)
 
 
 def _activity(state: RankState, least: int) -> tuple[str, ...]:
-    call = last_call(state)
-    if call and (is_held_up(state) or (state.status == "running" and state.reached > least)):
-        op, *rest = call_cells(call)
+    if state.last_call and (is_held_up(state) or (state.status == Status.RUNNING and state.reached > least)):
+        op, *rest = call_cells(state.last_call)
         return f"waiting in {op}", *rest
-    words = {"failed": "raised", "silent": "no heartbeat", "absent": "out of reach", "left": "returned"}
-    place = "" if state.status in ("absent", "left") else name_position(state)
-    return words.get(state.status, state.status), place, name_site(state.site)
+    place = "" if state.status in (Status.ABSENT, Status.LEFT) else name_position(state)
+    return _WORDS.get(state.status, state.status), place, name_site(state.site)
 
 
 def rows_of(states: Sequence[RankState], least: int = sys.maxsize) -> tuple[Row, ...]:
     """One row for each set of ranks that are doing the same. One that has got beyond ``least`` is waiting."""
-    alike = defaultdict(list)
-    for state in states:
-        alike[_activity(state, least)].append(state.rank)
-    return tuple(Row(tuple(ranks), cells) for cells, ranks in alike.items())
+    alike = group_by(states, lambda state: _activity(state, least))
+    return tuple(Row(tuple(state.rank for state in members), cells) for cells, members in alike.items())
 
 
 def locate(*sites: Frame | None) -> Location | None:
+    """The first of these sites that is known."""
     return next((Location(site.file, site.line) for site in sites if site), None)
 
 
@@ -68,6 +74,7 @@ def blame(
     """An incident that takes its place and line from where the culprits are now."""
     first, blamed = culprits[0], {state.rank for state in culprits}
     others = [state for state in states if state.rank not in blamed]
+    is_behind = any(state.reached > first.reached for state in others)
     return Incident(
         kind=kind,
         culprits=sorted(blamed),
@@ -78,5 +85,5 @@ def blame(
         ranks=tuple(states),
         where=name_position(first),
         rows=rows_of(culprits) + rows_of(others, first.reached),
-        divergence=first.reached if any(state.reached > first.reached for state in others) else None,
+        divergence=first.reached if is_behind else None,
     )

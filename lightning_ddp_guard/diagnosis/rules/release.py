@@ -4,24 +4,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_ddp_guard.diagnosis.pairing import first_divergence
-from lightning_ddp_guard.diagnosis.rules.evidence import IDLE, is_held_up
+from lightning_ddp_guard.diagnosis.rules.evidence import is_held_up
+from lightning_ddp_guard.records.names import Stage, Status
 from lightning_ddp_guard.records.state import RankState
 
-_PASSED_S = 0.3
-_DEADLOCK_S = 2.0
+_PASSED_S = 0.3  # for a peer that has the same sequence number to arrive at the gate too
+_DEADLOCK_S = 2.0  # for a peer that is blocked elsewhere to move on
 
 
 @dataclass(frozen=True)
 class Release:
+    """An order to open gates."""
+
     below: int  # gates before this position open
     for_good: bool = False  # a peer passes this call unseen, so do not wait at its line again
 
 
 def release(states: Sequence[RankState]) -> Release | None:
+    """The gates to open, if any. They stay shut on a mismatch, and while a peer is merely slow.
+
+    They open when the job is interrupted, when every peer has entered the call without passing its gate, when the peers
+    have returned during teardown, and when the peers are blocked in another call, which may be waiting for this one.
+    """
     gated = [state for state in states if state.at_gate]
     if not gated:
         return None
-    if any(state.status == "interrupted" for state in states):
+    if any(state.status == Status.INTERRUPTED for state in states):
         return Release(max(state.reached for state in gated))
     if first_divergence(states):
         return None
@@ -30,7 +38,8 @@ def release(states: Sequence[RankState]) -> Release | None:
     behind = [state for state in states if state.reached < below]
     if not behind:
         return Release(below, for_good=True) if waited >= _PASSED_S else None
-    if all(state.status == "left" for state in behind) and all(state.stage == "teardown" for state in gated):
+    if all(state.status == Status.LEFT for state in behind) and all(state.stage == Stage.TEARDOWN for state in gated):
         return Release(below)
     blocked = all(is_held_up(state) and not state.at_gate and state.stalled_for >= _DEADLOCK_S for state in behind)
-    return Release(below) if blocked and any(state.stage != IDLE for state in gated) else None
+    all_idle = all(state.stage == Stage.IDLE for state in gated)
+    return Release(below) if blocked and not all_idle else None

@@ -1,18 +1,25 @@
-"""Ranks that make no progress."""
+"""Ranks that make no progress.
+
+The ranks that have entered the fewest collectives and are not waiting themselves are the awaited ones. Only they are
+held to a limit, and it is that of their own stage: a rank that waits in a training step for one that saves a checkpoint
+waits as long as a checkpoint may take.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard.diagnosis.rules.evidence import IDLE, blame, conjugate, is_held_up
+from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, blame, is_held_up, who
 from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.names import Kind, Stage, Status
 from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records.wording import plural
 
-_ADVICE = {
-    "data": "Its loader gave no batch. Look for a blocked read, a hung worker or a corrupt sample; with num_workers=0 "
-    "the stack shows the line.",
-    "checkpoint": "Saving a checkpoint blocked. Check the disk or bucket, and any on_save_checkpoint hook.",
-    "startup": "It never got to the first batch. Look at prepare_data, setup, the loggers and the network.",
+_ADVICE: dict[str, str] = {
+    Stage.DATA: "Its loader gave no batch. Look for a blocked read, a hung worker or a corrupt sample; with "
+    "num_workers=0 the stack shows the line.",
+    Stage.CHECKPOINT: "Saving a checkpoint blocked. Check the disk or bucket, and any on_save_checkpoint hook.",
+    Stage.STARTUP: "It never got to the first batch. Look at prepare_data, setup, the loggers and the network.",
 }
 _SILENT_ADVICE = (
     "It sends no heartbeat either: it is stopped (SIGSTOP, a debugger), in native code that holds the GIL, or cut off."
@@ -27,30 +34,32 @@ def over_limit(states: Sequence[RankState]) -> Incident | None:
     """The awaited ranks that are past the limit of the stage that they are in."""
 
     def allowed(state: RankState, keeps_waiting: bool) -> float:
-        return state.limit if state.limit is not None and (state.limit_set or keeps_waiting) else math.inf
+        applies = state.limit_set or keeps_waiting  # a default limit does not stop a job in which nobody waits
+        return state.limit if applies and state.limit is not None else math.inf
 
     return _stall(states, allowed)
 
 
 def worth_a_warning(states: Sequence[RankState], warn_after: float) -> Incident | None:
     """The same explanation ahead of any limit. Waiting under ``idle()`` is as intended."""
-    if any(state.status == "interrupted" for state in states):
+    if any(state.status == Status.INTERRUPTED for state in states):
         return None
     waiters = [state for state in states if is_held_up(state)]
-    if waiters and all(state.stage == IDLE for state in waiters):
+    if waiters and all(state.stage == Stage.IDLE for state in waiters):
         return None
-    return _stall(states, lambda state, _: math.inf if state.stage == IDLE else warn_after)
+    return _stall(states, lambda state, _: math.inf if state.stage == Stage.IDLE else warn_after)
 
 
 def _stall(states: Sequence[RankState], allowed: Callable[[RankState, bool], float]) -> Incident | None:
-    present = [state for state in states if state.status in ("running", "waiting", "silent") or state.link_error]
+    """``allowed`` gives a rank's limit, from its state and whether it keeps another rank waiting."""
+    present = [state for state in states if state.status in ACTIVE or state.link_error]
     if not present:
         return None
     least = min(state.reached for state in present)
     busy = [state for state in present if not is_held_up(state)]
     # A rank that is ahead is taken to be waiting, as it does unseen in backward or on a device.
     awaited = [state for state in busy if state.reached == least] or busy
-    keeps_waiting = any((is_held_up(state) or state.reached > least) and state.stage != IDLE for state in present)
+    keeps_waiting = any((is_held_up(state) or state.reached > least) and state.stage != Stage.IDLE for state in present)
     # Time before the latest arrival may have been spent waiting for it, so it counts against nobody.
     settled = min(state.arrived_ago for state in present)
 
@@ -63,24 +72,24 @@ def _stall(states: Sequence[RankState], allowed: Callable[[RankState, bool], flo
     first = late[0]
     time = format_duration(min(first.stalled_for, settled))
     if not awaited:
-        return blame("stall", late, states, f"every rank has been waiting in a collective for {time}", _DEADLOCK_ADVICE)
-    if first.stage == "data" and first.batch is not None:
-        summary = f"{conjugate(late, 'has', 'have')} been waiting for batch {first.batch} of the loader for {time}"
+        return blame(
+            Kind.STALL, late, states, f"every rank has been waiting in a collective for {time}", _DEADLOCK_ADVICE
+        )
+    subject = f"{who(late)} {plural(len(late), 'has', 'have')}"
+    if first.stage == Stage.DATA and first.batch is not None:
+        summary = f"{subject} been waiting for batch {first.batch} of the loader for {time}"
     else:
-        summary = f"{conjugate(late, 'has', 'have')} made no progress in stage {first.stage} for {time}"
-    return blame("stall", late, states, summary, _advice(late))
+        summary = f"{subject} made no progress in stage {first.stage} for {time}"
+    return blame(Kind.STALL, late, states, summary, _advice(first))
 
 
-def _advice(late: Sequence[RankState]) -> str:
-    first = late[0]
-    cause = (
-        _SILENT_ADVICE if first.status == "silent" else _ADVICE.get(first.stage, "The stack shows where it is stuck.")
-    )
-    if first.limit is None:
+def _advice(state: RankState) -> str:
+    cause = _ADVICE.get(state.stage, "The stack shows where it is stuck.")
+    if state.status == Status.SILENT:
+        cause = _SILENT_ADVICE
+    if state.limit is None:
         return f"{cause} This stage has no limit."
-    remedy = (
-        f"raise the timeout of stage({first.section!r})"
-        if first.section
-        else f'raise stage_timeouts["{first.stage}"] or give the work a stage() of its own'
-    )
-    return f"{cause}\nThe limit is {format_duration(first.limit)}. If the wait is expected, {remedy}."
+    remedy = f'raise stage_timeouts["{state.stage}"] or give the work a stage() of its own'
+    if state.section:
+        remedy = f"raise the timeout of stage({state.section!r})"
+    return f"{cause}\nThe limit is {format_duration(state.limit)}. If the wait is expected, {remedy}."

@@ -4,13 +4,15 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard.log_analysis import verdict
+from lightning_ddp_guard.log_analysis.verdict import Verdict
 from lightning_ddp_guard.records import wording
 from lightning_ddp_guard.records.incident import Incident
 from lightning_ddp_guard.records.state import RankState
-from lightning_ddp_guard.reporting import grouping, overview
+from lightning_ddp_guard.reporting import grouping, overview, status, verdicts
 
 _MOST_GROUPS = 12
+# The templates word things with the same functions as the text does.
+_HELPERS = {"grouping": grouping, "status": status, "verdicts": verdicts, "wording": wording}
 
 
 def of_incident(incident: Incident) -> str:
@@ -18,19 +20,19 @@ def of_incident(incident: Incident) -> str:
     return _fill("incident.html", incident=incident, role="at fault", **parts)
 
 
-def of_status(status: overview.Overview) -> str:
-    parts = _ranks(status.ranks, status.awaited, None)
-    return _fill("status.html", status=status, role="awaited", **parts)
+def of_status(job: overview.Overview) -> str:
+    return _fill("status.html", overview=job, role="awaited", **_ranks(job.ranks, job.awaited, None))
 
 
-def of_logs(verdicts: Sequence[verdict.Verdict], sources: Sequence[str]) -> str:
-    return _fill("logs.html", verdicts=verdicts, sources=sources)
+def of_logs(faults: Sequence[Verdict], sources: Sequence[str]) -> str:
+    return _fill("logs.html", faults=faults, sources=sources)
 
 
 def _ranks(states: Sequence[RankState], marked: Collection[int], divergence: int | None) -> dict[str, Any]:
+    """What ``ranks.html`` shows."""
     timeline = grouping.timeline(states, marked, divergence)
     return {
-        "states": sorted(states, key=lambda state: state.rank),
+        "states": states,
         "marked": set(marked),
         "divergence": divergence,
         "timeline": timeline,
@@ -50,7 +52,4 @@ def _fill(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(
-        grouping=grouping, overview=overview, wording=wording, verdict=verdict, duration=format_duration
-    )
-    return wording.printable(environment.get_template(template).render(values))
+    return wording.printable(environment.get_template(template).render(values | _HELPERS, duration=format_duration))

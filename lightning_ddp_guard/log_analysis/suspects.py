@@ -1,0 +1,115 @@
+"""Who waited and who did not, in a job whose collective did not end.
+
+A rank that reports a timeout was waiting, so the fault is seldom its own. The suspects are the first of these that the
+log shows: ranks that were provably elsewhere, ranks whose call differs from the commonest, and ranks that are silent.
+"""
+
+import signal
+from collections import Counter
+from dataclasses import dataclass
+
+from lightning_ddp_guard.log_analysis.evidence import Evidence, Wait
+from lightning_ddp_guard.log_analysis.formats import Message
+
+PAIRED = ("send", "recv", "coalesced")
+# Operations in which every rank must pass the same number of elements.
+_EVEN = ("allreduce", "broadcast", "allgather", "allgatherbase", "reduce", "reducescatterbase")
+
+
+@dataclass(frozen=True)
+class Sides:
+    """The ranks of the job, by what the log says of them."""
+
+    waits: dict[int, Wait]
+    typical: Wait  # the commonest report
+    waiting: tuple[int, ...]
+    blocked: set[int]  # no timeout of their own, but inside a collective when told of one
+    proved: dict[int, str]  # rank: what shows that it was not in the collective
+    differing: tuple[int, ...]
+    silent: tuple[int, ...]
+    thin: bool  # too few reports are here for the silence of a rank to count against it
+    size: int | None
+    subgroup: bool
+
+    @property
+    def suspects(self) -> tuple[int, ...]:
+        return tuple(sorted(self.proved or self.differing or self.silent))
+
+
+def take_sides(evidence: Evidence) -> Sides | None:
+    """None if no rank has reported a wait."""
+    if (typical := _typical(evidence)) is None:
+        return None
+    waits = evidence.waits
+    proved = ended_alone(evidence) | dict.fromkeys(evidence.late, "did not reach monitored_barrier")
+    blocked = set(evidence.groups) - set(waits)
+    for rank, (entered, finished) in evidence.progress.items():
+        if entered > finished and rank not in waits:
+            blocked.add(rank)
+        elif rank not in waits and rank not in blocked:
+            proved.setdefault(rank, f"in no collective: the last that it entered was number {entered}")
+    waiting = tuple(sorted({*waits, *blocked} - set(proved)))
+
+    at_least = max({*evidence.ranks, *waits, *evidence.progress}, default=-1) + 1
+    size, subgroup = _extent(evidence, typical, at_least)
+    silent = tuple(sorted(set(range(size or at_least)).difference(waiting, proved)))
+    # With a report that names no rank, any silent rank may be its writer.
+    unsure = evidence.nameless is not None or Message.MERGED in evidence.counts
+    logs_missing = len(silent) > len(waiting) and not evidence.ranks.issuperset(silent)
+    thin = bool(silent) and (unsure or logs_missing)
+    # Ranks rightly differ across groups.
+    differing = () if subgroup else _differing(waits, typical)
+    return Sides(waits, typical, waiting, blocked, proved, differing, silent, thin, size, subgroup)
+
+
+def ended_alone(evidence: Evidence) -> dict[int, str]:
+    """Ranks that failed on their own, and how. Launchers end the others with SIGTERM, or SIGKILL if that fails."""
+    waits = evidence.waits
+    ended = {rank: f"raised {text}" for rank, (text, _) in evidence.raised.items() if rank not in waits}
+    fatal = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+    if not any(wait.timed_out for wait in waits.values()):
+        fatal.add(signal.SIGKILL)
+    for rank, (code, _) in evidence.exits.items():
+        if rank not in waits and -code in fatal:
+            ended.setdefault(rank, f"ended by {signal.Signals(-code).name}")
+    return ended
+
+
+def _typical(evidence: Evidence) -> Wait | None:
+    """The commonest report. A lost connection counts only where nobody timed out."""
+    reports = [*evidence.waits.values(), *filter(None, [evidence.nameless])]
+    if not reports and (hit := evidence.first(Message.NCCL_TIMEOUT_BARE, Message.NCCL_DUMP, Message.NCCL_PROGRESS)):
+        return Wait("NCCL", hit.place)
+    reports = [wait for wait in reports if wait.timed_out] or reports
+    votes = Counter(map(_call, reports))
+    return max(reports, key=lambda wait: votes[_call(wait)], default=None)
+
+
+def _extent(evidence: Evidence, typical: Wait, at_least: int) -> tuple[int | None, bool]:
+    """The job's size if it is known, and whether the wait was in a subgroup. The log names ``at_least`` ranks."""
+    size, implied = evidence.world_size, typical.group_size
+    renumbered = any(wait.member not in (None, rank) for rank, wait in evidence.waits.items())
+    smaller = implied is not None and implied < max(size or 0, at_least)
+    if size is None and not renumbered and not smaller:
+        size = implied
+    if size is not None and size < at_least:
+        size = None
+    return size, renumbered or smaller or len(set(evidence.groups.values())) > 1
+
+
+def _call(wait: Wait) -> tuple[int | None, str, int | None]:
+    """What must be the same in the reports of ranks that made the same call."""
+    return wait.seq, wait.op, wait.numel_in if wait.plain_op in _EVEN else None
+
+
+def _differing(waits: dict[int, Wait], typical: Wait) -> tuple[int, ...]:
+    """The ranks whose call differs from the commonest of that number; all of them if none is commonest."""
+    # Only NCCL numbers its calls, and a send rightly differs from its receive.
+    if typical.seq is None or any(wait.plain_op in PAIRED for wait in waits.values()):
+        return ()
+    calls = {rank: _call(wait) for rank, wait in waits.items() if wait.seq == typical.seq}
+    votes = Counter(calls.values()).most_common(2)
+    if len(votes) < 2:
+        return ()
+    (commonest, most), (_, second) = votes
+    return tuple(rank for rank, call in calls.items() if most == second or call != commonest)
