@@ -233,3 +233,11 @@ def test_no_torch_is_imported_and_a_real_pipe_is_read(tmp_path):
         assert "click" in imported
         assert not imported & {"torch", "lightning", "numpy", "rich", "typer"}
     assert "rank 10 is the suspect" in done.stdout
+
+
+def test_ctrl_c_exits_with_130(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("lightning_ddp_guard.cli.reports.read_report", interrupt)
+    assert ddp_guard("explain", tmp_path).exit_code == 130
