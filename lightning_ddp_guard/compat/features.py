@@ -1,5 +1,7 @@
 """The check, as a guarded call starts, that the installed libraries have the private names that a feature leans on."""
 
+import dis
+import inspect
 import operator
 import pkgutil
 import warnings
@@ -14,7 +16,8 @@ class Feature:
     """Something that the guard does, and the upstream names without which it is turned off.
 
     A name is ``"module:attribute.path"``, where ``{tree}`` stands for ``lightning.pytorch`` or ``pytorch_lightning``,
-    or ``"Trainer.attribute.path"`` for what hangs on the Trainer itself.
+    or ``"Trainer.attribute.path"`` for what hangs on the Trainer itself. A path that ends at an attribute of a class
+    may also name one that only its instances have.
     """
 
     without: str  # completes "…, so": what the user loses
@@ -34,6 +37,11 @@ class Feature:
         return not missing
 
 
+def names_in(owner: str, *attributes: str) -> tuple[str, ...]:
+    """The names of several attributes of one owner, for a ``Feature``."""
+    return tuple(f"{owner}.{attribute}" for attribute in attributes)
+
+
 def _exists(name: str, trainer: object) -> bool:
     module, _, path = name.rpartition(":")
     try:
@@ -43,4 +51,12 @@ def _exists(name: str, trainer: object) -> bool:
             owner = operator.attrgetter(".".join(parents))(owner)
     except (ImportError, AttributeError):
         return False
-    return hasattr(type(owner), last) or hasattr(owner, last)  # the type first, so that no property is evaluated
+    # The type first, so that no property is evaluated.
+    return hasattr(type(owner), last) or hasattr(owner, last) or (isinstance(owner, type) and _assigns(owner, last))
+
+
+def _assigns(cls: type, attribute: str) -> bool:
+    """Whether a method of the class assigns the attribute. At the start there is no instance to ask."""
+    methods = [inspect.unwrap(method) for method in vars(cls).values() if inspect.isfunction(method)]
+    steps = (step for method in methods if attribute in method.__code__.co_names for step in dis.Bytecode(method))
+    return any(step.opname == "STORE_ATTR" and step.argval == attribute for step in steps)

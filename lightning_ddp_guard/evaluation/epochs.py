@@ -1,81 +1,94 @@
 """The end of each training epoch: sync its values, and check that it validated and that the replicas agree."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.evaluation import value_rules
-from lightning_ddp_guard.evaluation.context import Context
-from lightning_ddp_guard.evaluation.fingerprints import batch_size
-from lightning_ddp_guard.evaluation.ledger import Ledger
-from lightning_ddp_guard.evaluation.training_rules import Replica, replicas_differ, validation_skipped
+from lightning_ddp_guard.compat.interception import Proceed
+from lightning_ddp_guard.compat.lightning.evaluation import Point
+from lightning_ddp_guard.evaluation.call_state import CallState
+from lightning_ddp_guard.evaluation.data.checksums import batch_size
+from lightning_ddp_guard.evaluation.replicas import ReplicaSample, replicas_differ
 from lightning_ddp_guard.records.findings import Finding
-
-Proceed = Callable[..., Any]
+from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.syncing.rules import order_differs
 
 
 @dataclass(frozen=True)
-class _Ending:
+class _EndMessage:
+    """What each rank tells the others at an epoch's end."""
+
     batches: int
     skipped: Finding | None
-    replica: Replica | None
-    order: list[str]
+    replica: ReplicaSample | None
+    order: list[str]  # in which Lightning synced the values; empty with repair
 
 
-class Epochs:
-    def __init__(self, context: Context) -> None:
-        self._context, self._loops = context, context.loops
-        self._ledger = Ledger(context, "the values logged in training", training=True)
-        self.validated = context.trainer.ckpt_path is not None  # a resumed epoch may have validated before it stopped
+class EpochChecker:
+    """Follows the training epochs of one ``fit``."""
+
+    def __init__(self, state: CallState) -> None:
+        self._state, self._loops = state, state.loops
+        self._values = state.value_sync("training", training=True)
+        self.validated = state.trainer.ckpt_path is not None  # a resumed epoch may have validated before it stopped
 
     def install(self, patches: Patches) -> None:
-        self._loops.intercept(patches, "epoch_end", self._end)
-        if self._context.distributed:
-            self._ledger.install(patches)
-            if self._loops.validates_by_clock:
-                self._loops.intercept(patches, "due", self._agree_on_the_time)
+        self._loops.intercept(patches, Point.EPOCH_END, self._end)
+        self._values.install(patches)
+        if self._state.distributed and self._loops.validates_by_clock:
+            self._loops.intercept(patches, Point.VALIDATION_DUE, self._agree_on_the_time)
 
     def count(self, batch: Any) -> None:
-        self._ledger.samples[0] += batch_size(batch) or 1
+        """Count a training batch's samples, by which a mean from the epoch's end is weighted."""
+        self._values.samples[0] += batch_size(batch) or 1
 
     def _agree_on_the_time(self, proceed: Proceed, *args: Any, **kwargs: Any) -> bool:
         """Each rank asks its own clock whether to validate, but a pass needs all of them."""
-        return bool(self._context.trainer.strategy.reduce_boolean_decision(proceed(*args, **kwargs), all=False))
+        return bool(self._state.trainer.strategy.reduce_boolean_decision(proceed(*args, **kwargs), all=False))
 
     def _end(self, proceed: Proceed) -> None:
-        trainer, loops, patches = self._context.trainer, self._loops, Patches()
+        trainer, loops, patches = self._state.trainer, self._loops, Patches()
         skipped = None
         if not self.validated and loops.epoch_owed_validation():
-            skipped = validation_skipped(trainer.current_epoch, loops.training_batches, trainer.val_check_batch)
+            skipped = _validation_skipped(trainer.current_epoch, loops.training_batches(), trainer.val_check_batch)
         self.validated = False
         try:
-            loops.intercept(patches, "results_end", lambda proceed: self._end_results(proceed, skipped))
-            if self._context.repairing:
+            loops.intercept(patches, Point.RESULTS_END, lambda proceed: self._end_results(proceed, skipped))
+            if self._state.repairing:
                 # The progress bar reads on rank 0 alone, before the module's hook and whatever that gathers.
                 loops.end_training_batches()
-                self._ledger.meet(None, after_batches=True)
-                loops.intercept(patches, "bar", self._ledger.read_quietly)
-                loops.before_monitoring_callbacks(patches, lambda: self._ledger.meet(None))
+                self._values.sync(None, after_batches=True)
+                loops.intercept(patches, Point.PROGRESS_BAR, self._values.read_quietly)
+                loops.before_monitoring_callbacks(patches, lambda: self._values.sync(None))
             proceed()
         finally:
             patches.undo()
-        self._ledger.close()
+        self._values.close()
 
     def _end_results(self, proceed: Proceed, skipped: Finding | None) -> None:
-        context = self._context
-        if not context.repairing:
+        """``proceed`` reads the values: after our sync with repair, and otherwise before it, with Lightning's syncs."""
+        state, order = self._state, []
+        if not state.repairing:
             proceed()
-        order = [] if context.repairing else self._ledger.synced_order()
-        mine = _Ending(self._loops.training_batches, skipped, context.replica(), order)
-        endings = self._ledger.meet(mine) if context.distributed else [mine]
-        active = {rank for rank, ending in enumerate(endings) if ending.batches}
-        findings = [
-            *[ending.skipped for ending in endings if ending.skipped][:1],
-            *self._ledger.findings(lambda _: active),
-            *value_rules.order_differs([ending.order for ending in endings]),
-            *replicas_differ([ending.replica for ending in endings]),
-        ]
-        context.listener.findings("train", findings)
-        if context.repairing:
+            order = self._values.synced_order()
+        ends = self._values.sync(_EndMessage(self._loops.training_batches(), skipped, state.sample_replica(), order))
+        active = {rank for rank, end in enumerate(ends) if end.batches}
+        findings = [end.skipped for end in ends if end.skipped][:1]
+        findings += self._values.findings(lambda _: active)
+        findings += order_differs([end.order for end in ends])
+        findings += replicas_differ([end.replica for end in ends])
+        state.reporter.findings(Stage.TRAIN, findings)
+        if state.repairing:
             proceed()
+
+
+def _validation_skipped(epoch: int, batches: int, due: float) -> Finding:
+    """``due`` is the batch after which Lightning would have validated."""
+    expected = f", and validation was due after {due:g}" if math.isfinite(due) else ""
+    return Finding(
+        "validation-skipped",
+        f"Epoch {epoch} did not validate: its training data ended after {batches} batches{expected}.",
+        "A stream's __len__ must count this rank's samples alone, and an integer val_check_interval must fit in an "
+        "epoch. Without a __len__, Lightning validates when the data ends.",
+    )

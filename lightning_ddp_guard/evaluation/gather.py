@@ -1,9 +1,18 @@
 """``gather_all``: a gather that does not need the ranks to hold equally much."""
 
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
-from lightning_ddp_guard.evaluation.exchange import exchange, world_size
-from lightning_ddp_guard.evaluation.joining import join
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_ddp_guard.syncing.exchange import exchange, world_size
+from lightning_ddp_guard.syncing.metric_states import interleaved
 
 
 def gather_all(data: Any, interleave: bool = False) -> Any:
@@ -11,15 +20,86 @@ def gather_all(data: Any, interleave: bool = False) -> Any:
 
     Tensors and arrays are joined along dim 0 and lists end to end, whatever their lengths. Dicts, tuples and
     dataclasses are joined field by field. Any other value gives a list with one item per rank. A rank that has nothing
-    passes ``None`` or something empty. No gradient flows through the result. On one process it joins that one share.
+    passes ``None`` or something empty. No gradient flows through the result. On one process it joins that one part.
 
     Args:
-        data: This rank's share.
+        data: This rank's part.
         interleave: Take one sample from each rank in turn, which restores the dataset's order for data that an
-            unshuffled ``DistributedSampler`` dealt. The default is rank 0's samples, then rank 1's, and so on.
+            unshuffled ``DistributedSampler`` split. The default is rank 0's samples, then rank 1's, and so on.
 
     Raises:
-        ValueError: On every rank, if the shares differ in more than their length.
+        ValueError: On every rank, if the parts differ in more than their length.
 
     """
-    return join(exchange("gather_all", data) if world_size() > 1 else [data], interleave)
+    parts = exchange("gather_all", data) if world_size() > 1 else [data]
+    return join(parts, interleave)
+
+
+def join(parts: Sequence[Any], interleave: bool = False, path: str = "data") -> Any:
+    """Join one part per rank. Tensors, arrays and lists hold samples; dicts, tuples and dataclasses hold fields."""
+    held = {rank: part for rank, part in enumerate(parts) if not _is_nothing(part)}
+    if not held:
+        known = [part for part in parts if part is not None]
+        return max(known, key=lambda part: getattr(part, "ndim", 0), default=None)
+    first = next(iter(held.values()))
+    _require_alike(held, path)
+    if isinstance(first, Tensor | np.ndarray):
+        return _join_arrays(list(held.values()), interleave)
+
+    def field(read: Callable[[Any, Any], Any], key: object, name: str) -> Any:
+        fields = [read(held[rank], key) if rank in held else None for rank in range(len(parts))]
+        return join(fields, interleave, path + name)
+
+    if isinstance(first, Mapping):
+        keys = dict.fromkeys(itertools.chain(*held.values()))
+        return {key: field(lambda part, key: part.get(key), key, f"[{key!r}]") for key in keys}
+    if isinstance(first, tuple):
+        fields = [field(operator.getitem, n, f"[{n}]") for n in range(len(first))]
+        return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
+    if dataclasses.is_dataclass(first):
+        joined = copy(first)
+        for each in dataclasses.fields(first):
+            object.__setattr__(joined, each.name, field(getattr, each.name, f".{each.name}"))  # it may be frozen
+        return joined
+    lists = [part if isinstance(part, list) else [part] for part in held.values()]
+    return interleaved(lists) if interleave else list(itertools.chain(*lists))
+
+
+def _is_nothing(part: Any) -> bool:
+    if isinstance(part, Tensor | np.ndarray):
+        return part.ndim > 0 and len(part) == 0
+    return part is None or (isinstance(part, list | tuple | Mapping) and not part)
+
+
+def _form(part: Any) -> str:
+    """What two ranks must have in common for their parts to be joined."""
+    if isinstance(part, Tensor):
+        return f"a tensor with rows of shape {tuple(part.shape[1:])}"
+    if isinstance(part, np.ndarray):
+        return f"an array with rows of shape {part.shape[1:]}"
+    if isinstance(part, tuple):
+        return f"a tuple of {len(part)}"
+    if isinstance(part, Mapping):
+        return "a dict"
+    return f"a {type(part).__name__}" if dataclasses.is_dataclass(part) else "a list or a single value"
+
+
+def _require_alike(held: Mapping[int, Any], path: str) -> None:
+    (first, form), *others = ((rank, _form(part)) for rank, part in held.items())
+    for rank, other in others:
+        if other != form:
+            raise ValueError(
+                f"gather_all cannot join {path}: rank {first} has {form}, but rank {rank} has {other}. "
+                "Only the length may differ between ranks. Put samples of different shapes in a list."
+            )
+
+
+def _join_arrays(parts: list[Any], interleave: bool) -> Any:
+    parts = [part if part.ndim else part[None] for part in parts]
+    if isinstance(parts[0], Tensor):
+        joined: Any = torch.cat([part.detach().to(parts[0].device) for part in parts])
+    else:
+        joined = np.concatenate(parts)
+    if not interleave:
+        return joined
+    return joined[np.concatenate([np.arange(len(part)) for part in parts]).argsort(kind="stable")]

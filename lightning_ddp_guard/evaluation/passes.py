@@ -1,26 +1,29 @@
-"""One evaluation pass, from the moment its loaders are known until its last hook has run."""
+"""One evaluation pass, from the moment its loaders are known until its last hook has run.
 
-import contextlib
+Lightning assumes that all ranks take the same steps, and syncs along the way. A ``RepairedPass`` puts off every such
+sync until the batches have ended, so that each rank can run through its own shard alone, however short. An
+``AuditedPass`` only watches.
+"""
+
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_ddp_guard._errors import GuardError, GuardWarning
+from lightning_ddp_guard._logging import tolerating
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.evaluation import value_rules
-from lightning_ddp_guard.evaluation.context import Context
-from lightning_ddp_guard.evaluation.data_audit import DataAudit, History
-from lightning_ddp_guard.evaluation.data_rules import LoaderPass
-from lightning_ddp_guard.evaluation.ledger import Ledger
-from lightning_ddp_guard.evaluation.loaders import Reading
-from lightning_ddp_guard.evaluation.needs import Need, Needs, needs_of_call
+from lightning_ddp_guard.compat.interception import Proceed
+from lightning_ddp_guard.compat.lightning.evaluation import Point
+from lightning_ddp_guard.evaluation.call_state import CallState
+from lightning_ddp_guard.evaluation.data.audit import DataAudit
+from lightning_ddp_guard.evaluation.data.counting import LoaderCounts
+from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
+from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements, requirements_of_call
 from lightning_ddp_guard.evaluation.step_rows import Columns, StepRows
 from lightning_ddp_guard.monitor.current import observe
-from lightning_ddp_guard.records.state import Call
 from lightning_ddp_guard.records.wording import name_site
-
-Proceed = Callable[..., Any]
+from lightning_ddp_guard.syncing.rules import order_differs
 
 
 class AuditedPass:
@@ -29,102 +32,76 @@ class AuditedPass:
     Its exchanges come before the pass and after Lightning's own syncs, where they cannot get between the script's.
     """
 
-    def __init__(self, context: Context, history: History) -> None:
-        self._context, self._loops = context, context.loops
-        self._stage = "test" if context.trainer.testing else "validation"
-        self._sanity = bool(context.trainer.sanity_checking)
-        self._data = DataAudit(context, history, self._stage)
-        self._passes: list[LoaderPass] = []
-        self._early = self._data.findings_at_start()
+    def __init__(self, state: CallState, data: DataAudit) -> None:
+        self._state, self._loops, self._data, self._stage = state, state.loops, data, data.stage
         self._patches = Patches()
         self._batch_patches = Patches()  # those that end with the batches
-        self._ledger = Ledger(context, f"the values logged in {self._stage}", training=False)
+        self._values = state.value_sync(data.stage, training=False)
 
     def begin(self) -> None:
-        self._context.listener.findings(self._stage, self._early)
-        starting = self._data.ranks_with_batches
-        if all(starting):
-            self._data.install(self._batch_patches)
-            if self._context.distributed:
-                self._ledger.install(self._patches)
-            self._loops.intercept(self._patches, "results_end", self._end_results)
-        elif self._loops.combined_loader is not None:
-            self._judge_data(self._data.promised_readings())
-
-    def finish(self) -> None:
-        """Called if the pass ended without an error."""
+        """Report what the ranks' first exchange has shown, and step into the loop."""
+        self._data.report_start()
+        if all(self._data.ranks_with_batches):
+            self._install()
+        elif self._loops.combined_loader is not None:  # Lightning skips the pass on some ranks
+            self._data.conclude(self._data.expected_counts())
 
     def undo(self) -> None:
         self._batch_patches.undo()
         self._patches.undo()
 
+    def _install(self) -> None:
+        self._data.install(self._batch_patches)
+        self._values.install(self._patches)
+        self._loops.intercept(self._patches, Point.RESULTS_END, self._end_results)
+
     def _end_results(self, proceed: Proceed) -> None:
         proceed()
-        mine = self._data.readings(), self._ledger.synced_order()
-        readings, orders = zip(*(self._ledger.meet(mine) if self._context.distributed else [mine]), strict=True)
-        self._judge_data(readings)
-        self._judge_values()
-        if not self._sanity:
-            self._context.listener.findings(self._stage, value_rules.order_differs(list(orders)))
+        counts, orders = zip(*self._values.sync((self._data.counts(), self._values.synced_order())), strict=True)
+        self._data.conclude(counts)
+        self._report_values(orders)
 
-    def _judge_data(self, readings: Any) -> None:
-        self._passes = self._data.conclude(readings)
-        if self._sanity:  # two batches say nothing of the whole
-            return
-        counts = [
-            {"batches": read.batches, "samples": read.samples, "padding_withheld": read.withheld}
-            for read in self._passes
-        ]
-        self._context.listener.counts(self._stage, counts)
-        self._context.listener.findings(self._stage, [*self._early, *self._data.findings(self._passes)])
-
-    def _judge_values(self) -> None:
-        def active(loader: int | None) -> set[int]:
-            passes = self._passes if loader is None else self._passes[loader : loader + 1]
-            return {rank for read in passes for rank, batches in enumerate(read.batches) if batches}
-
-        if not self._sanity:
-            self._context.listener.findings(self._stage, self._ledger.findings(active))
+    def _report_values(self, orders: Sequence[list[str]] = ()) -> None:
+        if not self._data.sanity:
+            self._state.reporter.findings(self._stage, self._values.findings(self._data.active_ranks))
+            self._state.reporter.findings(self._stage, order_differs(list(orders)))
 
 
 @dataclass(frozen=True)
-class _Closing:
-    readings: list[Reading]
+class _EndMessage:
+    """What each rank tells the others once its batches have ended."""
+
+    counts: list[LoaderCounts]
     columns: Columns
     step_numbers: dict[int, int]
-    syncs_buffers: bool
+    syncs_buffers: bool  # whether DDP would broadcast the buffers in its next forward
 
 
 class RepairedPass(AuditedPass):
     """Lets each rank run through its batches alone, and brings the ranks together afterwards."""
 
     def begin(self) -> None:
-        self._running = any(self._data.ranks_with_batches)
-        if not self._running:
-            super().begin()
-            return
-        self._context.listener.findings(self._stage, self._early)
+        self._data.report_start()
         self._rows = StepRows()
-        self._outputs: dict[int | None, dict[str, Any]] = {}
+        self._outputs: dict[int | None, dict[str, Any]] = {}  # what each loader gave on this rank, before any sync
         self._loader, self._in_step = 0, False
-        self._replica = self._loops.replica
-        self._data.install(self._batch_patches)
-        self._ledger.install(self._patches)
-        for point, handler in (("step", self._step), ("step_row", self._log_step), ("loader_end", self._end_loader)):
-            self._loops.intercept(self._batch_patches, point, handler)
-        self._loops.intercept(self._patches, "skip", lambda _: False)
-        self._loops.intercept(self._patches, "start", self._start)
-        self._loops.intercept(self._patches, "batches_end", self._end_batches)
-        self._loops.intercept(self._patches, "results_end", self._end_results)
-        self._loops.intercept(self._patches, "bar", self._ledger.read_quietly)
-        self._patches.set(self._context, "on_metric_sync", self._see_metric_sync)
-        observe(self._see_call)
+        self._ddp_model = self._loops.ddp_model
+        self._install()
+        self._loops.intercept(self._batch_patches, Point.STEP, self._step)
+        self._loops.intercept(self._batch_patches, Point.STEP_ROW, self._log_step)
+        self._loops.intercept(self._batch_patches, Point.LOADER_END, self._end_loader)
+        self._loops.intercept(self._patches, Point.SKIP, lambda _: False)  # a rank without batches takes part too
+        self._loops.intercept(self._patches, Point.START, self._start)
+        self._loops.intercept(self._patches, Point.BATCHES_END, self._end_batches)
+        self._loops.intercept(self._patches, Point.PROGRESS_BAR, self._values.read_quietly)
+        self._patches.set(self._state.metrics, "before_sync", self._observe_metric_sync)
+        observe(lambda call: self._observe(requirements_of_call(call, self._in_step)))
 
     def finish(self) -> None:
-        if self._running:
-            if self._context.trainer.state.fn == "fit":
-                self._ledger.meet(None)  # for a `should_stop` set in on_validation_end
-            self._ledger.close()
+        """Called if the pass ended without an error."""
+        if self._state.trainer.state.fn == "fit":
+            self._values.sync(None)  # for a `should_stop` set in on_validation_end
+        self._values.close()
 
     def undo(self) -> None:
         observe(None)
@@ -133,104 +110,105 @@ class RepairedPass(AuditedPass):
     def _start(self, proceed: Proceed) -> None:
         proceed()
         self._loops.sync_buffers()
-        self._ledger.quiet = True
+        self._values.quiet = True
 
     def _step(self, proceed: Proceed, batch: Any, index: int, loader: int, *args: Any, **kwargs: Any) -> None:
         if loader != self._loader:
             ended = range(self._loader, loader)
-            self._ledger.snapshots.update(dict.fromkeys(ended, self._context.metrics.snapshot()))
+            self._values.snapshots.update(dict.fromkeys(ended, self._state.metrics.snapshot()))
             self._loader = loader
-        if self._replica is not None and self._replica.require_forward_param_sync:  # a step has turned gradients on
-            self._replica.require_forward_param_sync = False
+        if self._ddp_model is not None and self._ddp_model.require_forward_param_sync:  # a step turned gradients on
+            self._ddp_model.require_forward_param_sync = False
         self._in_step = True
         try:
             proceed(batch, index, loader, *args, **kwargs)
         except Exception as error:
-            if not isinstance(error, StopIteration | GuardError) and self._data.is_shortened(loader, index):
+            if not isinstance(error, StopIteration | GuardError) and self._data.padding.is_shortened(loader, index):
                 _advise(f"{self._stage}_step raised on a batch that ValSyncCheck had shortened to withhold padding")
             raise
         finally:
             self._in_step = False
 
     def _log_step(self, proceed: Proceed, step: int) -> None:
-        if not self._ledger.step_reductions:
-            proceed(step)
-            return
-        row = self._loops.step_row()
-        if self._ledger.step_reductions.keys().isdisjoint(row):
-            proceed(step)
+        """Hold back a row for the logger if it has a value whose sync was put off."""
+        deferred = self._values.step_reductions.keys()
+        if deferred and not deferred.isdisjoint(row := self._loops.step_row()):
+            self._rows.hold((self._loader, step), row, only_last=not self._state.trainer.loggers)
         else:
-            self._rows.hold((self._loader, step), row, only_last=not self._context.trainer.loggers)
+            proceed(step)
 
     def _end_loader(self, proceed: Proceed) -> None:
         proceed()  # quietly: the ranks get here at different times, and some never do
-        self._outputs[self._ledger.results.loader] = self._loops.outputs.pop()
+        self._outputs[self._values.results.loader] = self._loops.outputs.pop()
 
     def _end_batches(self, proceed: Proceed) -> Any:
+        """Bring the ranks together, and then let ``proceed`` run the epoch-end hooks."""
         self._batch_patches.undo()
-        loops, ledger, readings = self._loops, self._ledger, self._data.readings()
-        ledger.samples = [reading.samples for reading in readings]
-        ledger.quiet = False
-        columns = self._rows.columns(ledger.step_reductions)
-        syncs_buffers = self._replica is not None and self._replica.require_forward_param_sync
-        closings = ledger.meet(_Closing(readings, columns, dict(loops.step_numbers), syncs_buffers), after_batches=True)
-        ledger.snapshots.clear()
-        if self._replica is not None:
-            self._replica.require_forward_param_sync = any(closing.syncs_buffers for closing in closings)
-        for closing in closings:
-            for loader, step in closing.step_numbers.items():
+        loops, values, counts = self._loops, self._values, self._data.counts()
+        values.samples = [each.samples for each in counts]
+        values.quiet = False
+        columns = self._rows.columns(values.step_reductions)
+        syncs_buffers = self._ddp_model is not None and self._ddp_model.require_forward_param_sync
+        ends = values.sync(_EndMessage(counts, columns, dict(loops.step_numbers), syncs_buffers), after_batches=True)
+        values.snapshots.clear()
+        if self._ddp_model is not None:
+            self._ddp_model.require_forward_param_sync = any(end.syncs_buffers for end in ends)
+        for end in ends:
+            for loader, step in end.step_numbers.items():
                 loops.step_numbers[loader] = max(loops.step_numbers[loader], step)
-        for step, row in self._rows.merged([closing.columns for closing in closings]):
+        for step, row in self._rows.merged([end.columns for end in ends]):
             loops.log_row(row, step)
-        self._judge_data([closing.readings for closing in closings])
+        self._data.conclude([end.counts for end in ends])
         self._rebuild_outputs()
         try:
             return proceed()
         except Exception as error:
-            if self._data.shortens_here and not isinstance(error, GuardError):
+            if self._data.padding.first_shortened and not isinstance(error, GuardError):
                 _advise(f"a hook raised after a {self._stage} pass in which ValSyncCheck had withheld the padding")
             raise
 
     def _rebuild_outputs(self) -> None:
         """Give the pass the dicts that one process would have: the first loader's, and each other's with a batch."""
-        ran = [n for n, read in enumerate(self._passes) if any(read.batches)]
-        if ran and not self._sanity:
+        loaders: list[int | None] = [n for n, read in enumerate(self._data.passes) if any(read.batches)]
+        if loaders and not self._data.sanity:
             self._loops.mark_as_run()
-        for loader in [0 if 0 in ran else None, *filter(None, ran)] if self._data.separate else [None]:
-            self._ledger.results.loader = loader
+        if not self._data.separate:
+            loaders = [None]
+        elif 0 not in loaders:
+            loaders.insert(0, None)
+        for loader in loaders:
+            self._values.results.loader = loader
             self._loops.end_loader()
             self._loops.outputs[-1] = self._outputs.get(loader, {}) | self._loops.outputs[-1]
-            self._ledger.publish()
+            self._values.publish()
 
     def _end_results(self, proceed: Proceed) -> None:
-        self._ledger.meet(None)
-        self._judge_values()
+        self._values.sync(None)
+        self._report_values()
         proceed()
 
-    def _see_call(self, call: Call) -> None:
-        self._see(needs_of_call(call, self._in_step))
-
-    def _see_metric_sync(self) -> None:
+    def _observe_metric_sync(self) -> None:
         if self._in_step:
-            self._see(Needs(equal_steps=Need("the script calls compute() in the step")))
+            self._observe(Requirements(equal_steps=Reason("the script calls compute() in the step")))
 
-    def _see(self, needs: Needs) -> None:
-        before = self._context.needs_seen.get(self._stage, Needs())
-        if (after := before | needs) == before:
+    def _observe(self, seen: Requirements) -> None:
+        """Remember what a collective shows for later passes, and warn if it comes too late for this one."""
+        state, padding = self._state, self._data.padding
+        before = state.observed.get(self._stage, Requirements())
+        state.observed[self._stage] = before | seen
+        if seen.equal_batches and not before.equal_batches and padding.withholds:
+            reason = seen.equal_batches
+        elif seen.equal_steps and not before.equal_steps and padding.loses_steps:
+            reason = seen.equal_steps
+        else:
             return
-        self._context.needs_seen[self._stage] = after
-        need = needs.equal_batches if not before.equal_batches else None
-        if not before.equal_steps and self._data.loses_steps:
-            need = need or needs.equal_steps
-        if need and self._data.withholds and self._context.padding == "auto" and self._context.trainer.is_global_zero:
-            place = f" ({name_site(need.location)})" if need.location else ""
-            _advise(f"ValSyncCheck has withheld the sampler's padding in this pass, but {need.reason}{place}")
+        if state.padding is PaddingMode.AUTO and state.trainer.is_global_zero:
+            place = f" ({name_site(reason.location)})" if reason.location else ""
+            _advise(f"ValSyncCheck has withheld the sampler's padding in this pass, but {reason.text}{place}")
 
 
 def _advise(what: str) -> None:
-    with contextlib.suppress(GuardWarning):  # where warnings are errors, this must not take the real one's place
-        warnings.warn(
-            f'ddp-guard: {what}. If the script needs equal batches on all ranks, pass ValSyncCheck(padding="keep").',
-            GuardWarning,
-            stacklevel=2,
-        )
+    message = f'ddp-guard: {what}. If the script needs equal batches on all ranks, pass ValSyncCheck(padding="keep").'
+    # Where warnings are errors, this one must not take the real error's place.
+    with tolerating(GuardWarning, when="advising on the padding"):
+        warnings.warn(message, GuardWarning, stacklevel=2)

@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard.evaluation.shares import reduce
+from lightning_ddp_guard.syncing.exchange import to_floats
+from lightning_ddp_guard.syncing.reduction import reduce
 
 Place = tuple[int, int]  # the loader, and the logger's step number
 Columns = dict[str, tuple[str, dict[Place, float]]]  # by name: the reduction, and the value at each place
 
 
 class StepRows:
+    """The rows that this rank's steps would have given the logger."""
+
     def __init__(self) -> None:
         self._rows: dict[Place, Mapping[str, Tensor]] = {}
 
@@ -40,13 +43,5 @@ class StepRows:
         for place in sorted(cells):
             row = dict(self._rows.get(place, {}))
             for name, cell in cells[place].items():
-                row[name] = row[name].new_tensor(reduce(*cell)) if name in row else torch.tensor(reduce(*cell))
+                row[name] = row.get(name, torch.empty(0)).new_tensor(reduce(*cell))
             yield place[1], row
-
-
-def to_floats(scalars: Sequence[Tensor]) -> list[float]:
-    """Read many scalars with one wait for their device."""
-    if not scalars:
-        return []
-    device = scalars[0].device
-    return torch.stack([scalar.detach().to(device, torch.float64) for scalar in scalars]).tolist()

@@ -9,9 +9,9 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import BatchSizeFinder
+from torchmetrics import SumMetric
 
 from lightning_ddp_guard import GuardWarning, ValSyncCheck
-from lightning_ddp_guard.strategies.mixin import GuardedMixin
 from tests.callbacks.scripts import Base, Job, alone, fit, numbers, validate
 from tests.harness import leaks, run_ranks, trainer
 
@@ -54,6 +54,25 @@ def copied():
 
 def test_callback_model_and_loader_can_be_copied_during_a_pass():
     assert [(run.metrics, run.kept) for run in job["copied"]] == [({"mean": 3, "seen": 7}, True)] * 2
+
+
+@job
+def compiled():
+    class Model(Base):
+        def __init__(self):
+            super().__init__()
+            self.total = SumMetric()
+
+        def validation_step(self, batch):
+            self.total.update(batch)
+            self.log("total", self.total)
+            self.log("mean", batch.mean(), sync_dist=True)
+
+    return fit(torch.compile(Model(), backend="eager"), numbers(7)).metrics
+
+
+def test_a_compiled_model_is_repaired_too():
+    assert job["compiled"] == [{"total": 21, "mean": 3}] * 2
 
 
 @job
@@ -100,12 +119,13 @@ def test_one_trainer_serves_many_calls_with_the_callback_and_without():
 def other_tree():
     import pytorch_lightning as pl
 
+    from lightning_ddp_guard.integrations.pytorch_lightning import GuardedDDP
+
     class Model(pl.LightningModule):
         def validation_step(self, batch):
             self.log("mean", batch.mean(), sync_dist=True)
 
-    strategy = type("Guarded", (GuardedMixin, pl.strategies.DDPStrategy), {})()
-    run = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, callbacks=[ValSyncCheck()], logger=False)
+    run = pl.Trainer(accelerator="cpu", devices=2, strategy=GuardedDDP(), callbacks=[ValSyncCheck()], logger=False)
     return run.validate(Model(), numbers(7), verbose=False)
 
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_ddp_guard.evaluation.duplicates import find_copies
-from lightning_ddp_guard.evaluation.fingerprints import Unreadable, batch_prints, batch_size
-from lightning_ddp_guard.evaluation.loaders import Promise, Tally
+from lightning_ddp_guard.evaluation.data.checksums import Unreadable, batch_checksums, batch_size
+from lightning_ddp_guard.evaluation.data.counting import BatchCounter
+from lightning_ddp_guard.evaluation.data.duplicates import find_copies
+from lightning_ddp_guard.evaluation.loaders import LoaderSpec
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -34,21 +35,21 @@ def test_a_sample_has_one_checksum_in_any_batch_and_every_field_counts():
     def batch(ids, word):
         return {"x": torch.tensor(ids, dtype=torch.bfloat16), "more": [np.array(ids), [word] * len(ids)]}
 
-    assert batch_prints(batch([1, 2, 3], "a"), 8)[1:] == batch_prints(batch([2, 3, 4], "a"), 2)
-    assert not set(batch_prints(batch([1, 2], "a"), 8)) & set(batch_prints(batch([1, 2], "b"), 8))
+    assert batch_checksums(batch([1, 2, 3], "a"), 8)[1:] == batch_checksums(batch([2, 3, 4], "a"), 2)
+    assert not set(batch_checksums(batch([1, 2], "a"), 8)) & set(batch_checksums(batch([1, 2], "b"), 8))
     assert batch_size(batch([1, 2, 3], "a")) == 3
 
 
 def test_a_batch_that_cannot_be_read_whole_is_not_judged_by_a_part():
     with pytest.raises(Unreadable):
-        batch_prints((torch.arange(4), torch.ones(4, device="meta")), 8)
-    tally = Tally(Promise(None, 9, stream=True), seek_duplicates=True)
-    tally.add((torch.arange(4), object()))
-    assert (tally.reading(False, None).samples, tally.reading(False, None).prints) == (4, ((),))
+        batch_checksums((torch.arange(4), torch.ones(4, device="meta")), 8)
+    counter = BatchCounter(LoaderSpec(None, 9, stream=True), seek_duplicates=True)
+    counter.add((torch.arange(4), object()))
+    assert (counter.counts(False).samples, counter.counts(False).checksums) == (4, ((),))
 
 
 def test_the_sample_is_bounded():
-    tally = Tally(Promise(None, 999, stream=True, workers=3), seek_duplicates=True)
+    counter = BatchCounter(LoaderSpec(None, 999, stream=True, workers=3), seek_duplicates=True)
     for _ in range(500):
-        tally.add(torch.ones(100, 2))
-    assert [len(prints) for prints in tally.reading(False, None).prints] == [96] * 3
+        counter.add(torch.ones(100, 2))
+    assert [len(checksums) for checksums in counter.counts(False).checksums] == [96] * 3

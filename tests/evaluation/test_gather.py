@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_ddp_guard import gather_all
-from lightning_ddp_guard.evaluation.exchange import exchange
-from lightning_ddp_guard.evaluation.joining import join
+from lightning_ddp_guard.evaluation.gather import join
+from lightning_ddp_guard.syncing.exchange import exchange
 from tests.harness import run_ranks
 
 Pair = namedtuple("Pair", "left right")

@@ -4,9 +4,9 @@ import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.evaluation.loaders import Tally, read_promise
-from lightning_ddp_guard.evaluation.needs import Need, Needs
-from lightning_ddp_guard.evaluation.padding import may_lose_a_step, withhold
+from lightning_ddp_guard.evaluation.data.counting import BatchCounter
+from lightning_ddp_guard.evaluation.loaders import describe_loader
+from lightning_ddp_guard.evaluation.padding.withholding import may_lose_a_step, withhold
 
 
 @pytest.mark.parametrize("no_single", [False, True])
@@ -16,8 +16,8 @@ def test_every_small_split_yields_each_sample_once(no_single):
         for rank in range(ranks):
             sampler = DistributedSampler(range(size), ranks, rank, seed=size)
             loader = DataLoader(range(size), batch_size, sampler=sampler)
-            stock, promise, patches = list(loader.batch_sampler), read_promise(loader, len(loader)), Patches()
-            first = withhold(patches, loader, promise, no_single) if promise.reaches_padding else len(stock)
+            stock, spec, patches = list(loader.batch_sampler), describe_loader(loader, len(loader)), Patches()
+            first = withhold(patches, loader, spec, no_single) if spec.reaches_padding else len(stock)
             batches = list(loader.batch_sampler)
             patches.undo()
             seen += itertools.chain(*batches)
@@ -26,11 +26,10 @@ def test_every_small_split_yields_each_sample_once(no_single):
             assert all(1 <= len(batch) <= batch_size + no_single for batch in batches)
             if len(stock) > 1 and len(stock[-1]) > 1 and (no_single or batch_size > 2):
                 assert min(map(len, batches)) > 1
-            if promise.reaches_padding:
-                needs = Needs(no_single=Need("") if no_single else None)
-                assert may_lose_a_step(promise, needs) == (len(batches) < len(stock))
-            tally = Tally(promise, seek_duplicates=False)
+            if spec.reaches_padding:
+                assert may_lose_a_step(spec, no_single) == (len(batches) < len(stock))
+            counter = BatchCounter(spec, seek_duplicates=False)
             for batch in batches:
-                tally.add(batch)
-            assert tally.reading(promise.reaches_padding, None).samples == sum(map(len, batches))
+                counter.add(batch)
+            assert counter.counts(spec.reaches_padding).samples == sum(map(len, batches))
         assert sorted(seen) == list(range(size))

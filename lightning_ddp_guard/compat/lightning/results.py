@@ -1,50 +1,52 @@
-"""The private side of ``self.log``: Lightning's result collections and their entries."""
+"""The private side of ``self.log``: Lightning's result collections and their entries.
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+Each loop has one collection. It holds an entry for every logged value, under a key such as ``validation_step.loss.0``.
+An entry accumulates this rank's value, and Lightning syncs it when somebody first reads the epoch's values.
+"""
+
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.interception import intercept
+from lightning_ddp_guard.compat.features import Feature, names_in
+from lightning_ddp_guard.compat.interception import Proceed, intercept
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
 
-_NAMES = {
-    "_ResultCollection": ("metrics", "valid_items", "_get_cache", "_forked_name"),
-    "_ResultMetric": ("to",),
-    "_Metadata": ("forked_name", "sync"),
-    "_Sync": ("_generate_sync_fn", "no_op"),
-}
+_MODULE = "trainer.connectors.logger_connector.result"
+_IN = f"{{tree}}.{_MODULE}:"
 
-
-def _module(trainer: Any) -> ModuleType:
-    return lightning_module(trainer, "trainer.connectors.logger_connector.result")
-
-
-def missing_for_repair(trainer: Any) -> list[str]:
-    module = _module(trainer)
-    return [f"{cls}.{name}" for cls in _NAMES for name in _NAMES[cls] if not hasattr(getattr(module, cls, None), name)]
+AUDIT = Feature(
+    "ValSyncCheck does nothing",
+    names_in("Trainer", "_evaluation_loop._results.update_metrics", "fit_loop.epoch_loop._results")
+    + names_in(f"{_IN}_ResultMetric", "meta", "is_tensor", "has_reset", "_forward_cache")
+    + (f"{_IN}_Metadata.sync", f"{_IN}_Sync.no_op"),
+)
+REPAIR = Feature(
+    "ValSyncCheck audits without repairing",
+    names_in(f"{_IN}_ResultCollection", "metrics", "valid_items", "_get_cache", "_forked_name", "dataloader_idx")
+    + names_in("Trainer._logger_connector", "_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+    + (f"{_IN}_ResultMetric.to", f"{_IN}_Metadata.forked_name", f"{_IN}_Sync._fn"),
+)
 
 
 def skip_needless_moves(patches: Patches, trainer: Any) -> None:
     """Each ``self.log`` walks all attributes of its entry to move them to where they are, which is most of its cost."""
 
-    def lazy(original: Callable[..., Any]) -> Callable[..., Any]:
-        def to(entry: Any, *args: Any, **kwargs: Any) -> Any:
-            if entry.is_tensor and not kwargs and args == (entry.value.device,):
-                return entry
-            return original(entry, *args, **kwargs)
+    def to(wrapped: Proceed, entry: Any, args: Any, kwargs: Any) -> Any:
+        if entry.is_tensor and not kwargs and args == (entry.value.device,):
+            return entry
+        return wrapped(*args, **kwargs)
 
-        return to
-
-    patches.replace(_module(trainer)._ResultMetric, "to", lazy)
+    patches.wrap(lightning_module(trainer, _MODULE)._ResultMetric, "to", to)
 
 
 @dataclass(frozen=True)
-class Logged:
+class LogCall:
     """The arguments of a ``self.log`` call."""
 
     hook: str
@@ -61,11 +63,14 @@ class Logged:
     rank_zero_only: bool
     attribute: str | None  # of the module, if a torchmetrics object was logged
 
-    def label(self, on_step: bool | None = None) -> str:
-        """The name that loggers and callbacks see: without ``on_step``, the one that has no ``_step`` or ``_epoch``."""
-        fork = ("_step" if on_step else "_epoch") if on_step is not None and self.on_step and self.on_epoch else ""
-        suffix = f"/dataloader_idx_{self.loader}" if self.suffixed and self.loader is not None else ""
-        return f"{self.name}{fork}{suffix}"
+    def label(self, fork: str = "") -> str:
+        """The name that loggers and callbacks see. ``fork`` is ``_step`` or ``_epoch``, for a value logged as both."""
+        label = self.name
+        if self.on_step and self.on_epoch:
+            label += fork
+        if self.suffixed and self.loader is not None:
+            label += f"/dataloader_idx_{self.loader}"
+        return label
 
 
 class Results:
@@ -73,14 +78,12 @@ class Results:
 
     def __init__(self, trainer: Any, *, training: bool) -> None:
         self.training = training
-        self._module = _module(trainer)
-        self._entries = (trainer.fit_loop.epoch_loop if training else trainer._evaluation_loop)._results
-
-    def __len__(self) -> int:
-        return len(self._entries)
+        self._module, self._connector = lightning_module(trainer, _MODULE), trainer._logger_connector
+        loop = trainer.fit_loop.epoch_loop if training else trainer._evaluation_loop
+        self._entries = loop._results
 
     def __iter__(self) -> Iterator[str]:
-        yield from self._entries
+        return iter(self._entries)
 
     @property
     def loader(self) -> int | None:
@@ -95,27 +98,27 @@ class Results:
         """Call ``note(key)`` for each logged value. Where it returns true, the step's value is not synced."""
         entries, no_op = self._entries, self._module._Sync.no_op
 
-        def update(proceed: Callable[..., None], key: str, *args: Any, **kwargs: Any) -> None:
-            if not note(key):
-                proceed(key, *args, **kwargs)
-                return
-            sync = entries[key].meta.sync
+        # This runs in every self.log, so it does without the second call that `intercept` would add.
+        def update(wrapped: Proceed, collection: Any, args: Any, kwargs: Any) -> Any:
+            if collection is not entries or not note(args[0]):
+                return wrapped(*args, **kwargs)
+            sync = entries[args[0]].meta.sync
             stock, sync._fn = sync._fn, no_op  # `sync_dist` itself must stay: Lightning compares it between calls
             try:
-                proceed(key, *args, **kwargs)
+                return wrapped(*args, **kwargs)
             finally:
                 sync._fn = stock
 
-        intercept(patches, entries, "update_metrics", update)
+        patches.wrap(type(entries), "update_metrics", update)
 
     def on_read(self, patches: Patches, read: Callable[[], Mapping[str, Any]]) -> None:
         """Let ``read`` answer every request for the epoch's values."""
         intercept(patches, self._entries, "metrics", lambda proceed, on_step: proceed(True) if on_step else read())
 
-    def logged(self, key: str) -> Logged:
+    def log_call(self, key: str) -> LogCall:
         entry = self._entries[key]
         meta = entry.meta
-        return Logged(
+        return LogCall(
             hook=meta.fx.partition(".")[0],
             name=meta.name,
             loader=meta.dataloader_idx,
@@ -132,53 +135,56 @@ class Results:
         )
 
     def holds(self, key: str) -> bool:
+        """Whether the entry has been logged since Lightning last reset it."""
         return key in self._entries and not self._entries[key].has_reset
 
     def metric(self, key: str) -> Any:
-        """The torchmetrics object that this rank logged under ``key``, in this epoch or before."""
-        return self._entries[key].value if key in self._entries else None
+        """The torchmetrics object that this rank logged under ``key``, in this epoch or before; or None."""
+        return getattr(self._entries.get(key), "value", None)
 
-    def total(self, key: str) -> tuple[Tensor, Tensor | None]:
-        """The accumulated value and, for a mean, the weight by which it is still to be divided."""
+    def total(self, key: str, *, last_step: bool) -> list[Tensor]:
+        """The accumulated value, followed for a mean by the weight that is still to divide it; or the last step's."""
         entry = self._entries[key]
-        return entry.value, getattr(entry, "cumulated_batch_size", None)
+        if last_step:
+            return [entry._forward_cache]
+        if hasattr(entry, "cumulated_batch_size"):
+            return [entry.value, entry.cumulated_batch_size]
+        return [entry.value]
 
-    def last(self, key: str) -> Tensor:
-        """The value of the latest step."""
-        return self._entries[key]._forward_cache  # type: ignore[no-any-return]
-
-    def settle(self, key: str, value: object) -> None:
+    def set_epoch_value(self, key: str, value: object) -> None:
         """Give the entry its epoch value, which lasts until it is logged again."""
         self._entries[key]._computed = value
 
-    def stand_in(self, logged: Logged, value: object) -> object:
-        """An entry for a value that this rank did not log. It never enters Lightning's own collection."""
+    def extra_entry(self, call: LogCall, value: object) -> object:
+        """An entry for an epoch value that Lightning does not hold on this rank. It stays out of the collection."""
         meta = self._module._Metadata(
-            fx=logged.hook,
-            name=logged.name,
-            prog_bar=logged.prog_bar,
-            logger=logged.logger,
-            on_step=logged.on_step,
-            on_epoch=True,
-            reduce_fx=getattr(torch, logged.reduction),
-            add_dataloader_idx=logged.suffixed,
-            dataloader_idx=logged.loader,
+            fx=call.hook,
+            name=call.name,
+            prog_bar=call.prog_bar,
+            logger=call.logger,
+            on_step=call.on_step,
+            reduce_fx=getattr(torch, call.reduction),
+            add_dataloader_idx=call.suffixed,
+            dataloader_idx=call.loader,
         )
         return SimpleNamespace(meta=meta, _computed=value, has_reset=False, is_tensor=True)
 
-    def read(self, hidden: Container[str], stand_ins: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The epoch's values as Lightning gives them, for the callbacks, the logger and the progress bar."""
+    def read(self, hidden: Container[str], extra: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The epoch's values as Lightning gives them, for the callbacks, the logger and the progress bar.
+
+        Lightning computes each entry that has no value yet, with its own collectives and in its own order.
+        """
         # Of two values with one name the later wins, and that is the one from the epoch's end.
-        early = {key: entry for key, entry in stand_ins.items() if not entry.meta.fx.endswith("_epoch_end")}
-        entries = {**early, **self._entries, **stand_ins}
-        return self._read((key, entry) for key, entry in entries.items() if key not in hidden)
-
-    def compute(self, keys: Container[str]) -> None:
-        """Have Lightning compute these entries, with its own collectives and in its own order."""
-        self._read((key, entry) for key, entry in self._entries.items() if key in keys)
-
-    def _read(self, entries: Iterable[tuple[str, object]]) -> Mapping[str, Any]:
+        early = {key: entry for key, entry in extra.items() if not entry.meta.fx.endswith("_epoch_end")}
         view = type(self._entries)(self.training)
         view.dataloader_idx = self.loader
-        view.update(entries)
+        view.update((key, entry) for key, entry in {**early, **self._entries, **extra}.items() if key not in hidden)
         return view.metrics(False)  # type: ignore[no-any-return]
+
+    def publish_if_empty(self, read: Callable[[], Mapping[str, Any]]) -> None:
+        """Make values visible on a rank that logged nothing, where Lightning would not look for any."""
+        if not self._entries:
+            metrics = read()
+            self._connector._callback_metrics.update(metrics["callback"])
+            self._connector._logged_metrics.update(metrics["log"])
+            self._connector._progress_bar_metrics.update(metrics["pbar"])

@@ -11,72 +11,70 @@ from torchmetrics.utilities import data
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.compat.features import Feature, names_in
 
-_INSTANCE_NAMES = ("_computed", "_defaults", "_reductions", "_should_unsync", "_to_sync", "_update_count")
+AUDIT = Feature("ValSyncCheck does nothing", names_in("torchmetrics:Metric", "_defaults", "_to_sync"))
+REPAIR = Feature(
+    "ValSyncCheck audits without repairing",
+    names_in("torchmetrics:Metric", "_sync_dist", "_computed", "_reductions", "_should_unsync", "_update_count"),
+)
+
 _REDUCTIONS = {getattr(data, f"dim_zero_{name}"): name for name in ("sum", "mean", "min", "max", "cat")}
 _GATHERS_MASKS_ITSELF = ("torchmetrics.detection.mean_ap", "torchmetrics.detection._mean_ap")
 
-
-class _Probe(Metric):
-    def update(self) -> None: ...
-
-    def compute(self) -> None: ...
-
-
-def missing_for_repair() -> list[str]:
-    probe = _Probe()
-    return [f"torchmetrics.Metric.{name}" for name in ("_sync_dist", *_INSTANCE_NAMES) if not hasattr(probe, name)]
+Reduction = str | Callable[[Any], Any] | None  # a state's dist_reduce_fx
 
 
 def metrics_in(module: torch.nn.Module) -> dict[str, Metric]:
+    """Every metric in a module, by attribute. A metric counts as being in itself."""
     return {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
 
 
-def syncs_on_compute(metric: Metric) -> bool:
-    return bool(metric._to_sync and metric.distributed_available_fn())
+def syncs_over_all_ranks(metric: Metric) -> bool:
+    """Whether ``compute()`` makes torchmetrics' plain sync, in the metric or in those that it is made of."""
+    parts = metrics_in(metric).values()
+    stateful = [part for part in parts if part._defaults] or [metric]
+    syncs = any(part._to_sync and part.distributed_available_fn() for part in stateful)
+    return syncs and not any(map(syncs_its_own_way, parts))
 
 
 def syncs_its_own_way(metric: Metric) -> bool:
     """Whether the user chose the group or the function, or wrote the sync."""
-    return (
-        metric.process_group is not None
-        or metric.dist_sync_fn is not None
-        or any(
-            name in vars(cls) and not cls.__module__.startswith("torchmetrics.")
-            for cls in type(metric).__mro__
-            for name in ("sync", "_sync_dist")
-        )
-    )
+    users_classes = [cls for cls in type(metric).__mro__ if not cls.__module__.startswith("torchmetrics.")]
+    overridden = any("sync" in vars(cls) or "_sync_dist" in vars(cls) for cls in users_classes)
+    return overridden or metric.process_group is not None or metric.dist_sync_fn is not None
 
 
 def on_sync(patches: Patches, merge: Callable[[Metric], bool]) -> None:
     """Offer ``merge`` each sync over all ranks. Where it returns false, torchmetrics does the sync."""
 
-    def offered(original: Callable[..., None]) -> Callable[..., None]:
-        def sync_dist(metric: Metric, dist_sync_fn: Any = gather_all_tensors, process_group: Any = None) -> None:
-            plain = dist_sync_fn is gather_all_tensors and process_group is None and not syncs_its_own_way(metric)
-            in_forward = not metric._should_unsync  # dist_sync_on_step, where gradients flow through the states
-            if not plain or in_forward or not merge(metric):
-                original(metric, dist_sync_fn, process_group=process_group)
+    def is_plain(dist_sync_fn: Any = gather_all_tensors, process_group: Any = None) -> bool:
+        return dist_sync_fn is gather_all_tensors and process_group is None
 
-        return sync_dist
+    def sync_dist(wrapped: Callable[..., None], metric: Metric, args: Any, kwargs: Any) -> None:
+        in_forward = not metric._should_unsync  # dist_sync_on_step, where gradients flow through the states
+        if in_forward or not is_plain(*args, **kwargs) or syncs_its_own_way(metric) or not merge(metric):
+            wrapped(*args, **kwargs)
 
     # These gather their masks a second time, and take every rank to have as many as rank 0.
     detectors = [sys.modules[name].MeanAveragePrecision for name in _GATHERS_MASKS_ITSELF if name in sys.modules]
-    for cls in (Metric, *(cls for cls in detectors if "_sync_dist" in vars(cls))):
-        patches.replace(cls, "_sync_dist", offered)
+    for cls in (Metric, *detectors):
+        if "_sync_dist" in vars(cls):
+            patches.wrap(cls, "_sync_dist", sync_dist)
 
 
 def states(metric: Metric) -> dict[str, Any]:
     return {name: getattr(metric, name) for name in metric._defaults}
 
 
-def set_states(metric: Metric, values: Mapping[str, Any]) -> None:
+def set_states(metric: Metric, values: Mapping[str, Any], updates: int) -> None:
+    """Replace the states and the count of updates."""
     for name, value in values.items():
         setattr(metric, name, value)
+    metric._update_count = updates
 
 
-def reduction(metric: Metric, state: str) -> str | Callable[[Any], Any] | None:
+def reduction(metric: Metric, state: str) -> Reduction:
     """``dist_reduce_fx`` as it was given to ``add_state``."""
     function = metric._reductions[state]
     return _REDUCTIONS.get(function, function)
@@ -89,14 +87,12 @@ def starts_empty(metric: Metric, state: str) -> bool:
 
 def updates(metric: Metric) -> int:
     """How often it was updated. A state that was filled behind torchmetrics' back counts as one update."""
-    return metric._update_count or int(not same_states(states(metric), metric._defaults))
+    return metric._update_count or int(not has_states(metric, metric._defaults))
 
 
-def set_updates(metric: Metric, count: int) -> None:
-    metric._update_count = count
+def has_states(metric: Metric, values: Mapping[str, Any]) -> bool:
+    """Whether its states are these: equal tensors, and lists of the same objects."""
 
-
-def same_states(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     def same(a: Any, b: Any) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             return a.dtype == b.dtype and torch.equal(a, b.to(a.device))
@@ -104,7 +100,7 @@ def same_states(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
             return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
         return a is b
 
-    return all(same(value, other[name]) for name, value in one.items())
+    return all(same(state, values[name]) for name, state in states(metric).items())
 
 
 def has_unreduced_list(metric: Metric) -> bool:
@@ -115,6 +111,7 @@ def is_cached(metric: Metric) -> bool:
     return metric._computed is not None
 
 
-def forget(metric: Metric) -> None:
-    """Make the next ``compute()`` compute, and so sync."""
-    metric._computed = None
+def clear_cache(*metrics: Metric) -> None:
+    """Make the next ``compute()`` of each compute, and so sync."""
+    for metric in metrics:
+        metric._computed = None

@@ -1,6 +1,5 @@
 """Do the ranks hold one dataset? Compare the indices and tables that it keeps in memory, and never call it."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,34 +9,44 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, TensorDataset
 
-from lightning_ddp_guard.evaluation.fingerprints import row_prints
+from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard.compat.torch.data import wrapped_sampler
+from lightning_ddp_guard.evaluation.data.checksums import row_checksums
+from lightning_ddp_guard.evaluation.loaders import index_sampler
 
-GLANCE, CLOSE_LOOK = 16, 4096  # rows: the close look is taken only if the ranks differ at a glance
+FEW_ROWS, MANY_ROWS = 16, 4096  # many are compared only if the ranks differ in the first few
 
 _TABLES = (Tensor, np.ndarray, list, tuple, range)  # exactly these: a subclass may load what it is asked for
 
 
 @dataclass(frozen=True)
 class Column:
-    prints: tuple[int, ...]
+    """The first rows of a tensor, array or list that has one row for each sample."""
+
+    checksums: tuple[int, ...]
     whole_numbers: bool = False  # indices or identifiers, as opposed to measurements or texts
 
 
-def read_columns(sources: Mapping[str, object], rows: int) -> dict[str, Column]:
-    columns = {}
+def read_columns(loader: Any, rows: int) -> dict[str, Column]:
+    """The columns that decide which sample an index stands for, in a loader with a ``DistributedSampler``."""
+    sampler, columns = index_sampler(loader), {}
+    sources = {"dataset": getattr(loader, "dataset", sampler.dataset), "sampler": wrapped_sampler(sampler)}
     for root, source in sources.items():
-        with contextlib.suppress(Exception):  # whatever the user's objects do, the audit must not stop the job
+        # Whatever the user's objects do, the audit must not stop the job.
+        with tolerating(Exception, when="looking into a dataset"):
             for name, table in _tables(source, root):
-                with contextlib.suppress(Exception):
-                    columns[name] = Column(tuple(row_prints(table, rows)), _holds_whole_numbers(table[:GLANCE]))
+                with tolerating(Exception, when=f"reading {name}"):
+                    columns[name] = Column(tuple(row_checksums(table, rows)), _holds_whole_numbers(table[:FEW_ROWS]))
     return columns
 
 
 def _tables(source: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """The tables in a dataset and in those that it wraps, each with its path."""
     if type(source) in _TABLES:
         yield name, source
     elif depth and isinstance(source, TensorDataset | ConcatDataset):
-        for n, part in enumerate((source.tensors if isinstance(source, TensorDataset) else source.datasets)[:8]):
+        parts = source.tensors if isinstance(source, TensorDataset) else source.datasets
+        for n, part in enumerate(parts[:8]):
             yield from _tables(part, f"{name}[{n}]", depth - 1)
     elif depth and hasattr(source, "__len__"):
         size = len(source)
@@ -63,9 +72,9 @@ def differing_column(everyone: Sequence[Mapping[str, Column]]) -> tuple[str, lis
 
 def _differ(one: Column, other: Column) -> bool:
     """Columns of few values may be counters. Ones with no row in common may be noise, or paths on a local disk."""
-    if one.prints == other.prints:
+    if one.checksums == other.checksums:
         return False
-    unique = [{row for row, count in Counter(column.prints).items() if count == 1} for column in (one, other)]
-    if any(len(rows) * 2 <= len(column.prints) for rows, column in zip(unique, (one, other), strict=True)):
+    unique = [{row for row, count in Counter(column.checksums).items() if count == 1} for column in (one, other)]
+    if any(len(rows) * 2 <= len(column.checksums) for rows, column in zip(unique, (one, other), strict=True)):
         return False
     return (one.whole_numbers and other.whole_numbers) or bool(unique[0] & unique[1])

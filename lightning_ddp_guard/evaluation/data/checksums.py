@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,20 +18,22 @@ class Unreadable(Exception):
     """The data is on a device, or of a type whose content could be learnt only by running the user's code."""
 
 
-def row_prints(column: Any, most: int) -> list[int]:
+def row_checksums(column: Any, most: int) -> list[int]:
     """One checksum for each of the first rows of a tensor, array or list."""
     if isinstance(column, Tensor | np.ndarray) and not _holds_objects(column):
         return [zlib.crc32(row) for row in _byte_rows(column, most)]
-    return [_item_print(item) for item in column[:most]]
+    return [_item_checksum(item) for item in column[:most]]
 
 
-def batch_prints(batch: Any, most: int) -> list[int]:
+def batch_checksums(batch: Any, most: int) -> list[int]:
     """One checksum for each of the first samples; or one in all, if the batch does not divide into samples."""
     fields = list(_fields(batch))
-    columns = [row_prints(field, most) for field in fields]
+    columns = [row_checksums(field, most) for field in fields]
     if len({len(field) for field in fields}) == 1:
         return [_combined(row) for row in zip(*columns, strict=True)]
-    return [_combined(tuple(map(_combined, map(tuple, columns))))] if columns else []
+    if not columns:
+        return []
+    return [_combined(map(_combined, columns))]
 
 
 def batch_size(batch: Any, depth: int = 4) -> int | None:
@@ -40,15 +42,19 @@ def batch_size(batch: Any, depth: int = 4) -> int | None:
         return batch.shape[0] if batch.ndim else 1
     if isinstance(batch, list | tuple) and batch and isinstance(batch[0], str):
         return len(batch)
-    fields = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    for field in fields if depth else ():
-        if (size := batch_size(field, depth - 1)) is not None:
-            return size
+    if depth and isinstance(batch, list | tuple | Mapping):
+        for field in _values(batch):
+            if (size := batch_size(field, depth - 1)) is not None:
+                return size
     return None
 
 
-def _combined(prints: tuple[int, ...]) -> int:
-    return hash(prints) & 0xFFFFFFFF  # unlike that of text, the hash of integers is not salted
+def _values(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, Mapping) else container  # type: ignore[no-any-return]
+
+
+def _combined(checksums: Iterable[int]) -> int:
+    return hash(tuple(checksums)) & 0xFFFFFFFF  # unlike that of text, the hash of integers is not salted
 
 
 def _holds_objects(array: Tensor | np.ndarray[Any, Any]) -> bool:
@@ -56,6 +62,7 @@ def _holds_objects(array: Tensor | np.ndarray[Any, Any]) -> bool:
 
 
 def _fields(batch: Any) -> Iterator[Any]:
+    """The tensors, arrays and lists of plain values in a batch."""
     if isinstance(batch, Tensor | np.ndarray):
         yield batch if batch.ndim else batch[None]
     elif isinstance(batch, _PLAIN):
@@ -63,13 +70,14 @@ def _fields(batch: Any) -> Iterator[Any]:
     elif isinstance(batch, list | tuple) and batch and isinstance(batch[0], _PLAIN) and isinstance(batch[-1], _PLAIN):
         yield batch
     elif isinstance(batch, list | tuple | Mapping) and len(batch) <= _MOST_FIELDS:
-        for field in batch.values() if isinstance(batch, Mapping) else batch:
+        for field in _values(batch):
             yield from _fields(field)
     else:
         raise Unreadable
 
 
 def _byte_rows(array: Any, most: int) -> Any:
+    """The bytes of each of the first rows."""
     if isinstance(array, Tensor) and (not array.is_cpu or array.layout != torch.strided or array.is_nested):
         raise Unreadable
     rows = array[:most]
@@ -83,14 +91,15 @@ def _byte_rows(array: Any, most: int) -> Any:
     return np.ascontiguousarray(rows).view(np.uint8)
 
 
-def _item_print(item: Any) -> int:
+def _item_checksum(item: Any) -> int:
     if isinstance(item, Tensor | np.ndarray | np.generic) and not _holds_objects(item):  # type: ignore[arg-type]
         return zlib.crc32(_byte_rows(item[None], 1)[0])  # type: ignore[index]
     if isinstance(item, os.PathLike):
         item = os.fspath(item)
+    if isinstance(item, str | bytes):
+        item = item[:_MOST_ELEMENTS]
     if isinstance(item, _PLAIN):
-        return zlib.crc32(ascii(item[:_MOST_ELEMENTS] if isinstance(item, str | bytes) else item).encode())
+        return zlib.crc32(ascii(item).encode())
     if type(item) in (list, tuple, dict):
-        parts = list(item.values()) if isinstance(item, dict) else item
-        return _combined(tuple(map(_item_print, parts[:_MOST_FIELDS])))
+        return _combined(map(_item_checksum, list(_values(item))[:_MOST_FIELDS]))
     raise Unreadable

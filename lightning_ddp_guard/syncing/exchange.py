@@ -1,8 +1,14 @@
-"""Every rank hands in an object and gets those of all ranks: in one collective, or two if some object is large."""
+"""Every rank hands in an object and gets those of all ranks: in one collective, or two if some object is large.
+
+``all_gather_object`` always takes two, sends the whole storage of a view, and rebuilds a tensor on its sender's device.
+Here the first collective has a fixed slot for each rank, which starts with the message's length and holds most messages
+whole.
+"""
 
 import io
 import pickle
 import struct
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +26,18 @@ _ALL_SLOTS_BYTES = 1 << 20
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def is_distributed(trainer: Any) -> bool:
+    """False for a Trainer on one device, also in a process that belongs to somebody else's group."""
+    return bool(1 < trainer.world_size == world_size())
+
+
+def to_floats(scalars: Sequence[Tensor]) -> list[float]:
+    """Read many scalars with one wait for their device."""
+    if not scalars:
+        return []
+    return torch.stack([scalar.detach().to(scalars[0].device, torch.float64) for scalar in scalars]).tolist()
 
 
 def exchange(name: str, mine: T) -> list[T]:
@@ -66,7 +84,9 @@ def _collective_device() -> torch.device:
 
 def _own_device(kind: str) -> torch.device:
     current = getattr(getattr(torch, kind, None), "current_device", None)
-    return torch.device(kind) if kind == "cpu" or current is None else torch.device(kind, current())
+    if kind == "cpu" or current is None:
+        return torch.device(kind)
+    return torch.device(kind, current())
 
 
 class _Pickler(pickle.Pickler):

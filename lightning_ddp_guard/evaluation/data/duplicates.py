@@ -1,4 +1,8 @@
-"""Did two readers get the same data? Judged from checksums of their first samples, and never for monotonous data."""
+"""Did two readers get the same data? Judged from checksums of their first samples.
+
+A *reader* is one DataLoader worker of one rank. Data with few distinct values looks alike however it is split, so such
+data is accused only if it also comes in the same irregular order.
+"""
 
 import itertools
 from collections import Counter
@@ -15,15 +19,16 @@ def find_copies(readers: Mapping[Reader, Sequence[int]]) -> list[tuple[Reader, R
     """Pairs of an earlier reader and a later one that repeats it. The work is linear in the readers."""
     first_reader: dict[int, Reader] = {}
     pairs = []
-    for reader, prints in readers.items():
-        shared = Counter(first_reader[sample] for sample in set(prints) if sample in first_reader)
-        pairs += [(other, reader) for other, count in shared.items() if _are_copies(readers[other], prints, count)]
-        for sample in prints:
+    for reader, checksums in readers.items():
+        shared = Counter(first_reader[sample] for sample in set(checksums) if sample in first_reader)
+        pairs += [(other, reader) for other, count in shared.items() if _are_copies(readers[other], checksums, count)]
+        for sample in checksums:
             first_reader.setdefault(sample, reader)
     return pairs
 
 
 def _are_copies(one: Sequence[int], other: Sequence[int], shared: int) -> bool:
+    """``shared`` is how many distinct checksums the two have in common."""
     if shared < 2:
         return False
     if len(one) == len(other) and shared >= max(3, _VARIED * len(one)):
@@ -33,9 +38,9 @@ def _are_copies(one: Sequence[int], other: Sequence[int], shared: int) -> bool:
     return list(one) == list(other) and _is_irregular(one)
 
 
-def _is_irregular(prints: Sequence[int]) -> bool:
+def _is_irregular(checksums: Sequence[int]) -> bool:
     """Whether data of few values, such as labels, is too disorderly to come out the same twice by sharding."""
-    runs = [value for value, _ in itertools.groupby(prints)]
+    runs = [value for value, _ in itertools.groupby(checksums)]
     periodic = any(runs[period:] == runs[:-period] for period in range(1, len(runs) // 2 + 1))
-    lengths = [len(list(run)) for _, run in itertools.groupby(prints)][1:-1]
-    return len(prints) >= 12 and len(runs) > len(set(runs)) + 3 and not (periodic and len(set(lengths)) <= 2)
+    lengths = [len(list(run)) for _, run in itertools.groupby(checksums)][1:-1]
+    return len(checksums) >= 12 and len(runs) > len(set(runs)) + 3 and not (periodic and len(set(lengths)) <= 2)

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard.evaluation.joining import deal_back
-
-Reduction = str | Callable[[Any], Any] | None
+from lightning_ddp_guard.compat.torch.metrics import Reduction
 
 _OVER_RANKS: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
+
+
+def interleaved(parts: Sequence[Sequence[Any]]) -> list[Any]:
+    """The first item of each part, then the second of each, and so on: the order before a sampler split them."""
+    return [part[n] for n in range(max(map(len, parts), default=0)) for part in parts if n < len(part)]
 
 
 def concatenated(items: list[Any]) -> list[Any]:
@@ -18,22 +21,30 @@ def concatenated(items: list[Any]) -> list[Any]:
     if not items or not all(isinstance(item, Tensor) for item in items):
         return items
     rows = [torch.atleast_1d(item) for item in items if item.numel()] or items[:1]
-    return [torch.cat(rows)] if len({row.shape[1:] for row in rows}) == 1 else items
+    ragged = len({row.shape[1:] for row in rows}) > 1
+    return items if ragged else [torch.cat(rows)]
 
 
 def merge_lists(parts: Sequence[list[Any]], reduction: Reduction, empty: Tensor) -> Any:
-    """The types are those of torchmetrics' own sync, for which ``compute`` was written."""
+    """Merge a list state. The types are those of torchmetrics' own sync, for which ``compute`` was written."""
     if reduction == "cat":
         items = concatenated([item for part in parts for item in part] or [empty])
-        return items[0] if len(items) == 1 and isinstance(items[0], Tensor) else items
-    items = deal_back(parts)
+        if len(items) == 1 and isinstance(items[0], Tensor):
+            return items[0]
+        return items
+    items = interleaved(parts)
     if reduction is None or not items:
         return items
-    return reduction(items) if callable(reduction) else merge_tensors(items, [1] * len(items), reduction)
+    if callable(reduction):
+        return reduction(items)
+    return merge_tensors(items, [1] * len(items), reduction)
 
 
 def merge_tensors(parts: Sequence[Tensor], updates: Sequence[int], reduction: Reduction, grows: bool = False) -> Any:
-    """``grows`` says that the state starts empty. A rank with no update still holds the default, in its shape."""
+    """Merge a tensor state. ``grows`` says that it starts empty.
+
+    A rank with no update still holds the default, whose shape may differ from that of a state in use.
+    """
     used = [part for part, count in zip(parts, updates, strict=True) if count] or list(parts)
     if reduction == "mean":
         counts = [count for count in updates if count]

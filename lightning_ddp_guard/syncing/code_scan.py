@@ -1,17 +1,20 @@
 """Read the user's code without running it: which dotted names do some methods use, directly or through others?
 
 It is a heuristic over bytecode. It follows ``self.helper``, submodules, and functions and modules in the globals, but
-not ``getattr`` or a function kept in a local variable.
+not ``getattr`` or a function kept in a local variable. It tells whether a metric's ``compute`` gathers for itself, and
+whether a script relies on the sampler's padding.
 """
 
+import contextlib
 import dis
 import functools
 import inspect
 import sys
+import traceback
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -20,11 +23,18 @@ from lightning_ddp_guard.records.incident import Location
 
 _LIBRARIES = frozenset(
     {"torch", "torchmetrics", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "numpy"}
-    | {"lightning_ddp_guard", "ray", "pytest", "_pytest", "pluggy"}
+    | {"lightning_ddp_guard", "ray", "wrapt", "pytest", "_pytest", "pluggy"}
     | sys.stdlib_module_names
 ) - {"__main__"}
 _ENTRIES = ("forward", "__call__", "update", "compute")  # how an object is used when it is passed on or called
 _MOST_FUNCTIONS = 300
+
+GATHERS_OF_EQUAL_SHAPES = ("all_gather", "all_gather_into_tensor", "all_gather_single")
+_CARRYING_DATA = (
+    *("all_gather_object", "gather_object", "gather_all_tensors", "all_reduce", "all_to_all", "all_to_all_single"),
+    *("reduce_scatter", "reduce_scatter_tensor", "sync_dist_group=", *GATHERS_OF_EQUAL_SHAPES),
+)
+_CARRYING_DATA_IF_DISTRIBUTED = ("gather", "reduce", "scatter", "send", "recv", "isend", "irecv")
 
 
 @dataclass(frozen=True)
@@ -36,18 +46,40 @@ class Use:
     bare_call: bool = False  # called with no argument
     origin: str = ""  # the module that it comes from, where known: "torch.distributed"
 
+    def carries_data(self) -> bool:
+        """Whether it names a collective that moves data between the ranks."""
+        *path, name = self.names
+        distributed = self.origin.startswith("torch.distributed") or path[-1:] in (
+            ["strategy"],
+            ["dist"],
+            ["distributed"],
+        )
+        return name in _CARRYING_DATA or (distributed and name in _CARRYING_DATA_IF_DISTRIBUTED)
 
-def is_library(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] in _LIBRARIES
+
+def _is_users(namespace: dict[str, Any]) -> bool:
+    return str(namespace.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 
-def users_frames() -> Iterator[Any]:
+def users_frames() -> list[FrameType]:
     """The frames of the user's code on this thread's stack, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if not is_library(frame.f_globals.get("__name__")):
-            yield frame
-        frame = frame.f_back
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if _is_users(frame.f_globals)]
+
+
+def uses_in_callers() -> list[Use]:
+    """The uses in the user's code on the stack. A script's top level holds the code of all its classes: not those."""
+    uses: list[Use] = []
+    for frame in users_frames():
+        constants = tuple(None if isinstance(each, CodeType) else each for each in frame.f_code.co_consts)
+        uses += uses_in(frame.f_code.replace(co_consts=constants))
+    return uses
+
+
+@functools.lru_cache(maxsize=64)
+def gathers_in_compute(metric_class: type) -> bool:
+    return any(
+        use.carries_data() or use.names[-1] == "gather_all" for use in reachable_uses([(metric_class, "compute")])
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,10 +97,9 @@ def uses_in(code: CodeType) -> tuple[Use, ...]:
                 bare = operation.startswith("CALL") and instruction.arg == 0
                 uses.append(Use(tuple(names), Location(code.co_filename, line), bare))
             named = any(kind in operation for kind in ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"))
+            names = []
             if named or operation in ("IMPORT_FROM", "LOAD_SUPER_ATTR"):
-                names = [argument[-1] if isinstance(argument, tuple) else argument]
-            else:
-                names = []
+                names = [argument[-1] if isinstance(argument, tuple) else argument]  # Python 3.13 loads two at once
         line = lines.get(instruction.offset) or line
     start = Location(code.co_filename, code.co_firstlineno)
     for constant in code.co_consts:
@@ -99,20 +130,22 @@ def reachable_uses(methods: Iterable[tuple[object, str]], module: object = None)
             elif root == "self":
                 _follow(owner, rest or ["forward"], queue)
             else:
-                queue.extend(_methods(owner, use.names[-1]) if len(rest) < 2 else [])  # super().method
-                if root in ("pl_module", "module", "model") or "lightning_module" in rest:
-                    _follow(module, rest[-1:] if "lightning_module" in rest else rest or ["forward"], queue)
+                if len(rest) < 2:  # super().method
+                    queue.extend(_methods(owner, use.names[-1]))
+                if "lightning_module" in rest:
+                    _follow(module, rest[-1:], queue)
+                elif root in ("pl_module", "module", "model"):
+                    _follow(module, rest or ["forward"], queue)
             uses.append(use)
     return uses
 
 
 def _scope(function: FunctionType) -> dict[str, Any]:
+    """The globals and the closure of a function."""
     scope = {name: value for name, value in function.__globals__.items() if name not in function.__code__.co_varnames}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):  # a cell that is not assigned yet, which is no error
             scope[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
     return scope
 
 
@@ -124,8 +157,10 @@ def _follow(start: Any, names: Iterable[str], queue: deque[tuple[FunctionType, o
             break
         methods = _methods(here, "forward" if isinstance(here, type) and name == "apply" else name)  # autograd
         queue.extend(methods)
-        children = dict(here.named_children()) if isinstance(here, nn.Module) else {}
-        here = children[name] if name in children else inspect.getattr_static(here, name, None)
+        if isinstance(here, nn.Module) and name in dict(here.named_children()):
+            here = dict(here.named_children())[name]
+        else:
+            here = inspect.getattr_static(here, name, None)
     if isinstance(here, FunctionType | MethodType | functools.partial):
         if not methods:
             queue.extend((function, getattr(here, "__self__", None)) for function in _functions(here))
@@ -146,7 +181,7 @@ def _functions(value: Any) -> list[FunctionType]:
     found = []
     for _ in range(8):
         if isinstance(value, FunctionType):
-            if not is_library(value.__globals__.get("__name__")):
+            if _is_users(value.__globals__):
                 found.append(value)
             value = vars(value).get("__wrapped__")
         elif isinstance(value, MethodType | staticmethod | classmethod):

@@ -1,4 +1,4 @@
-"""The findings on a training epoch: replicas that have drifted apart, and a validation that did not run."""
+"""Have the ranks' copies of the model drifted apart? They compare learning rates and a sample of the parameters."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,13 +16,15 @@ _TOLERANCE = 1e-5  # of a parameter's magnitude: unlike devices may round an opt
 
 
 @dataclass(frozen=True)
-class Replica:
+class ReplicaSample:
+    """What one rank sends to be compared."""
+
     rates: tuple[float, ...]
     sums: dict[str, tuple[float, float]]  # of some elements of some parameters, and of their absolute values
 
 
 @torch.no_grad()
-def read_replica(model: DistributedDataParallel, optimizers: Sequence[torch.optim.Optimizer]) -> Replica:
+def sample_replica(model: DistributedDataParallel, optimizers: Sequence[torch.optim.Optimizer]) -> ReplicaSample:
     """A bounded sample of what DDP is meant to keep the same on every rank."""
     shared = [
         (name, parameter)
@@ -31,15 +33,17 @@ def read_replica(model: DistributedDataParallel, optimizers: Sequence[torch.opti
         if parameter.is_floating_point() and not parameter.is_sparse
     ]
     sums = {}
-    for name, parameter in shared[:: -math.ceil(len(shared) / _MOST_PARAMETERS) or 1]:
+    stride = max(1, math.ceil(len(shared) / _MOST_PARAMETERS))
+    for name, parameter in shared[::-stride]:
         elements = parameter.flatten()[:: parameter.numel() // _MOST_ELEMENTS + 1].float()
         total, magnitude = torch.stack([elements.sum(), elements.abs().sum()]).tolist()
         sums[name] = total, magnitude
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    return Replica(tuple(float(group["lr"]) for group in groups if group.get("lr") is not None), sums)
+    return ReplicaSample(tuple(float(group["lr"]) for group in groups if group.get("lr") is not None), sums)
 
 
-def replicas_differ(replicas: Sequence[Replica | None]) -> Iterator[Finding]:
+def replicas_differ(replicas: Sequence[ReplicaSample | None]) -> Iterator[Finding]:
+    """Some rank's model is not rank 0's."""
     first = replicas[0]
     if first is None:
         return
@@ -54,7 +58,8 @@ def replicas_differ(replicas: Sequence[Replica | None]) -> Iterator[Finding]:
         )
 
 
-def _drift(first: Replica, other: Replica) -> str:
+def _drift(first: ReplicaSample, other: ReplicaSample) -> str:
+    """The first difference, in words; empty if there is none."""
     for ours, theirs in zip(first.rates, other.rates, strict=False):
         if abs(ours - theirs) > _TOLERANCE * abs(ours):
             return f"the learning rate is {theirs:.6g}, not {ours:.6g}"
@@ -62,14 +67,3 @@ def _drift(first: Replica, other: Replica) -> str:
         if name in other.sums and math.dist((total, magnitude), other.sums[name]) > _TOLERANCE * magnitude:
             return f"the parameter {name!r} differs"
     return ""
-
-
-def validation_skipped(epoch: int, batches: int, due: float) -> Finding:
-    """``due`` is the batch after which Lightning would have validated."""
-    expected = f", and validation was due after {due:g}" if math.isfinite(due) else ""
-    return Finding(
-        "validation-skipped",
-        f"Epoch {epoch} did not validate: its training data ended after {batches} batches{expected}.",
-        "A stream's __len__ must count this rank's samples alone, and an integer val_check_interval must fit in an "
-        "epoch. Without a __len__, Lightning validates when the data ends.",
-    )

@@ -13,7 +13,7 @@ from torch.distributed import all_reduce as total_over_ranks
 from torchmetrics import SumMetric
 
 from lightning_ddp_guard import gather_all
-from lightning_ddp_guard.evaluation.needs import needs_of_code
+from lightning_ddp_guard.evaluation.padding.requirements import requirements_of_code
 
 
 def helper(value):
@@ -49,8 +49,8 @@ class Base(LightningModule):
         raise AssertionError("the scan must run none of the user's code")
 
 
-def needs(callbacks=(), **hooks):
-    return needs_of_code(type("Model", (Base,), hooks)(), callbacks, "validation")
+def requirements(callbacks=(), **hooks):
+    return requirements_of_code(type("Model", (Base,), hooks)(), callbacks, "validation")
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ def needs(callbacks=(), **hooks):
     ],
 )
 def test_a_collective_is_found_through_helpers_submodules_and_aliases(step):
-    need = needs(validation_step=step).equal_batches
-    assert need.location.file == __file__
+    reason = requirements(validation_step=step).equal_batches
+    assert reason.location.file == __file__
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_collective_is_found_through_helpers_submodules_and_aliases(step):
     ],
 )
 def test_lookalikes_and_collectives_of_training_are_not(step):
-    found = needs([EarlyStopping("x"), ModelCheckpoint()], validation_step=step, test_step=Base.shared)
+    found = requirements([EarlyStopping("x"), ModelCheckpoint()], validation_step=step, test_step=Base.shared)
     assert (found.equal_batches, found.equal_steps, found.no_single) == (None, None, None)
 
 
@@ -101,15 +101,15 @@ def test_inherited_steps_and_callbacks_count():
         def on_validation_end(self, trainer, pl_module):
             pl_module.shared(1)
 
-    assert needs_of_code(Child(), [], "validation").equal_batches
-    assert needs([Writer()]).equal_batches.reason == "the script uses reduce"
+    assert requirements_of_code(Child(), [], "validation").equal_batches
+    assert requirements([Writer()]).equal_batches.text == "the script uses reduce"
 
 
 @pytest.mark.parametrize(
     "hook", [lambda self: gather_all(1), lambda self: self.total.compute(), lambda _: dist.barrier()]
 )
 def test_some_calls_need_only_equally_many_steps_and_only_in_a_step(hook):
-    in_step, at_end = needs(validation_step=hook), needs(on_validation_epoch_end=hook)
+    in_step, at_end = requirements(validation_step=hook), requirements(on_validation_epoch_end=hook)
     assert in_step.equal_steps and not in_step.equal_batches
     assert not at_end.equal_steps and not at_end.equal_batches
 
@@ -118,11 +118,15 @@ def test_a_later_gather_counts_only_if_it_may_be_of_what_the_pass_collected():
     def step(self, batch):
         self.outputs.append(batch)
 
-    assert needs(validation_step=step, on_train_epoch_end=lambda self: self.all_gather(self.outputs)).equal_batches
-    assert not needs(validation_step=step, on_train_epoch_end=lambda self: self.all_gather(self.net)).equal_batches
+    assert requirements(
+        validation_step=step, on_train_epoch_end=lambda self: self.all_gather(self.outputs)
+    ).equal_batches
+    assert not requirements(
+        validation_step=step, on_train_epoch_end=lambda self: self.all_gather(self.net)
+    ).equal_batches
 
 
 def test_so_does_one_in_the_code_that_called_the_trainer():
     model = type("Model", (Base,), {"validation_step": lambda self, batch: self.outputs.append(batch)})()
-    if not needs_of_code(model, [], "validation").equal_batches:
+    if not requirements_of_code(model, [], "validation").equal_batches:
         pytest.fail(f"missed {model.all_gather(model.outputs)}")

@@ -1,0 +1,55 @@
+"""What the parts of ValSyncCheck share during one Trainer call."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from lightning_ddp_guard.compat.lightning.evaluation import Loops
+from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
+from lightning_ddp_guard.evaluation.padding.requirements import Requirements
+from lightning_ddp_guard.evaluation.replicas import ReplicaSample, sample_replica
+from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
+from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
+from lightning_ddp_guard.syncing.metrics import MetricSync
+
+T = TypeVar("T")
+
+
+class Reporter(Protocol):
+    """Where the audit's results go. Every rank makes the same calls."""
+
+    def counts(self, stage: Stage, loaders: list[dict[str, Any]]) -> None: ...
+
+    def findings(self, stage: Stage, findings: Iterable[Finding]) -> None: ...
+
+
+@dataclass
+class CallState:
+    """The options and the long-lived objects of one Trainer call."""
+
+    trainer: Any
+    repairing: bool
+    padding: PaddingMode
+    reporter: Reporter
+    observed: dict[str, Requirements]  # by stage: what the collectives that the script made have shown
+
+    def __post_init__(self) -> None:
+        self.loops = Loops(self.trainer)
+        self.distributed = is_distributed(self.trainer)
+        self.metrics = MetricSync(self.trainer.lightning_module, self.loops.in_training_batch)
+
+    def exchange(self, name: str, mine: T) -> list[T]:
+        """Each rank's object, also on one device."""
+        return exchange(name, mine) if self.distributed else [mine]
+
+    def value_sync(self, where: str, *, training: bool) -> LoggedValueSync:
+        name = f"the values logged in {where}"
+        return LoggedValueSync(self.trainer, self.metrics, name, training=training, repairing=self.repairing)
+
+    def sample_replica(self) -> ReplicaSample | None:
+        """None where the ranks' models are not meant to be the same."""
+        if self.loops.ddp_model is None or not self.distributed or self.loops.averages_models:
+            return None
+        return sample_replica(self.loops.ddp_model, self.trainer.optimizers)

@@ -1,0 +1,73 @@
+"""What an evaluation loader gave during a pass: batches, samples, and checksums of the first few."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.compat.torch.data import count_stream_items
+from lightning_ddp_guard.evaluation.data.checksums import batch_checksums, batch_size
+from lightning_ddp_guard.evaluation.loaders import LoaderSpec
+
+_MOST_BATCHES, _MOST_PER_BATCH, _MOST_CHECKSUMS = 64, 32, 256  # bounds of the sample in which duplicates are sought
+
+
+@dataclass(frozen=True)
+class LoaderCounts:
+    """What one loader gave one rank."""
+
+    batches: int
+    samples: int
+    checksums: tuple[tuple[int, ...], ...] = ()  # of the first samples, per worker
+    dropped: int | None = None  # by a stream's drop_last, where they could be counted
+    counted: bool = True  # false if `samples` is a guess from the shapes of the batches
+
+
+class BatchCounter:
+    """Counts one loader's batches as they go by. ``seek_duplicates`` also takes checksums of the first few."""
+
+    def __init__(self, spec: LoaderSpec, seek_duplicates: bool) -> None:
+        self._spec, self._seek_duplicates = spec, seek_duplicates
+        self._batches, self._samples, self._counted = 0, 0, True
+        self._checksums: list[list[int]] = [[] for _ in range(max(1, spec.workers))]
+        self._taken: Callable[[], int | None] = lambda: None  # the samples that the loader took from its stream
+
+    def count_stream(self, patches: Patches, loader: Any, *, warn: bool) -> None:
+        """Also count what ``drop_last`` drops from a stream, if the loader reads it in this process."""
+        if self._spec.stream and self._spec.drop_last and not self._spec.workers and type(loader) is DataLoader:
+            self._taken = count_stream_items(patches, loader.dataset, warn=warn)
+
+    def add(self, batch: Any) -> None:
+        full = self._spec.batch_size
+        if self._spec.stream or full is None:  # otherwise the sampler tells the size of each batch
+            size = batch_size(batch)
+            if not self._batches:
+                self._counted = size is not None and size == full
+            if size is None or (full and size > full):
+                size = full or 1
+            self._samples += size
+        if self._seek_duplicates:
+            self._take_checksums(batch)
+        self._batches += 1
+
+    def _take_checksums(self, batch: Any) -> None:
+        worker = self._batches % len(self._checksums)  # a DataLoader asks its workers in turn
+        self._seek_duplicates = False  # unless this batch is wanted and can be read
+        if worker or (self._batches < _MOST_BATCHES and sum(map(len, self._checksums)) < _MOST_CHECKSUMS):
+            with tolerating(Exception, when="taking the checksums of a batch"):
+                self._checksums[worker] += batch_checksums(batch, _MOST_PER_BATCH)
+                self._seek_duplicates = True
+
+    def counts(self, withheld: bool) -> LoaderCounts:
+        """The result, once the batches have ended. ``withheld`` says that this rank's padding was."""
+        spec, samples, dropped = self._spec, self._samples, None
+        if not spec.stream and spec.batch_size is not None:
+            samples = self._batches * spec.batch_size
+            if spec.size is not None:
+                samples = spec.size - 1 if withheld else min(samples, spec.size)
+        if spec.batch_size and (taken := self._taken()) is not None:
+            dropped = taken % spec.batch_size
+        return LoaderCounts(self._batches, samples, tuple(map(tuple, self._checksums)), dropped, self._counted)

@@ -1,0 +1,249 @@
+"""The findings on one loader's pass: pure functions of every rank's spec and counts.
+
+Each rule yields at most one finding. To add one, write its function and list it in ``audit``.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lightning_ddp_guard.evaluation.data.counting import LoaderCounts
+from lightning_ddp_guard.evaluation.data.duplicates import find_copies
+from lightning_ddp_guard.evaluation.loaders import LoaderSpec
+from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records.tables import align
+from lightning_ddp_guard.records.wording import name_ranks
+
+_MOST_ROWS = 8
+
+
+@dataclass
+class LoaderPass:
+    """One pass over one loader. The sequences have one item per rank."""
+
+    name: str  # "the validation loader", "test loader 1"
+    specs: Sequence[LoaderSpec]
+    counts: Sequence[LoaderCounts]
+    repairing: bool = False
+    kept: Reason | None = None  # why the padding stayed; None if it was withheld
+    size_before: int | None = None  # the `size` of the pass before
+    sanity_batches: int = 0  # taken by a sanity check since the loader was made
+    model_parallel: bool = False  # so that some ranks are meant to read the same data
+
+    def __post_init__(self) -> None:
+        self.ranks = list(zip(self.specs, self.counts, strict=True))
+        self.batches = [counts.batches for counts in self.counts]
+        self.samples = [counts.samples for counts in self.counts]
+        self.padding = sum(spec.reaches_padding for spec in self.specs)  # repeated samples, scored or withheld
+        self.withheld = 0 if self.kept else self.padding
+        # Whether limit_*_batches cut it short on some rank.
+        self.limited = any(
+            spec.limited or (spec.length is None and it.batches >= spec.limit) for spec, it in self.ranks
+        )
+
+    @property
+    def size(self) -> int | None:
+        """In samples, whatever became of the padding."""
+        if self.limited:
+            return None
+        return sum(counts.samples if spec.stream or spec.size is None else spec.size for spec, counts in self.ranks)
+
+    def stock_batches(self, rank: int) -> int:
+        """The rank's batches, had the padding stayed."""
+        if self.specs[rank].reaches_padding and not self.kept:
+            return self.specs[rank].length or 0
+        return self.batches[rank]
+
+
+def audit(read: LoaderPass) -> Iterator[Finding]:
+    """All findings on a pass."""
+    for rule in (uneven_batches, same_data, padding_stayed, dropped_samples, pass_changed, shorter_than_promised):
+        yield from rule(read)
+
+
+def _table(read: LoaderPass) -> str:
+    """Batches and samples per rank; ranks with the same counts share a row."""
+    groups: dict[tuple[int, int], list[int]] = {}
+    for rank, counts in enumerate(read.counts):
+        groups.setdefault((counts.batches, counts.samples), []).append(rank)
+    rows = [(name_ranks(ranks), f"{batches:7}", f"{samples:7}") for (batches, samples), ranks in groups.items()]
+    if len(rows) > _MOST_ROWS:
+        rows.sort(key=lambda row: -int(row[1]))
+        rows[_MOST_ROWS // 2 : -_MOST_ROWS // 2] = [("...", "", "")]
+    total = ("all", f"{sum(read.batches):7}", f"{sum(read.samples):7}")
+    return "\n".join(align([("", "batches", "samples"), *rows, total]))
+
+
+def uneven_batches(read: LoaderPass) -> Iterator[Finding]:
+    """The user's shards gave the ranks different numbers of batches."""
+    counts = [read.stock_batches(rank) for rank in range(len(read.counts))]
+    least, most = min(counts), max(counts)
+    if least == most:
+        return
+    ranks = tuple(rank for rank, count in enumerate(counts) if count == least)
+    few = {0: "no batches", 1: "1 batch"}.get(least, f"{least} batches")
+    summary = f"In {read.name}, {name_ranks(ranks)} had {few} and rank {counts.index(most)} had {most}."
+    fix = {
+        True: "Logged values and torchmetrics count every sample once. A collective of your own in the step would "
+        "still stop the job: use gather_all() at the epoch's end.",
+        False: "Synced means are wrong and a collective in the step hangs. Give the ranks equal shards, or use "
+        "GuardedDDP with ValSyncCheck(repair=True).",
+    }
+    yield Finding("uneven-batches", summary, fix[read.repairing], _table(read), read.repairing, ranks=ranks)
+
+
+def padding_stayed(read: LoaderPass) -> Iterator[Finding]:
+    """The sampler's repeats were scored."""
+    sharding, repeats, kept = read.specs[0].sharding, read.padding, read.kept
+    if sharding is None:
+        return
+    if not sharding.standard:
+        repeats = sum(spec.size or 0 for spec in read.specs) - sharding.size
+        if read.limited or repeats >= sharding.replicas:  # more than padding would add
+            return
+        kept = Reason("the loader or its sampler is of a kind that ValSyncCheck leaves alone")
+    if repeats > 0 and kept:
+        summary = f"The sampler of {read.name} repeats {repeats} of {sharding.size} samples to make the ranks even."
+        summary += f" The padding stayed because {kept.text}."
+        fix = "GuardedDDP with ValSyncCheck(repair=True) withholds them."
+        if read.repairing:
+            fix = "Gather with gather_all(), which needs no padding; or, if the script can do without equal batches, "
+            fix += 'pass padding="drop".'
+        yield Finding("duplicate-samples", summary, f"Those samples count twice. {fix}", location=kept.location)
+
+
+def same_data(read: LoaderPass) -> Iterator[Finding]:
+    """Two ranks, or two workers of one rank, read the same data."""
+    pairs = [(one, other) for one, other in _copies(read) if one == other or not read.model_parallel]
+    if not pairs:
+        return
+    ranks = sorted({rank for one, other in pairs if one != other for rank in (one, other)})
+    with_workers = sorted({one for one, other in pairs if one == other})
+    who, split_by = name_ranks(ranks), "rank (trainer.global_rank)"
+    if with_workers:
+        workers, by_worker = (
+            f"the {read.specs[with_workers[0]].workers} DataLoader workers",
+            "worker (get_worker_info())",
+        )
+        if ranks:
+            who, split_by = f"{who}, and {workers} of each,", f"{split_by} and by {by_worker}"
+        else:
+            who, split_by = workers, by_worker
+    summary = f"In {read.name}, {who} read the same data: {sum(read.samples)} samples were scored, counting repeats."
+    fix = "Leave use_distributed_sampler=True, or give each rank a DistributedSampler with its own rank."
+    if read.specs[0].stream:
+        fix = f"Lightning does not shard a stream: split it by {split_by}."
+    fix = f"Sums and counts come out too large. {fix}"
+    yield Finding("duplicate-samples", summary, fix, ranks=tuple(ranks or with_workers))
+
+
+def _copies(read: LoaderPass) -> Iterator[tuple[int, int]]:
+    """Pairs of ranks that read the same data. A rank is paired with itself if two of its workers did."""
+    first_with_shard: dict[tuple[int, int], int] = {}
+    checksums = {}
+    for rank, (spec, counts) in enumerate(read.ranks):
+        checksums.update({(rank, worker): each for worker, each in enumerate(counts.checksums)})
+        if spec.is_sharded and spec.sharding and spec.sharding.standard:
+            first = first_with_shard.setdefault((spec.sharding.rank, spec.sharding.replicas), rank)
+            if first != rank:
+                yield first, rank
+    yield from ((one, other) for (one, _), (other, _) in find_copies(checksums))
+
+
+def dropped_samples(read: LoaderPass) -> Iterator[Finding]:
+    """A ``drop_last`` left samples out."""
+    if read.limited or not (any(read.batches) or any(spec.size for spec in read.specs)):
+        return
+    first, (dropped, source) = read.specs[0], _dropped(read)
+    if dropped is None:
+        amount = f"can leave up to {len(read.specs) * max(first.workers, 1) * ((first.batch_size or 1) - 1)} samples"
+    else:
+        amount = f"left {dropped} of {sum(read.samples) + dropped} samples"
+    if dropped != 0:
+        fix = f"Pass drop_last=False to the {source}: with ValSyncCheck the ranks need not be even."
+        yield Finding("dropped-samples", f"drop_last of the {source} {amount} of {read.name} unscored.", fix)
+
+
+def _dropped(read: LoaderPass) -> tuple[int | None, str]:
+    """How many samples were dropped, or None if some may have been; and by what."""
+    first, sharding = read.specs[0], read.specs[0].sharding
+    if first.whole is not None:
+        return max(first.whole - sum(read.samples), 0), "dataset"
+    by_loader = by_sampler = 0
+    if not first.stream:
+        by_loader = sum(map(_dropped_indices, read.specs, read.samples))
+    elif first.drop_last and first.batch_size != 1 and first.size != sum(read.samples):
+        for spec, counts in read.ranks:
+            if counts.batches == spec.length:  # Lightning asks for no more
+                by_loader += spec.remainder
+            elif counts.dropped is None:
+                return None, "loader"
+            else:
+                by_loader += counts.dropped
+    if sharding and sharding.standard:
+        by_sampler = max(sharding.size - sharding.per_rank * sharding.replicas, 0)
+    return by_loader + by_sampler, "loader" if by_loader else "sampler"
+
+
+def _dropped_indices(spec: LoaderSpec, samples: int) -> int:
+    if not spec.drop_last or spec.size is None:
+        return 0
+    padding = spec.sharding is not None and spec.sharding.padded
+    return max(spec.size - samples - padding, 0)
+
+
+def pass_changed(read: LoaderPass) -> Iterator[Finding]:
+    """The pass was empty, or unlike the one before."""
+    name, used = read.name, read.sanity_batches
+    fix = "Return a DataLoader or another object whose __iter__ starts afresh, not a generator or an iterator."
+    if not any(read.batches) and any(spec.length != 0 for spec in read.specs):
+        summary = f"A pass over {name} was empty. Values logged by an earlier pass stay in place as if they were new."
+        yield Finding("pass-changed", summary, fix)
+    elif read.specs[0].one_shot and used and not read.limited:
+        summary = f"The sanity check used up {used} batches of {name}, and this pass went without them."
+        yield Finding("pass-changed", summary, fix)
+    elif None not in (read.size_before, read.size) and read.size_before != read.size:
+        summary = f"A pass over {name} had {read.size} samples, and the one before had {read.size_before}."
+        yield Finding("pass-changed", summary, f"The two are not comparable. {fix}", _table(read))
+
+
+def shorter_than_promised(read: LoaderPass) -> Iterator[Finding]:
+    """Some rank's loader gave less than its ``len()``."""
+    for rank, (spec, counts) in enumerate(read.ranks):
+        if spec.length is None or spec.drop_last or not any(read.batches):
+            continue
+        # Each worker ends on a short batch, so there are more batches than len() says, and Lightning stops there.
+        cut_off = spec.stream and spec.workers > 1 and counts.counted and not spec.limited
+        if read.stock_batches(rank) < (expected := min(spec.length, spec.limit)):
+            gave = f"{counts.batches} batches where len() promised {expected}"
+        elif cut_off and counts.samples < (spec.size or 0):
+            gave = f"{counts.samples} samples where len() promised {spec.size}"
+        else:
+            continue
+        fix = (
+            "Either data is missing or __len__ is wrong. A stream's __len__ must count this rank's samples, and each "
+            "worker's last batch may be short; it is safest to define none."
+        )
+        yield Finding("pass-changed", f"On rank {rank}, {read.name} gave {gave}.", fix, _table(read), ranks=(rank,))
+        return
+
+
+def datasets_differ(name: str, specs: Sequence[LoaderSpec], column: tuple[str, list[int]] | None) -> Iterator[Finding]:
+    """``column`` is a column of the dataset in which some ranks differ from rank 0, and those ranks."""
+    splits = [spec.sharding for spec in specs if spec.sharding]
+    if ranks := [rank for rank, split in enumerate(splits) if split.size != splits[0].size]:
+        how = f"it has {splits[0].size} samples on rank 0 and {splits[ranks[0]].size} on rank {ranks[0]}"
+    elif ranks := [rank for rank, split in enumerate(splits) if split.standard and split.seed != splits[0].seed]:
+        how = f"it is shuffled with seed {splits[0].seed} on rank 0 and {splits[ranks[0]].seed} on rank {ranks[0]}"
+    elif column:
+        how, ranks = f"{column[0]} on {name_ranks(column[1])} is not what rank 0 has", column[1]
+    else:
+        return
+    yield Finding(
+        "datasets-differ",
+        f"The ranks share out the dataset of {name} as if it were one, but {how}.",
+        "Some samples are scored twice, others never, and a split drawn per rank trains on validation samples. Seed "
+        "the split: random_split(..., generator=torch.Generator().manual_seed(0)). If each rank holds a shard of its "
+        "own, pass use_distributed_sampler=False.",
+        ranks=tuple(ranks),
+    )

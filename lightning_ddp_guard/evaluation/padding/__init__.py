@@ -1,0 +1,5 @@
+"""The *padding* is the samples that a ``DistributedSampler`` repeats to give every rank equally many.
+
+``requirements`` finds out whether the script relies on it, ``plan`` decides for each loader, and ``withholding`` takes
+it out.
+"""

@@ -1,0 +1,254 @@
+"""Sync what one loop has logged by name, in one exchange, instead of key by key and by position.
+
+At points that every rank passes, the ranks call ``sync`` and exchange what they have logged since the last time. A
+read of a value that is not synced yet starts an exchange too, but marks its message as not final. The ranks in ``sync``
+repeat their exchange until every message is final, so a read on one rank alone is served by the others, wherever they
+wait.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.compat.lightning.results import Results
+from lightning_ddp_guard.compat.torch.metrics import clear_cache, is_cached, metrics_in, syncs_over_all_ranks
+from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records.incident import Location
+from lightning_ddp_guard.syncing import rules
+from lightning_ddp_guard.syncing.code_scan import users_frames
+from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_floats
+from lightning_ddp_guard.syncing.metrics import MetricSync, Snapshot, compute_from, has_changed
+from lightning_ddp_guard.syncing.reduction import RankValue, Span, ValueSpec, merge, samples_behind, span_of
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Message:
+    """What one rank sends in an exchange."""
+
+    values: dict[str, RankValue]
+    samples: list[int]
+    final: bool  # false if the rank only wants to read, and will exchange again
+    should_stop: bool
+    cached: set[str] | None  # the metrics that would not sync again; sent in the first `sync` after the batches
+    payload: Any
+
+
+class LoggedValueSync:
+    """The values that one evaluation pass or training epoch logs. Without repair it only compares them.
+
+    ``name`` is what the ranks call their exchanges. A *key* is Lightning's key for a logged value: see ``Results``.
+    """
+
+    def __init__(self, trainer: Any, metrics: MetricSync, name: str, *, training: bool, repairing: bool) -> None:
+        self.results = Results(trainer, training=training)
+        self.samples = [0]  # that this rank has seen, per loader
+        self.quiet = False  # reads leave out what is not synced yet, and never start an exchange
+        self.step_reductions: dict[str, str] = {}  # the synced per-step values of an evaluation, by their label
+        self.snapshots: dict[int | None, Snapshot] = {}  # of the metrics, as each loader left them
+        self._trainer, self._metrics, self._name, self._repairing = trainer, metrics, name, repairing
+        self._monitors = _monitors(trainer)
+        self._specs: dict[str, ValueSpec] = {}  # of the keys that have an epoch value
+        self._defers_step_sync: dict[str, bool] = {}  # for every key seen
+        self._left_to_lightning: set[str] = set()  # keys with a group or a sync of the user's own
+        self._reset()
+
+    def _reset(self) -> None:
+        # A key goes from _logged to _outbox when it is collected, to _received in an exchange, and is then resolved.
+        self._calls: Counter[str] = Counter()
+        self._logged: dict[str, None] = {}  # an ordered set
+        self._outbox: dict[str, RankValue] = {}
+        self._received: dict[str, dict[int, RankValue]] = {}
+        self._unresolved: dict[str, None] = {}  # an ordered set
+        self._extra_entries: dict[str, object] = {}  # resolved values for which Lightning has no entry on this rank
+        self._absent_metrics: list[Finding] = []
+
+    def install(self, patches: Patches) -> None:
+        """Follow ``self.log`` and, with repair, answer all reads of the epoch's values. One device needs neither."""
+        if is_distributed(self._trainer):
+            self.results.on_log(patches, self._note)
+        if self._repairing:
+            self.results.on_read(patches, self._read)
+
+    def sync(self, payload: T, *, after_batches: bool = False) -> list[T]:
+        """Sync everything, together with every other rank. Returns each rank's ``payload``, which travels along."""
+        if not is_distributed(self._trainer):
+            return [payload]
+        while True:
+            messages = self._exchange(True, payload, self._metrics.cached() if after_batches else None)
+            if all(message.final for message in messages):
+                break
+        if self._repairing:
+            if any(message.should_stop for message in messages):
+                self._trainer.should_stop = True
+            self.publish()
+        return [message.payload for message in messages]
+
+    def publish(self) -> None:
+        """Show the other ranks' values on a rank that has logged nothing."""
+        if self._extra_entries:
+            self.results.publish_if_empty(self._read)
+
+    def findings(self, active: Callable[[int | None], set[int]]) -> Iterator[Finding]:
+        """What the values exchanged so far show. ``active(loader)`` is the ranks that had batches of it."""
+        yield from self._absent_metrics
+        yield from rules.keys_differ(self._received.values(), active, self._repairing)
+        yield from rules.unsynced_values(self._received.values(), self._repairing)
+
+    def synced_order(self) -> list[str]:
+        """The labels in the order in which Lightning syncs them."""
+        return [spec.call.label() for key in self.results if (spec := self._specs.get(key)) and spec.synced]
+
+    def close(self) -> None:
+        """Start afresh, as Lightning does. It resets the metrics that this rank logged, but not the other ranks'."""
+        for metric in self._metrics.logged_elsewhere[self.results.training].values():
+            metric.reset()
+        self._reset()
+        self.samples = [0]
+
+    def read_quietly(self, read: Callable[[], T]) -> T:
+        """For the progress bar, which reads on rank 0 alone and can do without a value."""
+        before, self.quiet = self.quiet, True
+        try:
+            return read()
+        finally:
+            self.quiet = before
+
+    # Logging
+
+    def _note(self, key: str) -> bool:
+        """Called in every ``self.log``. Returns whether the step's sync waits for the end of the pass."""
+        if key not in self._defers_step_sync:
+            self._register(key)
+        self._logged[key] = None
+        self._calls[key] += 1
+        return self._defers_step_sync[key]
+
+    def _register(self, key: str) -> None:
+        call, training = self.results.log_call(key), self.results.training
+        plain_sync = call.sync_dist and not (call.rank_zero_only or call.own_group) and call.attribute is None
+        self._defers_step_sync[key] = self._repairing and not training and call.on_step and plain_sync
+        if self._defers_step_sync[key]:
+            self.step_reductions[call.label("_step")] = call.reduction
+        location = next((Location(frame.f_code.co_filename, frame.f_lineno) for frame in users_frames()), None)
+        monitor = self._monitors.get(call.label()) or self._monitors.get(call.label("_epoch"), "")
+        if call.own_group:
+            self._left_to_lightning.add(key)
+        elif call.on_epoch or (training and monitor and not call.sync_dist and call.attribute is None):
+            self._specs[key] = ValueSpec(call, span_of(call), training, monitor, location)
+
+    def _collect(self) -> None:
+        """Take this rank's values out of Lightning's entries, which it may reset when the next loader starts."""
+        specs = {key: self._specs[key] for key in self._logged if key in self._specs and self.results.holds(key)}
+        self._logged.clear()
+        totals = {}
+        for key, spec in specs.items():
+            if spec.call.attribute is None:
+                totals[key] = self.results.total(key, last_step=spec.span is Span.LAST_STEP)
+            elif syncs_over_all_ranks(self.results.metric(key)):
+                self._outbox[key] = RankValue(spec)
+            else:
+                self._left_to_lightning.add(key)
+        numbers = iter(to_floats([scalar for scalars in totals.values() for scalar in scalars]))
+        for key, (tensor, *has_weight) in totals.items():
+            total = next(numbers)
+            weight = next(numbers) if has_weight else 1.0
+            weighed, double = weight != self._calls[key], tensor.dtype == torch.float64
+            self._outbox[key] = RankValue(specs[key], total, weight, weighed, double)
+
+    # Reading
+
+    def _read(self) -> Mapping[str, Any]:
+        self._collect()
+        if not self.quiet and any(mine.spec.synced for mine in self._outbox.values()):
+            self._exchange(final=False)
+        waiting = {
+            key for key, mine in self._outbox.items() if mine.spec.synced or (self.quiet and mine.spec.reducible)
+        }
+        return self.results.read(waiting, self._extra_entries)
+
+    def _exchange(self, final: bool, payload: Any = None, cached: set[str] | None = None) -> list[_Message]:
+        self._collect()
+        if self._left_to_lightning and self._repairing:
+            # Lightning's own collectives go first, so that a rank that reads alone makes its calls in the same order.
+            self.results.read(set(self.results) - self._left_to_lightning, {})
+        mine = _Message(self._outbox, self.samples, final, bool(self._trainer.should_stop), cached, payload)
+        messages = exchange(self._name, mine)
+        self._outbox = {}
+        for rank, message in enumerate(messages):
+            for key, value in message.values.items():
+                self._received.setdefault(key, {})[rank] = value
+                self._unresolved[key] = None
+        if self._repairing:
+            readers = [message for message in messages if not message.final]
+            if cached is not None and not readers:
+                self._metrics.agree_on_caches([message.cached or set() for message in messages])
+            wanted = {key for reader in readers for key, value in reader.values.items() if value.spec.synced}
+            self._resolve([key for key in self._unresolved if key in wanted or not readers], messages)
+        return messages
+
+    def _resolve(self, keys: list[str], messages: Sequence[_Message]) -> None:
+        """Work out the epoch value of each key, from what has been received."""
+        samples = [message.samples for message in messages]
+        names = {value.spec.call.name for by_rank in self._received.values() for value in by_rank.values()}
+        metrics = {}
+        for key in keys:
+            del self._unresolved[key]
+            by_rank = self._received[key] = dict(sorted(self._received[key].items()))
+            first = by_rank[min(by_rank)]
+            if first.spec.call.attribute is not None:
+                metrics[key] = first.spec
+            elif (value := merge(by_rank, samples_behind(first.spec, names, samples))) is not None:
+                dtype = torch.float64 if first.double else torch.float32
+                self._set(key, first.spec, torch.tensor(value, dtype=dtype, device=self._trainer.strategy.root_device))
+        if metrics:
+            self._compute(metrics)
+
+    def _set(self, key: str, spec: ValueSpec, value: object) -> None:
+        if spec.span is Span.LAST_STEP:  # for the callbacks alone: the logger has had the step's value
+            call = replace(spec.call, on_step=False, logger=False, prog_bar=False)
+            self._extra_entries[key] = self.results.extra_entry(call, value)
+        elif key in self._specs and self.results.holds(key):
+            self._extra_entries.pop(key, None)
+            self.results.set_epoch_value(key, value)
+        else:
+            self._extra_entries[key] = self.results.extra_entry(spec.call, value)
+
+    def _compute(self, specs: Mapping[str, ValueSpec]) -> None:
+        """Compute the logged metric objects on every rank, in one order, also on ranks that did not log them."""
+        attached, found, mine = self._metrics.attached(), {}, {}
+        for key, spec in specs.items():
+            metric = self.results.metric(key)
+            if metric is None and (metric := attached.get(spec.call.attribute or "")) is not None:
+                self._metrics.logged_elsewhere[self.results.training][id(metric)] = metric
+            if metric is not None:
+                found[key] = metric
+                mine[key] = is_cached(metric), has_changed(metric, self.snapshots.get(spec.call.loader, {}))
+        everyone = exchange(f"{self._name}: metrics", mine)
+        for key, spec in specs.items():
+            if absent := [rank for rank, theirs in enumerate(everyone) if key not in theirs]:
+                self._absent_metrics.append(rules.metric_absent(spec, absent))
+                values = exchange(key, self._metrics.compute_locally(found[key]) if key in found else None)
+                self._set(key, spec, next((value for value in values if value is not None), None))
+                continue
+            cached, changed = zip(*(theirs[key] for theirs in everyone), strict=True)
+            if not all(cached):
+                clear_cache(*metrics_in(found[key]).values())
+            if any(changed):  # the next loader has updated it too
+                self._set(key, spec, compute_from(found[key], self.snapshots.get(spec.call.loader, {})))
+            else:
+                self._set(key, spec, found[key].compute())
+
+
+def _monitors(trainer: Any) -> dict[str, str]:
+    """The labels that a plateau scheduler or a callback monitors, each with the class of the first that does."""
+    if trainer.state.fn != "fit":
+        return {}
+    pairs = [(config.monitor, config.scheduler) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    pairs += [(getattr(callback, "monitor", None), callback) for callback in trainer.callbacks]
+    return {label: type(monitor).__name__ for label, monitor in reversed(pairs) if isinstance(label, str)}

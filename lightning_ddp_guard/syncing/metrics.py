@@ -1,0 +1,140 @@
+"""Sync torchmetrics objects by name, each in one exchange, however much or little the ranks have fed them.
+
+torchmetrics gathers each state in a collective of its own, and some list states element by element, so ranks with
+uneven data make different numbers of calls. ``MetricSync`` takes the place of that step inside ``compute()``.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric, PearsonCorrCoef
+
+from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.compat.torch import metrics as compat
+from lightning_ddp_guard.syncing.code_scan import gathers_in_compute
+from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.syncing.metric_states import concatenated, merge_lists, merge_tensors
+
+Snapshot = Mapping[int, tuple[dict[str, Any], int]]  # by the metric's id: its states and its number of updates
+
+
+class MetricSync:
+    """Takes over the sync of every metric in the process, and knows them by names on which the ranks agree.
+
+    While ``leave_alone()`` is true, torchmetrics syncs as it does by itself.
+    """
+
+    def __init__(self, module: torch.nn.Module, leave_alone: Callable[[], bool]) -> None:
+        self.before_sync: Callable[[], None] = lambda: None
+        # For evaluation (False) and training (True): the metrics that only other ranks have logged, by their id.
+        self.logged_elsewhere: dict[bool, dict[int, Metric]] = {False: {}, True: {}}
+        self._module, self._leave_alone = module, leave_alone
+        self._attached: dict[str, Metric] = {}
+        self._names: dict[int, str] = {}
+        self._unattached: weakref.WeakValueDictionary[str, Metric] = weakref.WeakValueDictionary()
+        self._serials = itertools.count()
+        self._local = False
+
+    def install(self, patches: Patches) -> None:
+        compat.on_sync(patches, self._merge)
+
+    def attached(self) -> dict[str, Metric]:
+        """The module's metrics, by attribute. It looks afresh, since a hook may have made more."""
+        self._attached = compat.metrics_in(self._module)
+        self._names = {id(metric): name for name, metric in self._attached.items()}
+        return self._attached
+
+    def cached(self) -> set[str]:
+        """The metrics whose ``compute()`` would answer without the other ranks."""
+        return {name for name, metric in {**self.attached(), **self._unattached}.items() if compat.is_cached(metric)}
+
+    def agree_on_caches(self, cached: Sequence[set[str]]) -> None:
+        """A rank that had no update would answer from its cache and leave the others waiting."""
+        everywhere, known = set.intersection(*cached), {**self._attached, **self._unattached}
+        compat.clear_cache(*(metric for name, metric in known.items() if name not in everywhere))
+
+    def snapshot(self) -> Snapshot:
+        """A copy of the states of the module's metrics."""
+        return {
+            id(metric): ({name: _copy(state) for name, state in compat.states(metric).items()}, metric.update_count)
+            for metric in self.attached().values()
+        }
+
+    def compute_locally(self, metric: Metric) -> Any:
+        """Compute from this rank's states alone."""
+        self._local = True
+        try:
+            return metric.compute()
+        finally:
+            self._local = False
+
+    def _name(self, metric: Metric) -> str:
+        if id(metric) not in self._names and not any(metric is other for other in self._unattached.values()):
+            self.attached()
+            if id(metric) not in self._names:  # a callback's, say. Every rank meets them in the same order.
+                self._unattached[f"#{next(self._serials)}"] = metric
+        return self._names.get(id(metric), type(metric).__name__)
+
+    def _merge(self, metric: Metric) -> bool:
+        """Give the metric the states of all ranks together. Returns false to leave the sync to torchmetrics."""
+        if self._leave_alone():
+            return False
+        if self._local or not compat.states(metric):
+            return True
+        self.before_sync()
+        states = {name: state for name, state in compat.states(metric).items() if _is_to_merge(metric, state)}
+        for name, state in states.items():
+            if compat.reduction(metric, name) == "cat" and isinstance(state, list):
+                states[name] = concatenated(state)
+        ranks = exchange(self._name(metric), (states, compat.updates(metric)))
+        if isinstance(metric, PearsonCorrCoef):  # older releases divide by zero if the first two ranks had no sample
+            ranks.sort(key=lambda theirs: not theirs[1])
+        everyone, updates = zip(*ranks, strict=True)
+        for name in states:
+            parts, reduction = [theirs.get(name, []) for theirs in everyone], compat.reduction(metric, name)
+            if all(isinstance(part, Tensor) for part in parts):
+                merged = merge_tensors(parts, updates, reduction, compat.starts_empty(metric, name))
+            else:
+                lists = [[part] if isinstance(part, Tensor) else list(part) for part in parts]
+                merged = merge_lists(lists, reduction, torch.empty(0, device=metric.device, dtype=metric.dtype))
+            setattr(metric, name, merged)
+        return True
+
+
+def _copy(state: Any) -> Any:
+    return state.clone() if isinstance(state, Tensor) else list(state)
+
+
+def _is_to_merge(metric: Metric, state: Any) -> bool:
+    """torchmetrics syncs tensors only, so a ``compute`` with a gather of its own may be gathering the rest."""
+    if isinstance(state, list):
+        return not state or isinstance(state[0], Tensor) or not gathers_in_compute(type(metric))
+    return isinstance(state, Tensor)
+
+
+def has_changed(metric: Metric, snapshot: Snapshot) -> bool:
+    """Whether the metric, or one inside it, has changed since the snapshot."""
+    parts = compat.metrics_in(metric).values()
+    return any(id(part) in snapshot and not compat.has_states(part, snapshot[id(part)][0]) for part in parts)
+
+
+def compute_from(metric: Metric, snapshot: Snapshot) -> Any:
+    """Compute from the states in the snapshot, and leave the metric with its present ones."""
+    parts = compat.metrics_in(metric).values()
+    present = {id(part): (compat.states(part), part.update_count) for part in parts if id(part) in snapshot}
+
+    def restore(source: Snapshot) -> None:
+        for part in parts:
+            if id(part) in source:
+                compat.set_states(part, *source[id(part)])
+        compat.clear_cache(*parts)
+
+    restore(snapshot)
+    try:
+        return metric.compute()
+    finally:
+        restore(present)
