@@ -50,14 +50,16 @@ class Reporter:
                 self._stop(stage, finding)
 
     def _list(self, finding: Finding) -> None:
-        entry = {
+        entry: dict[str, Any] = {
             "code": str(finding.code),
             "summary": finding.summary,
             "fix": finding.fix,
             "repaired": finding.repaired,
             "ranks": list(finding.ranks),
-            "location": {"file": finding.location.file, "line": finding.location.line} if finding.location else None,
+            "location": None,
         }
+        if finding.location:
+            entry["location"] = {"file": finding.location.file, "line": finding.location.line}
         listed = self.callback.report["findings"]
         if entry not in listed:
             listed.append(entry)

@@ -4,7 +4,7 @@ The wrapper goes on the object's class, and lets the calls of every other instan
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import wrapt
 
@@ -23,7 +23,7 @@ def intercept(patches: Patches, target: object, name: str, handler: Callable[...
 
     cls = type(target)
     if isinstance(original := getattr(cls, name), property):  # wrapt wraps callables only, so the getter is wrapped
-        getter: Any = wrapt.FunctionWrapper(original.fget, wrapper)
+        getter: Any = wrapt.FunctionWrapper(cast(Proceed, original.fget), wrapper)
         patches.set(cls, name, property(lambda instance: getter.__get__(instance, cls)()))
     else:
         patches.wrap(cls, name, wrapper)

@@ -56,8 +56,10 @@ class EvaluationChecker:
             loading.undo()
             load()
             data = DataAudit(state, self._history)
-            kind = RepairedPass if state.repairing and any(data.ranks_with_batches) else AuditedPass
-            self._pass = kind(state, data)
+            if state.repairing and any(data.ranks_with_batches):
+                self._pass = RepairedPass(state, data)
+            else:
+                self._pass = AuditedPass(state, data)
             self._pass.begin()
 
         self._evaluating = True

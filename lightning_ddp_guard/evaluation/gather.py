@@ -47,8 +47,8 @@ def join(parts: Sequence[Any], interleave: bool = False, path: str = "data") -> 
         return _join_arrays(list(held.values()), interleave)
 
     def field(read: Callable[[Any, Any], Any], key: object, name: str) -> Any:
-        fields = [read(held[rank], key) if rank in held else None for rank in range(len(parts))]
-        return join(fields, interleave, path + name)
+        fields = {rank: read(part, key) for rank, part in held.items()}
+        return join([fields.get(rank) for rank in range(len(parts))], interleave, path + name)
 
     if isinstance(first, Mapping):
         keys = dict.fromkeys(itertools.chain(*held.values()))
@@ -81,7 +81,9 @@ def _form(part: Any) -> str:
         return f"a tuple of {len(part)}"
     if isinstance(part, Mapping):
         return "a dict"
-    return f"a {type(part).__name__}" if dataclasses.is_dataclass(part) else "a list or a single value"
+    if dataclasses.is_dataclass(part):
+        return f"a {type(part).__name__}"
+    return "a list or a single value"
 
 
 def _require_alike(held: Mapping[int, Any], path: str) -> None:

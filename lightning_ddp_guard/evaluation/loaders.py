@@ -54,7 +54,9 @@ class LoaderSpec:
     @property
     def remainder(self) -> int:
         """The samples that the loader's ``drop_last`` leaves out, where that can be told in advance."""
-        return self.size % self.batch_size if self.drop_last and self.size and self.batch_size else 0
+        if self.drop_last and self.size and self.batch_size:
+            return self.size % self.batch_size
+        return 0
 
     @property
     def reaches_padding(self) -> bool:

@@ -5,5 +5,5 @@ ones in the same order. Here each rank sends all that it has in one ``exchange``
 arithmetic on what arrived. So the ranks may log different names, and a rank may have had no data at all.
 
 ``logged_values`` and ``metrics`` do the exchanging. ``reduction``, ``metric_states`` and ``rules`` are pure functions
-of what was exchanged. Nothing here knows whether it serves evaluation or training loops beyond a flag.
+of what was exchanged. The package serves evaluation and training alike.
 """

@@ -155,7 +155,9 @@ def _follow(start: Any, names: Iterable[str], queue: deque[tuple[FunctionType, o
     for name in names:
         if here is None:
             break
-        methods = _methods(here, "forward" if isinstance(here, type) and name == "apply" else name)  # autograd
+        methods = _methods(here, name)
+        if isinstance(here, type) and name == "apply":  # an autograd Function
+            methods = _methods(here, "forward")
         queue.extend(methods)
         if isinstance(here, nn.Module) and name in dict(here.named_children()):
             here = dict(here.named_children())[name]

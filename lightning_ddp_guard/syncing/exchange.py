@@ -25,7 +25,9 @@ _ALL_SLOTS_BYTES = 1 << 20
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return 1
 
 
 def is_distributed(trainer: Any) -> bool:

@@ -35,7 +35,7 @@ class _Message:
     samples: list[int]
     final: bool  # false if the rank only wants to read, and will exchange again
     should_stop: bool
-    cached: set[str] | None  # the metrics that would not sync again; sent in the first `sync` after the batches
+    cached: set[str]  # the metrics that would not sync again; sent in the first `sync` after the batches
     payload: Any
 
 
@@ -80,7 +80,7 @@ class LoggedValueSync:
         if not is_distributed(self._trainer):
             return [payload]
         while True:
-            messages = self._exchange(True, payload, self._metrics.cached() if after_batches else None)
+            messages = self._exchange(final=True, payload=payload, after_batches=after_batches)
             if all(message.final for message in messages):
                 break
         if self._repairing:
@@ -172,7 +172,8 @@ class LoggedValueSync:
         }
         return self.results.read(waiting, self._extra_entries)
 
-    def _exchange(self, final: bool, payload: Any = None, cached: set[str] | None = None) -> list[_Message]:
+    def _exchange(self, *, final: bool, payload: Any = None, after_batches: bool = False) -> list[_Message]:
+        cached = self._metrics.cached() if after_batches else set()
         self._collect()
         if self._left_to_lightning and self._repairing:
             # Lightning's own collectives go first, so that a rank that reads alone makes its calls in the same order.
@@ -186,8 +187,8 @@ class LoggedValueSync:
                 self._unresolved[key] = None
         if self._repairing:
             readers = [message for message in messages if not message.final]
-            if cached is not None and not readers:
-                self._metrics.agree_on_caches([message.cached or set() for message in messages])
+            if after_batches and not readers:
+                self._metrics.agree_on_caches([message.cached for message in messages])
             wanted = {key for reader in readers for key, value in reader.values.items() if value.spec.synced}
             self._resolve([key for key in self._unresolved if key in wanted or not readers], messages)
         return messages
@@ -233,7 +234,10 @@ class LoggedValueSync:
         for key, spec in specs.items():
             if absent := [rank for rank, theirs in enumerate(everyone) if key not in theirs]:
                 self._absent_metrics.append(rules.metric_absent(spec, absent))
-                values = exchange(key, self._metrics.compute_locally(found[key]) if key in found else None)
+                local = None
+                if key in found:
+                    local = self._metrics.compute_locally(found[key])
+                values = exchange(key, local)
                 self._set(key, spec, next((value for value in values if value is not None), None))
                 continue
             cached, changed = zip(*(theirs[key] for theirs in everyone), strict=True)

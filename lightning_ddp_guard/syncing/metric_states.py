@@ -21,8 +21,9 @@ def concatenated(items: list[Any]) -> list[Any]:
     if not items or not all(isinstance(item, Tensor) for item in items):
         return items
     rows = [torch.atleast_1d(item) for item in items if item.numel()] or items[:1]
-    ragged = len({row.shape[1:] for row in rows}) > 1
-    return items if ragged else [torch.cat(rows)]
+    if len({row.shape[1:] for row in rows}) > 1:
+        return items
+    return [torch.cat(rows)]
 
 
 def merge_lists(parts: Sequence[list[Any]], reduction: Reduction, empty: Tensor) -> Any:
@@ -59,5 +60,7 @@ def merge_tensors(parts: Sequence[Tensor], updates: Sequence[int], reduction: Re
     if (reduction == "cat" and grows) or (ragged and not callable(reduction)):
         return merge_lists([[part] for part in used], "cat", parts[0])
     # One row for every rank, so that the rows of a metric's several states stay in step.
-    stacked = torch.stack(used if grows else torch.broadcast_tensors(*parts))
+    if not grows:
+        used = list(torch.broadcast_tensors(*parts))
+    stacked = torch.stack(used)
     return reduction(stacked) if callable(reduction) else stacked

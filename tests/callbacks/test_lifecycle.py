@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import BatchSizeFinder
 from torchmetrics import SumMetric
@@ -157,3 +158,8 @@ def test_the_example_gathers_in_dataset_order():
     assert outcome.values == [3] * 3
     assert "100 predictions, in dataset order: True" in outcome.output
     assert "[ddp-guard:" not in outcome.output
+
+
+def test_the_report_holds_only_plain_values():
+    report = validate(Base(), numbers(7, drop_last=True), **alone()).report
+    assert report["findings"] and yaml.safe_load(yaml.safe_dump(report)) == report  # safe_dump refuses subclasses

@@ -83,7 +83,7 @@ class Results:
         self._entries = loop._results
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        yield from self._entries
 
     @property
     def loader(self) -> int | None:
@@ -117,7 +117,9 @@ class Results:
 
     def log_call(self, key: str) -> LogCall:
         entry = self._entries[key]
-        meta = entry.meta
+        meta, attribute = entry.meta, None
+        if not entry.is_tensor:
+            attribute = meta.metric_attribute or ""
         return LogCall(
             hook=meta.fx.partition(".")[0],
             name=meta.name,
@@ -131,7 +133,7 @@ class Results:
             sync_dist=meta.sync.should,
             own_group=meta.sync.group is not None,
             rank_zero_only=meta.sync.rank_zero_only,
-            attribute=None if entry.is_tensor else meta.metric_attribute or "",
+            attribute=attribute,
         )
 
     def holds(self, key: str) -> bool:

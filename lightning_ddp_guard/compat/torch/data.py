@@ -30,7 +30,9 @@ def shards_like_torch(sampler: DistributedSampler[Any]) -> bool:
 
 def wrapped_sampler(sampler: DistributedSampler[Any]) -> object:
     """The user's own sampler, where Lightning has put a distributed one around it."""
-    return getattr(sampler.dataset, "_sampler", None) if _is_lightnings_wrapper(type(sampler)) else None
+    if _is_lightnings_wrapper(type(sampler)):
+        return getattr(sampler.dataset, "_sampler", None)
+    return None
 
 
 def size_before_dropping(dataset: Any) -> int | None:

@@ -27,7 +27,9 @@ class History:
     requirements_of_code: Requirements | None = None
 
     def start_over(self, combined_loader: object) -> None:
-        self.combined_loader = weakref.ref(combined_loader) if combined_loader is not None else lambda: None
+        self.combined_loader = lambda: None
+        if combined_loader is not None:
+            self.combined_loader = weakref.ref(combined_loader)
         self.sizes, self.sanity_batches, self.compared = {}, {}, False
 
 
@@ -126,7 +128,9 @@ class DataAudit:
         return {rank for read in passes for rank, batches in enumerate(read.batches) if batches}
 
     def _name(self, n: int) -> str:
-        return f"{self.stage} loader {n}" if len(self._everyone) > 1 else f"the {self.stage} loader"
+        if len(self._everyone) > 1:
+            return f"{self.stage} loader {n}"
+        return f"the {self.stage} loader"
 
     def _may_repeat(self, spec: LoaderSpec) -> bool:
         """Whether two ranks or two workers could read the same data, in a way that only checksums would show."""

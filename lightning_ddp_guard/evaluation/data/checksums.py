@@ -50,7 +50,7 @@ def batch_size(batch: Any, depth: int = 4) -> int | None:
 
 
 def _values(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, Mapping) else container  # type: ignore[no-any-return]
+    return container.values() if isinstance(container, Mapping) else container
 
 
 def _combined(checksums: Iterable[int]) -> int:
@@ -87,7 +87,9 @@ def _byte_rows(array: Any, most: int) -> Any:
     if rows.shape[1] > _MOST_ELEMENTS:
         rows = rows[:, :: (rows.shape[1] // _MOST_ELEMENTS) | 1]  # odd, so as not to keep step with the columns
     if isinstance(rows, Tensor):
-        rows = (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy(force=True)
+        if rows.dtype == torch.bfloat16:  # which NumPy lacks
+            rows = rows.float()
+        rows = rows.numpy(force=True)
     return np.ascontiguousarray(rows).view(np.uint8)
 
 

@@ -46,7 +46,8 @@ class LoaderPass:
         """In samples, whatever became of the padding."""
         if self.limited:
             return None
-        return sum(counts.samples if spec.stream or spec.size is None else spec.size for spec, counts in self.ranks)
+        stated = {rank: spec.size for rank, spec in enumerate(self.specs) if spec.size is not None and not spec.stream}
+        return sum(stated.get(rank, samples) for rank, samples in enumerate(self.samples))
 
     def stock_batches(self, rank: int) -> int:
         """The rank's batches, had the padding stayed."""
