@@ -1,4 +1,4 @@
-"""The real meeting, gate, relay, watchdog and diagnosis at up to 1,024 ranks, on a real TCPStore.
+"""The real rendezvous, gate, relay, watchdog and diagnosis at up to 1,024 ranks, on a real TCPStore.
 
 A node is a process and a rank is a thread; only the backend is missing, and a counter stands in for it. The ranks pass
 some gates, rest, and then one of them gathers a tensor of another size. The run moves to a network namespace of its own
@@ -32,10 +32,8 @@ from torch.distributed import TCPStore
 from lightning_ddp_guard import GuardError
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.torch.c10d import Arguments
-from lightning_ddp_guard.monitor import meeting
-from lightning_ddp_guard.monitor.callsites import Callsites
-from lightning_ddp_guard.monitor.ending import Outlets
-from lightning_ddp_guard.monitor.session import Session
+from lightning_ddp_guard.monitor.guard import Callsites, Guard, Outlets
+from lightning_ddp_guard.monitor.node.joining import join
 
 PER_NODE, GATES, REST_S = 8, 40, 2.0
 PATIENCE = timedelta(minutes=3)
@@ -78,16 +76,15 @@ def _plain_gates(port: int, rank: int, ranks: int) -> tuple[float, float]:
 def _rank(rank: int, ranks: int, store: TCPStore, folder: Path, raised: Any) -> None:
     notes: dict[str, Any] = {"plain": _plain_gates(store.port, rank, ranks)}
     count = [0]
-    team = meeting.meet(store, rank, ranks, PATIENCE.total_seconds())
-    session = Session(team, lambda: count[0], Settings(), 1800, Outlets(str(folder)), Callsites())
-    session.open("validation")
+    node = join(store, rank, ranks, PATIENCE.total_seconds())
+    guard = Guard(node, lambda: count[0], Settings(), 1800, Outlets(str(folder)), Callsites(), "validation")
 
     def enqueue() -> None:
         count[0] += 1
 
     def gather(size: int = 4) -> float:
         start, arguments = time.perf_counter(), Arguments(torch.float32, size * ranks, shape=torch.Size([size]))
-        session.recorder.collective("all_gather", arguments, sys._getframe(), True, enqueue)
+        guard.collective("all_gather", arguments, sys._getframe(), True, enqueue)
         return time.perf_counter() - start
 
     try:
@@ -98,7 +95,7 @@ def _rank(rank: int, ranks: int, store: TCPStore, folder: Path, raised: Any) -> 
         after = count_traffic()
         for _ in range(int(REST_S * 4)):  # as in a pass that makes no collective
             time.sleep(0.25)
-            session.position.move("validation")
+            guard.move("validation")
         notes["packets"] = (after[0] - before[0]) / GATES, (count_traffic()[0] - after[0]) / REST_S
         gather()
         notes["fault"] = time.time(), count_traffic()[1]
@@ -108,7 +105,7 @@ def _rank(rank: int, ranks: int, store: TCPStore, folder: Path, raised: Any) -> 
     except GuardError as error:
         with raised.get_lock():
             raised.value += 1
-        session.close(error)
+        guard.close(error)
 
 
 def _node(node: int, ranks: int, port: int, folder: Path, raised: Any) -> None:

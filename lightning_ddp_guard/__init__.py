@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard import _registration
-from lightning_ddp_guard.compat.lightning import trees as _namespace
+from lightning_ddp_guard.compat.lightning import trees as _trees
 
 if TYPE_CHECKING:
     from lightning_ddp_guard._errors import GuardError, GuardWarning
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lightning_ddp_guard.monitor.stages import idle, stage
     from lightning_ddp_guard.offline import go_offline
     from lightning_ddp_guard.standalone import guard
-    from lightning_ddp_guard.strategies.lightning_pytorch import GuardedDDP
+    from lightning_ddp_guard.strategies.ddp import GuardedDDP
 
 __all__ = [
     "GuardError",
@@ -46,7 +46,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name == "GuardedDDP":
-        return _registration.strategy_class(_namespace.likely_tree(sys._getframe(1)))
+        return _trees.guarded_strategy(name, _trees.likely_tree(sys._getframe(1)))
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

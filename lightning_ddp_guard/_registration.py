@@ -1,19 +1,12 @@
-"""Which ``GuardedDDP`` serves which Lightning tree, and the name ``"guarded_ddp"`` in each tree's registry."""
+"""The name ``"guarded_ddp"`` in the strategy registry of each of Lightning's class trees."""
 
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from lightning_ddp_guard.compat.lightning.trees import STANDALONE, UNIFIED, in_each_tree
+from lightning_ddp_guard.compat.lightning.trees import guarded_strategy, in_each_tree
 
 NAME = "guarded_ddp"
 DESCRIPTION = "DDP that stops a hang in seconds and names the rank at fault"
-
-_HOMES = {UNIFIED: "strategies.lightning_pytorch", STANDALONE: "integrations.pytorch_lightning"}
-
-
-def strategy_class(tree: str) -> Any:
-    return import_module(f"lightning_ddp_guard.{_HOMES[tree]}").GuardedDDP
 
 
 def register_when_imported() -> None:
@@ -23,7 +16,7 @@ def register_when_imported() -> None:
 
 def _register(strategies: ModuleType) -> None:
     def build(**arguments: Any) -> Any:
-        return strategy_class(strategies.__name__.removesuffix(".strategies"))(**arguments)
+        return guarded_strategy("GuardedDDP", strategies.__name__.removesuffix(".strategies"))(**arguments)
 
     if NAME not in strategies.StrategyRegistry:
         strategies.StrategyRegistry.register(NAME, build, description=DESCRIPTION)

@@ -42,6 +42,10 @@ class Settings:
         """The limit that the user set for ``stage``, if any."""
         return None if self.stage_timeouts == "auto" else self.stage_timeouts.get(stage)
 
+    def limits(self) -> list[float]:
+        """All the limits that the user set."""
+        return [] if self.stage_timeouts == "auto" else list(self.stage_timeouts.values())
+
 
 def disabled() -> bool:
     """Whether ``DDP_GUARD_DISABLE`` asks for stock behaviour."""

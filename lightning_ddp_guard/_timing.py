@@ -45,7 +45,7 @@ class Timing:
     launcher_kill: float = 3.0  # for a verdict, before Lightning's launcher may kill the ranks
     common_verdict: float = 20.0  # for node 0 to declare what every rank has found by itself
     claim: float = 2.0  # to learn whether another node's verdict came first
-    stack_dump: float = 0.5  # for a silent rank to answer the signal for its stack
+    stack_dump: float = 2.0  # for a silent rank to answer the signal for its stack
     stacks: float = 2.0  # for halted ranks to publish their stacks
     write: float = 5.0  # for the disk to take a report, or a listener an incident
     task: float = 12.0  # for one step of the report, whatever it is made of

@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -12,13 +11,9 @@ from lightning_ddp_guard._durations import Duration, parse_duration
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings, disabled
 from lightning_ddp_guard.compat.torch import c10d
-from lightning_ddp_guard.monitor import current as access
-from lightning_ddp_guard.monitor.callsites import Callsites
-from lightning_ddp_guard.monitor.ending import Outlets
-from lightning_ddp_guard.monitor.session import Session
+from lightning_ddp_guard.monitor.guard import Guard, Outlets
 from lightning_ddp_guard.offline import go_offline, incidents
-
-_STOCK_TIMEOUT = timedelta(minutes=30)
+from lightning_ddp_guard.reporting import folder
 
 
 def guard(
@@ -48,26 +43,24 @@ def guard(
 def _guarding(settings: Settings, timeout: float | None) -> Iterator[None]:
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1:
         raise RuntimeError("guard() needs the process group: enter it after init_process_group() or Fabric.launch().")
-    world = dist.group.WORLD if dist.is_initialized() else None
-    limit = timeout or (c10d.group_timeout(world) or _STOCK_TIMEOUT).total_seconds()
-    outlets = Outlets(settings.report_dir or os.path.abspath("ddp_guard"), listener=incidents.report_incident)
-    session = access.start(settings, limit, outlets, Callsites(), "other")
-    if session is None:
+    limit = timeout or (c10d.group_timeout(dist.group.WORLD) or c10d.STOCK_TIMEOUT).total_seconds()
+    running = Guard.start(settings, limit, Outlets(folder.report_dir(settings.report_dir), incidents.report_incident))
+    if running is None:
         yield
         return
     try:
-        session.cleanup.enter_context(c10d.longer_timeout(world, timedelta(seconds=session.position.limits.backstop)))
-        del world
+        running.outlast_backend()
         yield
     except BaseException as error:
-        _close(session, None if isinstance(error, SystemExit) and not error.code else error)
+        ends_well = isinstance(error, SystemExit) and not error.code
+        _close(running, None if ends_well else error)
         raise
-    _close(session, None)
+    _close(running, None)
 
 
-def _close(session: Session, error: BaseException | None) -> None:
+def _close(running: Guard, error: BaseException | None) -> None:
     try:
-        session.close(error)
+        running.close(error)
     finally:
-        if session.watchdog.incident is not None:
-            incidents.mute_echoes(GuardError(session.watchdog.incident))
+        if incident := running.incident:
+            incidents.mute_echoes(GuardError(incident))

@@ -16,7 +16,8 @@ class Feature:
     """Something that the guard does, and the upstream names without which it is turned off.
 
     A name is ``"module:attribute.path"``, where ``{tree}`` stands for ``lightning.pytorch`` or ``pytorch_lightning``,
-    or ``"Trainer.attribute.path"`` for what hangs on the Trainer itself. A path that ends at an attribute of a class
+    or ``"Trainer.attribute.path"`` for what hangs on the Trainer, or on another object that is given.
+    A path that ends at an attribute of a class
     may also name one that only its instances have.
     """
 
@@ -46,7 +47,7 @@ def _exists(name: str, trainer: object) -> bool:
     module, _, path = name.rpartition(":")
     try:
         owner = pkgutil.resolve_name(module.format(tree=tree_of(trainer))) if module else trainer
-        *parents, last = path.removeprefix("" if module else "Trainer.").split(".")
+        *parents, last = path.split(".")[0 if module else 1 :]
         if parents:
             owner = operator.attrgetter(".".join(parents))(owner)
     except (ImportError, AttributeError):

@@ -7,10 +7,10 @@ does not mention ``pytorch_lightning``, or for a type checker.
 from pytorch_lightning.strategies import DDPStrategy
 
 from lightning_ddp_guard.callbacks import ValSyncCheck
-from lightning_ddp_guard.strategies.mixin import GuardedMixin
+from lightning_ddp_guard.strategies.guarded import GuardedStrategy
 
 __all__ = ["GuardedDDP", "ValSyncCheck"]
 
 
-class GuardedDDP(GuardedMixin, DDPStrategy):  # type: ignore[misc]
+class GuardedDDP(GuardedStrategy, DDPStrategy):  # type: ignore[misc]
     """``lightning_ddp_guard.GuardedDDP`` on the ``DDPStrategy`` of ``pytorch_lightning``, with the same arguments."""

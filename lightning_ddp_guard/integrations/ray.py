@@ -30,12 +30,12 @@ from lightning_ddp_guard.preflight.voice import Voice, first_on_node
 from lightning_ddp_guard.records.incident import Incident
 from lightning_ddp_guard.reporting.folder import new_run_name
 from lightning_ddp_guard.reporting.publishing import stamp
-from lightning_ddp_guard.strategies.mixin import GuardedMixin
+from lightning_ddp_guard.strategies.guarded import GuardedStrategy
 
 __all__ = ["GuardedRayDDP", "GuardedTorchConfig"]
 
 
-class GuardedRayDDP(GuardedMixin, RayDDPStrategy):  # type: ignore[misc]
+class GuardedRayDDP(GuardedStrategy, RayDDPStrategy):  # type: ignore[misc]
     """``GuardedDDP`` for Ray Train, with the same arguments. ``prepare_trainer`` accepts it."""
 
 

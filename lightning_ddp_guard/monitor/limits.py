@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.records.names import STAGES
+from lightning_ddp_guard.records.names import STAGES, Stage
 
 _FOREVER_S = 365 * 86400.0
 
@@ -11,6 +11,7 @@ _FOREVER_S = 365 * 86400.0
 _MARGIN = 20
 _FLOOR_S = 120.0
 _PASSES = 3
+_NEVER_LEARNT = (Stage.STARTUP, Stage.TEARDOWN, Stage.OTHER)
 
 
 class Limit(NamedTuple):
@@ -23,12 +24,11 @@ def backstop(settings: Settings, default: float) -> float:
 
     Not long after: a hang on the devices, with every rank's call enqueued, shows to the backend alone.
     """
-    limits = [] if settings.stage_timeouts == "auto" else settings.stage_timeouts.values()
-    return min(1.1 * max([default, *limits]) + 60, _FOREVER_S)
+    return min(1.1 * max([default, *settings.limits()]) + 60, _FOREVER_S)
 
 
 class Limits:
-    """The limit of each place in the run: the user's, a learnt one, or the default."""
+    """The limit of each place in the run: the user's, a learnt one, or the default. Only the main thread uses it."""
 
     def __init__(self, settings: Settings, default: float) -> None:
         self.learning = settings.stage_timeouts == "auto"
@@ -39,12 +39,12 @@ class Limits:
         self._longest: dict[str, float] = {}
 
     def at(self, stage: str, hook: str) -> Limit:
-        chosen = self._settings.limit(stage if stage in STAGES else "other")
+        chosen = self._settings.limit(stage if stage in STAGES else Stage.OTHER)
         if chosen is not None:
             return Limit(chosen, True)
         # Passes count per hook, so that a first epoch end or first step is never held to the pace of the batches.
         # The time is the longest of the whole stage, so that a compiling first step leaves room for a recompilation.
-        if self._passes.get((stage, hook), 0) >= _PASSES and stage not in ("startup", "teardown", "other"):
+        if self._passes.get((stage, hook), 0) >= _PASSES and stage not in _NEVER_LEARNT:
             learnt = max(_FLOOR_S, _MARGIN * self._longest[stage])
             if learnt < self._default:
                 return Limit(learnt, True)

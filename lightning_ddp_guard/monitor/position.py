@@ -3,8 +3,11 @@
 import time
 from typing import NamedTuple
 
-from lightning_ddp_guard.monitor.journal import PLACE, PROGRESS, Journal
 from lightning_ddp_guard.monitor.limits import Limit, Limits
+from lightning_ddp_guard.monitor.node.memory import SharedMemory
+from lightning_ddp_guard.monitor.node.ordering import seal
+from lightning_ddp_guard.monitor.node.status import Place
+from lightning_ddp_guard.records.names import Stage
 
 
 class Section(NamedTuple):
@@ -16,36 +19,37 @@ class Section(NamedTuple):
 
 
 class Position:
-    def __init__(self, journal: Journal, limits: Limits) -> None:
-        self.limits = limits
-        self.place = ("other", "")  # the stage and hook that others see
+    """Only the main thread moves it. A thread that makes a collective may read ``place`` and ``gated``."""
+
+    def __init__(self, memory: SharedMemory, limits: Limits) -> None:
+        self.place: tuple[str, str] = (Stage.OTHER, "")  # the stage and hook that others see
         self.gated = True
-        self._journal, self._words = journal, journal.words
-        self._stage, self.hook, self._in_hot_loop = "other", "", False
+        self._limits, self._main, self._shared_place = limits, memory.main, memory.sealed_place
+        self._outside_sections: tuple[str, str] = self.place
+        self._in_hot_loop = False
         self._sections: list[Section] = []
-        self._packed: dict[tuple[str, str], bytes] = {}
+        self._sealed: dict[tuple[str, str], bytes] = {}
         self._since = time.monotonic()
 
     def move(self, stage: str, hook: str = "") -> None:
-        """Note progress. This runs a dozen times in a training step."""
-        limits = self.limits
-        if limits.learning:
+        """Note progress. It runs two dozen times a training step, so the usual case is a look-up and two stores."""
+        if self._limits.learning:
             self._learn()
-        self._stage, self.hook = stage, hook
-        if self._sections or limits.learning:
-            packed = self._pack()
+        self.place = self._outside_sections = place = (stage, hook)
+        if self._sections or self._limits.learning:
+            sealed = self._seal(stage, hook)
         else:
-            self.place = place = (stage, hook)
-            packed = self._packed.get(place) or self._packed.setdefault(place, self._pack())
-        self._journal.write_place(packed)
-        self._words[PROGRESS] += 1
+            sealed = self._sealed.get(place) or self._sealed.setdefault(place, self._seal(stage, hook))
+        self._shared_place[:] = sealed
+        self._main.progress += 1
 
     def set_hot(self, hot: bool) -> None:
         """In a hot loop collectives are journalled but not gated."""
         self._in_hot_loop = hot
         self.gated = not hot
         for section in self._sections:
-            self.gated = self.gated if section.gated is None else section.gated
+            if section.gated is not None:
+                self.gated = section.gated
 
     def enter(self, section: Section) -> None:
         self._sections.append(section)
@@ -58,17 +62,18 @@ class Position:
     def _refresh(self) -> None:
         self._since = time.monotonic()  # a section has its own limit, and teaches nothing about the stage
         self.set_hot(self._in_hot_loop)
-        self.move(self._stage, self.hook)
+        self.move(*self._outside_sections)
 
     def _learn(self) -> None:
         now = time.monotonic()
         if not self._sections:
-            self.limits.learn(self._stage, self.hook, now - self._since)
+            self._limits.learn(*self._outside_sections, now - self._since)
         self._since = now
 
-    def _pack(self) -> bytes:
-        section = self._sections[-1] if self._sections else None
-        stage = section.name if section else self._stage
-        limit = (section and section.limit) or self.limits.at(stage, self.hook)
-        self.place = (stage, self.hook)
-        return PLACE.pack(limit.seconds, limit.is_set, section is not None, stage.encode(), self.hook.encode())
+    def _seal(self, stage: str, hook: str) -> bytes:
+        limit = None
+        if self._sections:
+            stage, limit, _ = self._sections[-1]
+            self.place = (stage, hook)
+        seconds, is_set = limit or self._limits.at(stage, hook)
+        return seal(Place(seconds, is_set, bool(self._sections), stage, hook).pack())

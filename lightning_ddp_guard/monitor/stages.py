@@ -1,4 +1,4 @@
-"""``stage()`` and ``idle()``."""
+"""``stage()`` and ``idle()``: how users tell the guard what their own code is doing, and how long it may take."""
 
 import contextlib
 import math
@@ -10,11 +10,9 @@ from types import EllipsisType
 from lightning_ddp_guard._durations import Duration, format_duration
 from lightning_ddp_guard._errors import GuardWarning
 from lightning_ddp_guard._settings import parse_limit
-from lightning_ddp_guard.diagnosis.rules.evidence import IDLE
-from lightning_ddp_guard.monitor import current as access
+from lightning_ddp_guard.monitor.guard import Guard, Section
 from lightning_ddp_guard.monitor.limits import Limit
-from lightning_ddp_guard.monitor.position import Section
-from lightning_ddp_guard.records.names import STAGES
+from lightning_ddp_guard.records.names import STAGES, Stage
 
 
 def stage(name: str, timeout: Duration | EllipsisType | None = ...) -> AbstractContextManager[None]:
@@ -26,34 +24,29 @@ def stage(name: str, timeout: Duration | EllipsisType | None = ...) -> AbstractC
     """
     if not isinstance(name, str) or not name.strip():
         raise ValueError(f"stage() needs a name, not {name!r}. Any text will do; built in are {', '.join(STAGES)}.")
-    name = name.strip().lower() if name.strip().lower() in STAGES else name
+    if name.strip().lower() in STAGES:
+        name = name.strip().lower()
     limit = None if isinstance(timeout, EllipsisType) else Limit(parse_limit(timeout, "timeout"), True)
-    return _within(Section(name, limit, gated=False if name == "train" else None))
+    return _within(Section(name, limit, gated=False if name == Stage.TRAIN else None))
 
 
 def idle() -> AbstractContextManager[None]:
     """Wait for requests for ever: a stage with no limit and no stall warning. A dead rank is still noticed."""
-    return _within(Section(IDLE, Limit(math.inf, True), gated=True))
+    return _within(Section(Stage.IDLE, Limit(math.inf, True), gated=True))
 
 
 @contextlib.contextmanager
 def _within(section: Section) -> Iterator[None]:
-    session = access.current()
-    if session is None:
+    guard = Guard.current()
+    if guard is None:
         yield
         return
-    backstop = session.position.limits.backstop
-    if section.limit and backstop < section.limit.seconds < math.inf:
+    if section.limit and guard.backstop < section.limit.seconds < math.inf:
         warnings.warn(
             f"stage({section.name!r}) allows {format_duration(section.limit.seconds)}, but ranks that wait for it in a "
-            f"training step meet the backend's timeout after {format_duration(backstop)}. Raise `timeout`.",
+            f"training step meet the backend's timeout after {format_duration(guard.backstop)}. Raise `timeout`.",
             GuardWarning,
             stacklevel=3,
         )
-    session.position.enter(section)
-    if session.position.gated:
-        session.watchdog.announce()
-    try:
+    with guard.section(section):
         yield
-    finally:
-        session.position.leave()

@@ -24,4 +24,4 @@ def decode(kind: type[T], text: str | bytes) -> T:
 
 def _fields(record: Any) -> dict[str, Any]:
     """``msgspec.to_builtins`` would leave out the fields that a decoded dataclass took from its defaults."""
-    return {name: getattr(record, name) for name in record.__match_args__}
+    return {name: getattr(record, name) for name in getattr(record, "__struct_fields__", None) or record.__match_args__}

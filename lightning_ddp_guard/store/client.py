@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
@@ -70,7 +70,7 @@ class StoreClient:
         return self._ask(lambda store: store.get(key))
 
     def wait_for_all(self, keys: Sequence[str]) -> list[bytes]:
-        return self._ask(lambda store: store.multi_get(keys))
+        return self._ask(lambda store: store.multi_get(list(keys)))
 
     def set(self, values: Mapping[str, str | bytes]) -> None:
         if values:
@@ -137,7 +137,7 @@ class StoreClient:
             return translated()
         return within(math.inf, translated, meanwhile=self._check)
 
-    def _ask(self, call: Callable[[Any], T]) -> T:
+    def _ask(self, call: Callable[[Store], T]) -> T:
         store = self._store
         if store is None:
             raise StoreError("not connected")

@@ -1,37 +1,30 @@
-"""The rescue checkpoint, written aside while the rank's main thread is held or blocked."""
+"""The rescue checkpoint: one rank writes it on a thread of its own, while its main thread is held or blocked."""
 
-import time
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
+from lightning_ddp_guard._deadlines import polling
+from lightning_ddp_guard._timing import TIMING
 from lightning_ddp_guard.compat.lightning import checkpoint
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-
-    from lightning_ddp_guard.strategies.tracker import Tracker
-
-_STEP_S = 5.0
+from lightning_ddp_guard.strategies.tracker import Tracker
 
 
 class Rescue:
-    tracker: "Tracker"
+    """The watchdog calls ``is_wanted``, and a thread of the shutdown ``save``."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Any) -> None:
+        self.tracker: Tracker | None = None  # set as soon as the guard has started
         self._trainer = trainer
 
     def is_wanted(self) -> bool:
-        return self._trainer.global_step > 0
+        return bool(self._trainer.global_step > 0)
 
     def save(self, path: str) -> None:
         trainer, tracker = self._trainer, self.tracker
         # The job is halted: a step that is under way may finish, and no other can begin.
-        deadline = time.monotonic() + _STEP_S
-        while not tracker.is_between_steps:
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"rank {trainer.global_rank} is in the middle of an optimizer step")
-            time.sleep(0.01)
+        if tracker is None or not any(tracker.is_between_steps for _ in polling(TIMING.optimizer_step)):
+            raise RuntimeError(f"rank {trainer.global_rank} is in the middle of an optimizer step")
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.set_device(trainer.strategy.root_device)  # it is set per thread
         if tracker.in_validation_epoch:

@@ -1,256 +1,219 @@
-"""Follows Lightning's loops, and keeps the rank's stage, hook, epoch and batch in its journal."""
+"""Follows Lightning's loops, and tells the guard the rank's stage, hook, epoch and batch.
 
+A callback could not do this: it runs beside the other callbacks and not around them, and sees no fetch of a batch. So
+the tracker wraps the functions through which Lightning calls every hook, fetches every batch and runs every loop.
+"""
+
+import functools
 from collections.abc import Callable
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_ddp_guard.compat.lightning import trainer as private
-from lightning_ddp_guard.monitor import journal as j
-from lightning_ddp_guard.monitor.session import Session
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+from lightning_ddp_guard.monitor.guard import UNSET, Guard
+from lightning_ddp_guard.records.names import Stage
 
 Function = Callable[..., Any]
 
-_VERDICT_S = 3.0
-
 
 class Tracker:
-    """Its wrappers sit on Lightning's classes, so they pass through for other threads and once it is retired."""
+    """It works on the guard's main thread. Its wrappers sit on Lightning's classes, so they let any other thread pass.
 
-    def __init__(self, session: Session, trainer: "Trainer", can_rescue: bool) -> None:
+    The thread that writes a rescue checkpoint reads the public attributes, while the main thread is held.
+    """
+
+    def __init__(self, guard: Guard, trainer: Any, can_rescue: bool) -> None:
         self.owes_validation = False  # the training batch is over, and its validation is not
         self.in_validation_epoch = False
         self.in_new_epoch = False  # no batch of this epoch has been counted yet
-        self._session, self._trainer, self._words = session, trainer, session.words
-        self._move = session.position.move
-        self._thread: int | None = session.thread
-        self._stage = "startup"
-        self._can_rescue = can_rescue
+        self._guard, self._trainer, self._counts, self._can_rescue = guard, trainer, guard.counts, can_rescue
+        self._stage = Stage.STARTUP
         self._stepping = self._in_training_pass = self._in_evaluation_pass = self._batch_counted = False
         self._before: dict[str, Callable[[], None]] = {
-            "on_train_start": lambda: self._enter("other"),
+            "on_train_start": lambda: self._enter(Stage.OTHER),
             "on_train_epoch_start": self._start_training_epoch,
             "on_after_backward": self._start_optimizer_step,
             "on_before_optimizer_step": self._start_optimizer_step,
             "on_train_batch_end": self._end_optimizer_step,
             "on_train_epoch_end": self._end_training_pass,
-            "on_train_end": lambda: self._enter("other"),
+            "on_train_end": lambda: self._enter(Stage.OTHER),
             "on_validation_epoch_start": self._start_validation_epoch,
         }
-        for kind in ("validation", "test", "predict"):
+        for kind in (Stage.VALIDATION, Stage.TEST, Stage.PREDICT):
             self._before[f"on_{kind}_batch_start"] = self._start_evaluation_batch
             self._before[f"on_{kind}_batch_end"] = self._end_evaluation_batch
             self._before[f"on_{kind}_epoch_end"] = self._end_evaluation_epoch
+        private.wrap_hook_calls(guard.patches, trainer, self._call_hook)
+        private.wrap_fetching(guard.patches, trainer, self._fetch)
+        private.wrap_training_batch(guard.patches, trainer, self._run_training_batch)
+        private.wrap_evaluation(guard.patches, trainer, self._run_evaluation)
+        self._wrap_save_checkpoint()
 
     @property
     def is_between_steps(self) -> bool:
-        return bool(self._words[j.CAN_RESCUE])
+        return self._counts.can_rescue
 
-    def install(self) -> None:
-        patches, trainer = self._session.patches, self._trainer
-        private.wrap_hook_calls(patches, trainer, self._hook_caller)
-        private.wrap_fetching(patches, trainer, self._fetcher)
-        private.wrap_training_batch(patches, trainer, self._training_batch)
-        private.wrap_signal_handlers(patches, trainer, self._signal_handler)
-        private.wrap_launcher_kill(patches, trainer, self._launcher_kill)
-        private.wrap_evaluation(patches, trainer, self._evaluation)
-        patches.replace(type(trainer), "save_checkpoint", self._checkpointing)
-        self._session.cleanup.callback(self._retire)
+    def start_teardown(self) -> None:
+        self._enter(Stage.TEARDOWN)
 
-    def _retire(self) -> None:
-        self._thread = None
+    # The wrappers
 
-    def _hook_caller(self, call: Function) -> Function:
-        words, move, before, position = self._words, self._move, self._before, self._session.position
+    def _call_hook(self, wrapped: Function, _: object, args: Any, kwargs: Any) -> Any:
+        guard = self._guard
+        if get_ident() != guard.thread or len(args) < 2:
+            return wrapped(*args, **kwargs)
+        if args[0] is not self._trainer:  # a Trainer inside one of our hooks: its progress is ours
+            guard.note_progress()
+            return wrapped(*args, **kwargs)
+        if guard.is_halted() and not self._stepping:  # an optimizer step is let finish, for the rescue's sake
+            guard.hold()
+        hook = args[1]
+        if hook in self._before:
+            self._before[hook]()
+        outer = guard.hook
+        guard.move(self._stage, hook)
+        result = wrapped(*args, **kwargs)
+        guard.move(self._stage, outer)
+        return result
 
-        def call_hook(trainer: "Trainer", hook_name: str, *args: Any, **kwargs: Any) -> Any:
-            if get_ident() != self._thread:
-                return call(trainer, hook_name, *args, **kwargs)
-            if trainer is not self._trainer:  # a Trainer inside one of our hooks: its progress is ours
-                words[j.PROGRESS] += 1
-                return call(trainer, hook_name, *args, **kwargs)
-            if words[j.HALT] and not self._stepping:  # an optimizer step is let finish, for the rescue's sake
-                self._session.hold()
-            if hook_name in before:
-                before[hook_name]()
-            outer = position.hook
-            move(self._stage, hook_name)
-            result = call(trainer, hook_name, *args, **kwargs)
-            move(self._stage, outer)
-            return result
+    def _fetch(self, wrapped: Function, _: object, args: Any, kwargs: Any) -> Any:
+        guard = self._guard
+        if get_ident() != guard.thread:
+            return wrapped(*args, **kwargs)
+        hook = guard.hook
+        if wrapped.__name__ == "__next__":
+            self._counts.batch = self._counts.batches
+        guard.move(Stage.DATA, hook)
+        try:
+            batch = wrapped(*args, **kwargs)
+        except StopIteration:
+            if not hook:  # with a hook, the user's step is doing its own fetching
+                self._end_evaluation_pass()
+            guard.move(self._stage, hook)
+            raise
+        guard.move(self._stage, hook)
+        return batch
 
-        return call_hook
+    def _run_training_batch(self, wrapped: Function, loop: Any, args: Any, kwargs: Any) -> Any:
+        if get_ident() != self._guard.thread or loop.trainer is not self._trainer:
+            return wrapped(*args, **kwargs)
+        if self._counts.epoch != self._trainer.current_epoch:  # a resumed epoch has no on_train_epoch_start
+            self._start_training_epoch()
+        self._stage, self.in_new_epoch = Stage.TRAIN, False
+        self._counts.batch = self._counts.batches = private.training_batches_done(self._trainer)
+        self._guard.set_hot(True)
+        self._guard.move(Stage.TRAIN)
+        try:
+            result = wrapped(*args, **kwargs)
+        except StopIteration:
+            self._end_training_batch()
+            raise
+        self._end_training_batch()
+        return result
 
-    def _fetcher(self, fetch: Function) -> Function:
-        words, move, position = self._words, self._move, self._session.position
-        is_next = fetch.__name__ == "__next__"
+    def _run_evaluation(self, wrapped: Function, loop: Any, args: Any, kwargs: Any) -> Any:
+        if get_ident() != self._guard.thread or loop.trainer is not self._trainer:
+            return wrapped(*args, **kwargs)
+        outer, batches = self._stage, self._counts.batches
+        self.owes_validation = outer is Stage.TRAIN
+        self._in_evaluation_pass, self._counts.batches = True, 0
+        self._enter(_evaluation_stage(self._trainer))
+        result = wrapped(*args, **kwargs)
+        self._end_evaluation_pass()
+        self.owes_validation, self._counts.batches = False, batches
+        self._enter(Stage.OTHER if outer is Stage.STARTUP else outer)
+        return result
 
-        def fetch_batch(fetcher: Any) -> Any:
-            if get_ident() != self._thread:
-                return fetch(fetcher)
-            hook = position.hook
-            if is_next:
-                words[j.BATCH] = words[j.BATCHES]
-            move("data", hook)
-            try:
-                batch = fetch(fetcher)
-            except StopIteration:
-                if not hook:  # with a hook, the user's step is doing its own fetching
-                    self._end_evaluation_pass()
-                move(self._stage, hook)
-                raise
-            move(self._stage, hook)
-            return batch
+    def _wrap_save_checkpoint(self) -> None:
+        """With a plain function: users keep this method on objects that get pickled, which a wrapt proxy cannot be."""
+        guard, save = self._guard, type(self._trainer).save_checkpoint
 
-        return fetch_batch
-
-    def _training_batch(self, advance: Function) -> Function:
-        words, position = self._words, self._session.position
-
-        def run_batch(loop: Any, *args: Any, **kwargs: Any) -> Any:
-            if get_ident() != self._thread or loop.trainer is not self._trainer:
-                return advance(loop, *args, **kwargs)
-            if self._words[j.EPOCH] != self._trainer.current_epoch:  # a resumed epoch has no on_train_epoch_start
-                self._start_training_epoch()
-            self._stage, self.in_new_epoch = "train", False
-            words[j.BATCH] = words[j.BATCHES] = private.training_batches_done(self._trainer)
-            position.set_hot(True)
-            position.move("train")
-            try:
-                result = advance(loop, *args, **kwargs)
-            except StopIteration:
-                self._leave_training_batch()
-                raise
-            self._leave_training_batch()
-            return result
-
-        return run_batch
-
-    def _leave_training_batch(self) -> None:
-        self._words[j.BATCH] = j.NONE
-        self._words[j.BATCHES] = private.training_batches_done(self._trainer)
-        self._end_optimizer_step()
-        self._session.position.set_hot(False)
-        if private.is_last_training_batch(self._trainer):
-            self._end_training_pass()
-
-    def _evaluation(self, run: Function) -> Function:
-        def run_evaluation(loop: Any, *args: Any, **kwargs: Any) -> Any:
-            if get_ident() != self._thread or loop.trainer is not self._trainer:
-                return run(loop, *args, **kwargs)
-            trainer, outer, batches = self._trainer, self._stage, self._words[j.BATCHES]
-            self.owes_validation = outer == "train"
-            self._in_evaluation_pass, self._words[j.BATCHES] = True, 0
-            self._enter(_evaluation_stage(trainer))
-            result = run(loop, *args, **kwargs)
-            self._end_evaluation_pass()
-            self.owes_validation, self._words[j.BATCHES] = False, batches
-            self._enter("other" if outer == "startup" else outer)
-            return result
-
-        return run_evaluation
-
-    def _checkpointing(self, save: Function) -> Function:
+        @functools.wraps(save)
         def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
-            if get_ident() != self._thread:
+            if get_ident() != guard.thread:
                 return save(*args, **kwargs)
-            if self._words[j.AT_GATE]:  # called from a signal handler, which the other ranks run at other points
-                self._session.interrupt()
-            outer, hook = self._stage, self._session.position.hook
-            self._enter("checkpoint", hook)
+            if guard.at_gate:  # called from a signal handler, which the other ranks run at other points
+                guard.interrupt()
+            outer, hook = self._stage, guard.hook
+            self._enter(Stage.CHECKPOINT, hook)
             try:
                 result = save(*args, **kwargs)
             finally:
-                self._stage = outer  # after an error the journal keeps the stage in which it arose
-            self._move(outer, hook)
-            self._session.watchdog.announce()
+                self._stage = outer  # after an error the guard keeps the stage in which it arose
+            guard.enter(outer, hook)
             return result
 
-        return save_checkpoint
+        guard.patches.set(type(self._trainer), "save_checkpoint", save_checkpoint)
 
-    def _signal_handler(self, handle: Function) -> Function:
-        def handle_signal(*args: Any, **kwargs: Any) -> Any:
-            if self._thread is not None:
-                self._session.interrupt()
-            return handle(*args, **kwargs)
+    # What they note
 
-        return handle_signal
-
-    def _launcher_kill(self, check: Function) -> Function:
-        """Lightning's launcher kills all ranks once one has failed. Let the report and the rescue come first."""
-
-        def check_children(observer: Any) -> Any:
-            if self._thread is not None and private.a_child_failed(observer) and self._words[j.STATE] != j.INTERRUPTED:
-                done = self._session.watchdog.done
-                if not done.wait(_VERDICT_S) and self._words[j.HALT]:
-                    done.wait()
-                if self._words[j.HALT]:
-                    return False  # its next look comes in a few seconds: by then the ranks have raised GuardError
-            return check(observer)
-
-        return check_children
-
-    def _enter(self, stage: str, hook: str = "") -> None:
-        if stage != self._stage:
+    def _enter(self, stage: Stage, hook: str = "") -> None:
+        if stage is not self._stage:
             self._stage = stage
-            self._move(stage, hook)
-            self._session.watchdog.announce()
+            self._guard.enter(stage, hook)
 
     def _start_training_epoch(self) -> None:
-        self._enter("train")
-        self._words[j.EPOCH] = self._trainer.current_epoch
-        self._words[j.BATCHES] = 0
+        self._enter(Stage.TRAIN)
+        self._counts.epoch = self._trainer.current_epoch
+        self._counts.batches = 0
         self._in_training_pass = self.in_new_epoch = True
         self._end_optimizer_step()
+
+    def _end_training_batch(self) -> None:
+        self._counts.batch = UNSET
+        self._counts.batches = private.training_batches_done(self._trainer)
+        self._end_optimizer_step()
+        self._guard.set_hot(False)
+        if private.is_last_training_batch(self._trainer):
+            self._end_training_pass()
 
     def _end_training_pass(self) -> None:
         if self._in_training_pass:
             self._in_training_pass = self.in_new_epoch = False
-            self._words[j.TRAIN_BATCHES] = self._words[j.BATCHES]
-            self._words[j.TRAIN_PASSES] += 1
+            self._counts.train_batches = self._counts.batches
+            self._counts.train_passes += 1
 
     def _start_optimizer_step(self) -> None:
-        if not self._stepping and self._stage == "train":
-            self._words[j.CAN_RESCUE] = 0
-            if self._words[j.HALT]:  # a rescue may have begun just before the flag fell
+        if not self._stepping and self._stage is Stage.TRAIN:
+            self._counts.can_rescue = False
+            if self._guard.is_halted():  # a rescue may have begun just before the flag fell
                 self._end_optimizer_step()
-                self._session.hold()
+                self._guard.hold()
             self._stepping = True
 
     def _end_optimizer_step(self) -> None:
         self._stepping = False
-        self._words[j.CAN_RESCUE] = self._can_rescue
+        self._counts.can_rescue = self._can_rescue
 
     def _start_validation_epoch(self) -> None:
         self.in_validation_epoch = True
 
     def _start_evaluation_batch(self) -> None:
-        self._words[j.BATCH] = self._words[j.BATCHES]
+        self._counts.batch = self._counts.batches
         self._batch_counted = False
 
     def _end_evaluation_batch(self) -> None:
         if not self._batch_counted:  # the hook comes twice: for the callbacks and for the module
             self._batch_counted = True
-            self._words[j.BATCHES] += 1
+            self._counts.batches += 1
 
     def _end_evaluation_pass(self) -> None:
         if self._in_evaluation_pass:
             self._in_evaluation_pass = False
-            self._words[j.BATCH] = j.NONE
-            self._words[j.EVAL_BATCHES] = self._words[j.BATCHES]
-            self._words[j.EVAL_PASSES] += 1
+            self._counts.batch = UNSET
+            self._counts.eval_batches = self._counts.batches
+            self._counts.eval_passes += 1
 
     def _end_evaluation_epoch(self) -> None:
         self.in_validation_epoch = False
         self._end_evaluation_pass()
 
-    def start_teardown(self) -> None:
-        self._enter("teardown")
 
-
-def _evaluation_stage(trainer: "Trainer") -> str:
+def _evaluation_stage(trainer: Any) -> Stage:
     if trainer.sanity_checking:
-        return "sanity"
-    return "test" if trainer.testing else "predict" if trainer.predicting else "validation"
+        return Stage.SANITY
+    if trainer.testing:
+        return Stage.TEST
+    if trainer.predicting:
+        return Stage.PREDICT
+    return Stage.VALIDATION

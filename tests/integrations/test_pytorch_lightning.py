@@ -9,8 +9,7 @@ import pytest
 
 import lightning_ddp_guard
 from lightning_ddp_guard import ValSyncCheck
-from lightning_ddp_guard._registration import strategy_class
-from lightning_ddp_guard.compat.lightning.trees import STANDALONE, TREES, UNIFIED
+from lightning_ddp_guard.compat.lightning.trees import STANDALONE, TREES, UNIFIED, guarded_strategy
 from tests.harness import run_command
 
 pytest.importorskip(UNIFIED)
@@ -19,6 +18,10 @@ pytest.importorskip(STANDALONE)
 OTHER = {UNIFIED: STANDALONE, STANDALONE: UNIFIED}
 OURS = "from lightning_ddp_guard import GuardedDDP, ValSyncCheck"
 both_trees = pytest.mark.parametrize("tree", TREES)
+
+
+def strategy_class(tree):
+    return guarded_strategy("GuardedDDP", tree)
 
 
 def run(source):
@@ -55,7 +58,7 @@ def test_a_strategy_of_the_other_tree_moves_to_the_trainers(tree):
     strategy = strategy_class(OTHER[tree])(warn_after=7, find_unused_parameters=True)
     assert trainer_of(tree, strategy=strategy).strategy is strategy
     assert type(strategy) is strategy_class(tree)
-    assert (strategy._settings.warn_after, strategy._ddp_kwargs) == (7, {"find_unused_parameters": True})
+    assert (strategy._guard_adapter.settings.warn_after, strategy._ddp_kwargs) == (7, {"find_unused_parameters": True})
     packages = {type(part).__module__.partition(".")[0] for part in vars(strategy).values()}
     assert OTHER[tree].partition(".")[0] not in packages
 
@@ -111,7 +114,7 @@ saved = cli.parser.dump(cli.config)
         variables = run(script)
         cli = variables["cli"]
         assert type(cli.trainer.strategy) is strategy_class(tree)
-        assert cli.trainer.strategy._settings.warn_after == 30
+        assert cli.trainer.strategy._guard_adapter.settings.warn_after == 30
         assert type(cli.trainer.callbacks[0]) is ValSyncCheck
         config.write_text(variables["saved"])
 

@@ -1,6 +1,6 @@
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.monitor.journal import Journal
 from lightning_ddp_guard.monitor.limits import Limit, Limits
+from lightning_ddp_guard.monitor.node.memory import SharedMemory
 from lightning_ddp_guard.monitor.position import Position, Section
 
 
@@ -22,20 +22,20 @@ def test_auto_holds_back_until_a_place_is_known_and_is_generous():
 
 
 def test_auto_has_a_floor_and_is_fed_by_the_ranks_moves():
-    journal = Journal.create(None)
-    position = Position(journal, Limits(Settings("auto"), 1800))
+    memory = SharedMemory.private()
+    position = Position(memory, Limits(Settings("auto"), 1800))
     for _ in range(4):
         position.move("data")
         position.move("validation", "validation_step")
-    assert journal.place() == (120, True, False, "validation", "validation_step")
+    assert memory.place() == (120, True, False, "validation", "validation_step")
 
 
 def test_a_section_hides_the_stage_until_it_ends():
-    journal = Journal.create(None)
-    position = Position(journal, Limits(Settings({"checkpoint": 5}), 1800))
+    memory = SharedMemory.private()
+    position = Position(memory, Limits(Settings({"checkpoint": 5}), 1800))
     position.set_hot(True)
     position.enter(Section("wait", Limit(60, True), gated=True))
     position.move("checkpoint", "on_save_checkpoint")
-    assert (journal.place(), position.gated) == ((60, True, True, "wait", "on_save_checkpoint"), True)
+    assert (memory.place(), position.gated) == ((60, True, True, "wait", "on_save_checkpoint"), True)
     position.leave()
-    assert (journal.place(), position.gated) == ((5, True, False, "checkpoint", "on_save_checkpoint"), False)
+    assert (memory.place(), position.gated) == ((5, True, False, "checkpoint", "on_save_checkpoint"), False)

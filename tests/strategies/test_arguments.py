@@ -33,15 +33,15 @@ def test_the_arguments_of_ddp_pass_through():
 @pytest.mark.parametrize("limits", [None, {"validation": "3h"}, {"data": None}])
 def test_the_backends_timeout_comes_after_every_limit(limits):
     strategy = GuardedDDP(stage_timeouts=limits, timeout=timedelta(minutes=10))
-    finite = [limit for limit in strategy._settings.stage_timeouts.values() if limit < math.inf]
+    finite = [limit for limit in strategy._guard_adapter.settings.stage_timeouts.values() if limit < math.inf]
     assert strategy._timeout.total_seconds() > max([600, *finite])
 
 
 def test_a_trainer_that_holds_it_can_be_pickled_and_copied():
     trainer = Trainer(accelerator="cpu", devices=2, strategy=GuardedDDP(warn_after="2 min"), logger=False)
     for twin in (pickle.loads(pickle.dumps(trainer)), copy.deepcopy(trainer)):
-        assert twin.strategy._settings.warn_after == 120
-        assert twin.strategy.launcher.launch.args[0] is twin.strategy
+        assert twin.strategy._guard_adapter.settings.warn_after == 120
+        assert twin.strategy.launcher.launch.args[0] is twin.strategy._guard_adapter
 
 
 def test_lightning_cli_offers_every_argument_that_it_offers_for_ddp():
@@ -78,10 +78,10 @@ trainer:
     cli = LightningCLI(BoringModel, run=False, args=[f"--config={config}"])
 
     strategy = cli.trainer.strategy
-    assert strategy._settings.stage_timeouts == {"validation": 120, "data": 300, "train": math.inf}
-    assert (strategy._settings.warn_after, strategy._settings.report_dir) == (30, "reports")
+    assert strategy._guard_adapter.settings.stage_timeouts == {"validation": 120, "data": 300, "train": math.inf}
+    assert (strategy._guard_adapter.settings.warn_after, strategy._guard_adapter.settings.report_dir) == (30, "reports")
     assert strategy._ddp_kwargs["find_unused_parameters"] is True
 
     config.write_text(cli.parser.dump(cli.config))
     again = LightningCLI(BoringModel, run=False, args=[f"--config={config}"])
-    assert again.trainer.strategy._settings == strategy._settings
+    assert again.trainer.strategy._guard_adapter.settings == strategy._guard_adapter.settings

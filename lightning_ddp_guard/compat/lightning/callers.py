@@ -5,12 +5,13 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-LOG = "self.log"
-WRAPPER_FILE = "eval_frame.py"  # of the frame that torch.compiler.disable adds
+from lightning_ddp_guard.records.names import Caller
 
 
-class Caller(NamedTuple):
-    via: str
+class Role(NamedTuple):
+    """What a library function on the stack says of a collective."""
+
+    via: Caller
     key: Callable[[FrameType], str] | None = None  # reads the logged name
     metric: Callable[[FrameType], object] | None = None  # reads the torchmetrics object
 
@@ -23,24 +24,27 @@ def _self(frame: FrameType) -> object:
     return frame.f_locals.get("self")
 
 
-_LOGGED = Caller(LOG, key=_logged_name)
-_CALLERS: dict[str, dict[str, Caller]] = {
+_LOGGED = Role(Caller.LOG, key=_logged_name)
+# By the end of a file's path, then by function. A function that moves only costs a detail of the message.
+_ROLES: dict[str, dict[str, Role]] = {
     "logger_connector/result.py": {"update": _LOGGED, "compute": _LOGGED},
-    "torchmetrics/metric.py": {"sync": Caller("compute()", metric=_self), "forward": Caller("dist_sync_on_step")},
-    "core/module.py": {"all_gather": Caller("self.all_gather")},
-    "strategies/ddp.py": {name: Caller(f"strategy.{name}") for name in ("reduce", "broadcast", "barrier")},
-    "strategies/parallel.py": {"all_gather": Caller("strategy.all_gather")},
-    "trainer/trainer.py": {"save_checkpoint": Caller("save_checkpoint"), "log_dir": Caller("trainer.log_dir")},
-    "callbacks/model_checkpoint.py": {"*": Caller("ModelCheckpoint")},
-    "callbacks/early_stopping.py": {"*": Caller("EarlyStopping")},
-    "loops/training_epoch_loop.py": {"_broadcast_sigterm_tensor": Caller("the next training batch")},
-    "nn/parallel/distributed.py": {"_sync_buffers": Caller("DDP"), "__init__": Caller("DDP")},
-    "nn/modules/_functions.py": {"*": Caller("SyncBatchNorm")},
-    "optim/zero_redundancy_optimizer.py": {"*": Caller("ZeroRedundancyOptimizer")},
+    "torchmetrics/metric.py": {"sync": Role(Caller.COMPUTE, metric=_self), "forward": Role(Caller.SYNC_ON_STEP)},
+    "core/module.py": {"all_gather": Role(Caller.MODULE_ALL_GATHER)},
+    "strategies/ddp.py": {name: Role(Caller(f"strategy.{name}")) for name in ("reduce", "broadcast", "barrier")},
+    "strategies/parallel.py": {"all_gather": Role(Caller.STRATEGY_ALL_GATHER)},
+    "trainer/trainer.py": {"save_checkpoint": Role(Caller.SAVE_CHECKPOINT), "log_dir": Role(Caller.LOG_DIR)},
+    "callbacks/model_checkpoint.py": {"*": Role(Caller.MODEL_CHECKPOINT)},
+    "callbacks/early_stopping.py": {"*": Role(Caller.EARLY_STOPPING)},
+    "loops/training_epoch_loop.py": {"_broadcast_sigterm_tensor": Role(Caller.NEXT_BATCH)},
+    "nn/parallel/distributed.py": {"_sync_buffers": Role(Caller.DDP), "__init__": Role(Caller.DDP)},
+    "nn/modules/_functions.py": {"*": Role(Caller.SYNC_BATCH_NORM)},
+    "optim/zero_redundancy_optimizer.py": {"*": Role(Caller.ZERO_OPTIMIZER)},
 }
 
 
-def caller_of(code: CodeType) -> Caller | None:
+def role_of(code: CodeType) -> Role | None:
     path = code.co_filename.replace(os.sep, "/")
-    functions = next((functions for ending, functions in _CALLERS.items() if path.endswith(ending)), {})
-    return functions.get(code.co_name) or functions.get("*")
+    for ending, functions in _ROLES.items():
+        if path.endswith(ending):
+            return functions.get(code.co_name) or functions.get("*")
+    return None

@@ -2,6 +2,16 @@
 
 from typing import Any
 
+from lightning_ddp_guard.compat.features import Feature
+
+RESCUE = Feature(
+    "no rescue checkpoint is written",
+    (
+        "Trainer._checkpoint_connector.dump_checkpoint",
+        "Trainer.fit_loop.epoch_loop._num_ready_batches_reached",
+        "Trainer.fit_loop.epoch_loop.val_loop.batch_progress",
+    ),
+)
 _COUNTS = ("ready", "started", "processed", "completed")
 
 

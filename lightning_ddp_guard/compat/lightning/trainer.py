@@ -1,64 +1,82 @@
-"""The private places in Lightning's Trainer at which the strategy learns where a rank is."""
+"""The private places in Lightning's Trainer at which the guard learns where a rank is, and that it is told to end."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
-from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.lightning.trees import lightning_module
+from lightning_ddp_guard._patching import Patches, Wrapper
+from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.lightning.trees import fabric_module, lightning_module
 
-Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+_HOOK_CALLERS = (
+    "_call_callback_hooks",
+    "_call_lightning_module_hook",
+    "_call_lightning_datamodule_hook",
+    "_call_strategy_hook",
+)
+_SIGNAL_HANDLERS = ("_sigterm_notifier_fn", "_slurm_sigusr_handler_fn")
 
-_HOOK_CALLERS = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_lightning_datamodule_hook")
-
-
-def _wrap(patches: Patches, owner: Any, name: str, wrapper: Wrapper) -> None:
-    """A release that lacks the name costs some detail in the report, and nothing else."""
-    if hasattr(owner, name):
-        patches.replace(owner, name, wrapper)
+TRACKING = Feature(
+    "stages are neither named nor limited, and no rescue checkpoint is written",
+    (
+        *(f"{{tree}}.trainer.call:{name}" for name in _HOOK_CALLERS),
+        "{tree}.loops.fetchers:_PrefetchDataFetcher",
+        "{tree}.loops.fetchers:_DataFetcherWrapper",
+        "Trainer.validate_loop.run",
+        "Trainer.predict_loop.run",
+        "Trainer.fit_loop.epoch_loop.advance",
+        "Trainer.fit_loop.epoch_loop.batch_progress.is_last_batch",
+    ),
+)
+_SIGNALS = Feature(
+    "a job that is pre-empted may be reported as a fault",
+    tuple(f"Trainer._signal_connector.{name}" for name in _SIGNAL_HANDLERS),
+)
+_LAUNCHER_KILL = Feature("Lightning's launcher may kill the ranks before they have reported", ())
 
 
 def wrap_hook_calls(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
     """Each is called with the trainer and the hook's name first."""
-    for name in (*_HOOK_CALLERS, "_call_strategy_hook"):
-        _wrap(patches, lightning_module(trainer, "trainer.call"), name, wrapper)
+    for name in _HOOK_CALLERS:
+        patches.wrap(lightning_module(trainer, "trainer.call"), name, wrapper)
 
 
 def wrap_fetching(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
-    fetchers = vars(lightning_module(trainer, "loops.fetchers"))
-    _wrap(patches, fetchers.get("_PrefetchDataFetcher"), "__iter__", wrapper)
-    _wrap(patches, fetchers.get("_PrefetchDataFetcher"), "__next__", wrapper)
-    _wrap(patches, fetchers.get("_DataFetcherWrapper"), "__next__", wrapper)  # a step that takes `dataloader_iter`
+    fetchers = lightning_module(trainer, "loops.fetchers")
+    patches.wrap(fetchers._PrefetchDataFetcher, "__iter__", wrapper)
+    patches.wrap(fetchers._PrefetchDataFetcher, "__next__", wrapper)
+    patches.wrap(fetchers._DataFetcherWrapper, "__next__", wrapper)  # for a step that takes `dataloader_iter`
 
 
 def wrap_evaluation(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
     """One pass of sanity check, validation, test or predict."""
     for loop in (trainer.validate_loop, trainer.predict_loop):
-        _wrap(patches, type(loop), "run", wrapper)
+        patches.wrap(type(loop), "run", wrapper)
 
 
 def wrap_training_batch(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
     """From the SIGTERM broadcast to the end of the batch. Validation comes after it."""
-    _wrap(patches, type(trainer.fit_loop.epoch_loop), "advance", wrapper)
+    patches.wrap(type(trainer.fit_loop.epoch_loop), "advance", wrapper)
 
 
 def wrap_signal_handlers(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
-    for name in ("_sigterm_notifier_fn", "_slurm_sigusr_handler_fn"):
-        _wrap(patches, type(getattr(trainer, "_signal_connector", None)), name, wrapper)
+    if _SIGNALS.is_available(trainer, warn=trainer.is_global_zero):
+        for name in _SIGNAL_HANDLERS:
+            patches.wrap(type(trainer._signal_connector), name, wrapper)
 
 
 def wrap_launcher_kill(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
     """The call by which Lightning's launcher kills every rank once one has failed."""
-    watcher = getattr(
-        lightning_module(trainer, "strategies.launchers.subprocess_script"), "_launch_process_observer", None
-    )
-    _wrap(patches, getattr(watcher, "__globals__", {}).get("_ChildProcessObserver"), "_run", wrapper)
+    module = fabric_module(trainer, "strategies.launchers.subprocess_script")
+    feature = dataclasses.replace(_LAUNCHER_KILL, names=(f"{module.__name__}:_ChildProcessObserver._run",))
+    if feature.is_available(trainer, warn=trainer.is_global_zero):
+        patches.wrap(module._ChildProcessObserver, "_run", wrapper)
 
 
 def a_child_failed(observer: Any) -> bool:
     return any(child.poll() for child in getattr(observer, "_child_processes", ()))
 
 
-def is_sigterm_exit(error: BaseException) -> bool:
+def is_sigterm_exit(error: BaseException | None) -> bool:
     return type(error).__name__ == "SIGTERMException"
 
 
@@ -73,8 +91,3 @@ def is_last_training_batch(trainer: Any) -> bool:
 
 def training_batches_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.current.completed)
-
-
-def launches_workers(strategy: Any) -> bool:
-    """Under spawn and fork a rank ends with its Trainer call, and nobody can catch its exception."""
-    return getattr(strategy, "_start_method", "popen") != "popen"

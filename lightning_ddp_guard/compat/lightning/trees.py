@@ -1,4 +1,15 @@
-"""``lightning.pytorch`` and ``pytorch_lightning`` are separate class trees, and each rejects the other's classes."""
+"""All that it takes to serve both of Lightning's class trees with one import line.
+
+``lightning.pytorch`` and ``pytorch_lightning`` are the same code under two names, but their classes are unrelated, and
+each Trainer rejects a strategy or a callback of the other tree. So:
+
+- **Each guarded strategy exists twice,** once in each tree. ``from lightning_ddp_guard import GuardedDDP`` gives the
+  one that the importing code appears to use (``likely_tree``), and imports no other tree.
+- **A wrong guess is put right.** A Trainer's first act on a strategy is ``strategy != "auto"``, just before it checks
+  the class. ``EitherTree.__ne__`` takes that for the first sure sign of the tree, and swaps ``__class__`` for the twin.
+- **A callback exists once.** Lightning's ``Callback`` holds only empty hooks, so one class can derive from that of
+  every tree that the program imports (``in_each_tree``).
+"""
 
 import sys
 import traceback
@@ -13,6 +24,8 @@ from lightning_ddp_guard._imports import ImportWatch
 UNIFIED, STANDALONE = TREES = ("lightning.pytorch", "pytorch_lightning")
 
 _BY_PACKAGE = {"lightning": UNIFIED, "pytorch_lightning": STANDALONE}
+_FABRICS = {UNIFIED: "lightning.fabric", STANDALONE: "lightning_fabric"}
+_HOMES = {UNIFIED: "strategies.ddp", STANDALONE: "integrations.pytorch_lightning"}  # of the guarded strategies
 
 
 def tree_of(member: object) -> str:
@@ -23,6 +36,11 @@ def tree_of(member: object) -> str:
 def lightning_module(member: object, path: str) -> ModuleType:
     """Import ``path``, such as ``"loops.fetchers"``, from the tree of a Trainer or a strategy."""
     return import_module(f"{tree_of(member)}.{path}")
+
+
+def fabric_module(member: object, path: str) -> ModuleType:
+    """The same from the Fabric that that tree is built on."""
+    return import_module(f"{_FABRICS[tree_of(member)]}.{path}")
 
 
 def in_each_tree(path: str, action: Callable[[ModuleType], None]) -> None:
@@ -42,19 +60,42 @@ def likely_tree(caller: FrameType) -> str:
         for names in ([str(frame.f_globals.get("__name__"))], frame.f_code.co_names, _origins(frame.f_globals)):
             if len(trees := _trees_named(names).intersection(installed)) == 1:
                 return trees.pop()
-    return next((tree for tree in installed if tree in sys.modules), installed[0] if installed else UNIFIED)
+    loaded = [tree for tree in installed if tree in sys.modules]
+    return (*loaded, *installed, UNIFIED)[0]
 
 
-def tree_checking_strategy(caller: FrameType) -> str | None:
-    """The tree whose Trainer is, in ``caller``, about to check the class of the strategy that it was given."""
-    tree = str(caller.f_globals.get("__name__")).removesuffix(".trainer.connectors.accelerator_connector")
-    return tree if tree in TREES else None
+def guarded_strategy(name: str, tree: str) -> Any:
+    """The guarded strategy of that name in ``tree``."""
+    return getattr(import_module(f"lightning_ddp_guard.{_HOMES[tree]}"), name)
 
 
-def move_strategy(strategy: Any, twin: type) -> None:
-    """Make an unused DDP strategy one of the other tree. Of its tree's objects the constructor has made only one."""
-    strategy.__class__ = twin
-    strategy._forward_redirection = lightning_module(strategy, "strategies").DDPStrategy()._forward_redirection
+def stock_class_of(cls: type) -> type:
+    """The nearest of Lightning's own classes that ``cls`` is or derives from."""
+    return next(base for base in cls.__mro__ if _trees_named([base.__module__]))
+
+
+class EitherTree:
+    """A base of the guarded strategies, which moves an unused one to the tree of the Trainer that it is given to."""
+
+    def __ne__(self, other: object) -> bool:
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        tree = caller.removesuffix(".trainer.connectors.accelerator_connector")
+        if tree in TREES and tree != tree_of(self):
+            _move(self, tree)
+        return super().__ne__(other)
+
+
+def _move(strategy: Any, tree: str) -> None:
+    cls, home = type(strategy), tree_of(strategy)
+    if cls.__module__ != f"lightning_ddp_guard.{_HOMES[home]}":
+        raise TypeError(
+            f"{cls.__name__} derives from the {stock_class_of(cls).__name__} of {home}, but this Trainer is from "
+            f"{tree}. Import {tree}, and not {home}, in the file that defines {cls.__name__}."
+        )
+    strategy.__class__ = twin = guarded_strategy(cls.__name__, tree)
+    # Of its tree's objects the constructor has made only this one.
+    if hasattr(strategy, "_forward_redirection"):
+        strategy._forward_redirection = stock_class_of(twin)()._forward_redirection
 
 
 def _trees_named(modules: Iterable[str]) -> set[str]:

@@ -1,6 +1,7 @@
 """torch.distributed's private side: the ProcessGroup methods, their arguments, and the group's counter and store."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
@@ -11,9 +12,28 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
+from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._patching import Patches, Wrapper
+from lightning_ddp_guard.compat.features import Feature
+
 C10D_FILE = distributed_c10d.__file__
-BUFFER_BROADCAST = "_broadcast_coalesced"  # the function in torch.distributed through which DDP syncs module state
-COALESCING = ("_start_coalescing", "_end_coalescing")
+WRAPPER_FILES = ("eval_frame.py", "wrapt/wrappers.py")  # of torch.compiler.disable, and of wrapt without its C part
+STOCK_TIMEOUT = timedelta(minutes=30)
+
+MONITORING = Feature(
+    "the job goes on unguarded",
+    (
+        "torch.distributed:ProcessGroup._get_sequence_number_for_group",
+        "torch.distributed:ProcessGroup._start_coalescing",
+        "torch.distributed:ProcessGroup._end_coalescing",
+        "torch.distributed.distributed_c10d:_get_default_store",
+    ),
+)
+BUFFER_BROADCASTS = Feature("DDP's broadcasts of buffers are not compared", ("torch.distributed:_broadcast_coalesced",))
+TIMEOUTS = Feature(
+    "guard() takes the process group's timeout to be 30 minutes",
+    ("torch.distributed:ProcessGroup._get_backend", "torch.distributed:ProcessGroup._device_types"),
+)
 
 
 class Arguments(NamedTuple):
@@ -24,6 +44,14 @@ class Arguments(NamedTuple):
     root: int | None = None
     reduction: Any = None
     shape: torch.Size | None = None
+
+
+class Method(NamedTuple):
+    """A method of ProcessGroup."""
+
+    op: str  # as messages name it
+    read: Callable[[Sequence[Any]], Arguments]
+    ordered: bool = True  # false for calls that some ranks may make more often than others
 
 
 def _first(tensors: Any) -> Tensor:
@@ -64,42 +92,59 @@ def _nothing(args: Sequence[Any]) -> Arguments:
 
 
 # Gathers are sized by their output and scatters by their input, because NCCL lets the parts differ in size.
-_ALL_GATHER = "all_gather", _reader(0, 1)
-_REDUCE_SCATTER = "reduce_scatter", _reader(1, 0, reduces=True)
-_ALL_REDUCE = "all_reduce", _reader(0, 0, reduces=True)
+_ALL_GATHER = Method("all_gather", _reader(0, 1))
+_REDUCE_SCATTER = Method("reduce_scatter", _reader(1, 0, reduces=True))
+_ALL_REDUCE = Method("all_reduce", _reader(0, 0, reduces=True))
 
 # Method names differ between releases: those that are absent are passed over.
-COLLECTIVES: dict[str, tuple[str, Callable[[Sequence[Any]], Arguments]]] = {
+_METHODS = {
     "allreduce": _ALL_REDUCE,
     "allreduce_coalesced": _ALL_REDUCE,
-    "broadcast": ("broadcast", _reader(0, 0, rooted=True)),
-    "reduce": ("reduce", _reader(0, 0, rooted=True, reduces=True)),
+    "broadcast": Method("broadcast", _reader(0, 0, rooted=True)),
+    "reduce": Method("reduce", _reader(0, 0, rooted=True, reduces=True)),
     "allgather": _ALL_GATHER,
     "all_gather_single": _ALL_GATHER,
     "_allgather_base": _ALL_GATHER,
     "allgather_coalesced": _ALL_GATHER,
     "all_gather_single_coalesced": _ALL_GATHER,
     "allgather_into_tensor_coalesced": _ALL_GATHER,
-    "gather": ("gather", _reader(1, 1, rooted=True)),
-    "scatter": ("scatter", _reader(0, 0, rooted=True)),
+    "gather": Method("gather", _reader(1, 1, rooted=True)),
+    "scatter": Method("scatter", _reader(0, 0, rooted=True)),
     "reduce_scatter": _REDUCE_SCATTER,
     "reduce_scatter_single": _REDUCE_SCATTER,
     "_reduce_scatter_base": _REDUCE_SCATTER,
     "reduce_scatter_single_coalesced": _REDUCE_SCATTER,
     "reduce_scatter_tensor_coalesced": _REDUCE_SCATTER,
-    "all_to_all_single": ("all_to_all", _all_to_all_single),
-    "alltoall_base": ("all_to_all", _all_to_all_single),
-    "alltoall": ("all_to_all", lambda args: Arguments(_first(args[1]).dtype)),
-    "barrier": ("barrier", _nothing),
+    "all_to_all_single": Method("all_to_all", _all_to_all_single),
+    "alltoall_base": Method("all_to_all", _all_to_all_single),
+    "alltoall": Method("all_to_all", lambda args: Arguments(_first(args[1]).dtype)),
+    "barrier": Method("barrier", _nothing),
+    "send": Method("send", _message, ordered=False),
+    "recv": Method("recv", _message, ordered=False),
+    "recv_anysource": Method("recv", _message, ordered=False),
+    "monitored_barrier": Method("monitored_barrier", _nothing, ordered=False),
 }
 
-# Calls that some ranks make more often than others. Backends may count them, and the guard must not.
-MESSAGES: dict[str, tuple[str, Callable[[Sequence[Any]], Arguments]]] = {
-    "send": ("send", _message),
-    "recv": ("recv", _message),
-    "recv_anysource": ("recv", _message),
-    "monitored_barrier": ("monitored_barrier", _nothing),
-}
+
+def methods() -> dict[str, Method]:
+    """The methods of ProcessGroup that communicate, by name."""
+    return {name: method for name, method in _METHODS.items() if hasattr(dist.ProcessGroup, name)}
+
+
+def wrap_buffer_broadcast(patches: Patches, wrapper: Wrapper) -> None:
+    """The function through which DDP syncs module state. It takes the group and the tensors first."""
+    if BUFFER_BROADCASTS.is_available(warn=dist.get_rank() == 0):
+        patches.wrap(dist, "_broadcast_coalesced", wrapper)
+
+
+def wrap_coalescing(patches: Patches, start: Wrapper, end: Wrapper) -> None:
+    patches.wrap(dist.ProcessGroup, "_start_coalescing", start)
+    patches.wrap(dist.ProcessGroup, "_end_coalescing", end)
+
+
+def uncompiled(wrapper: Wrapper) -> Wrapper:
+    """After a graph break, torch.compile would go on to compile the guard's own frames."""
+    return torch.compiler.disable(wrapper) if "torch._dynamo" in sys.modules else wrapper
 
 
 def blocks(caller: FrameType) -> bool:
@@ -119,7 +164,10 @@ def default_store() -> dist.Store:
 
 
 def group_timeout(group: Any) -> timedelta | None:
-    with contextlib.suppress(AttributeError, RuntimeError, IndexError):
+    """The timeout that the group was made with, where its backend tells."""
+    if group is None or not TIMEOUTS.is_available(warn=group.rank() == 0):
+        return None
+    with tolerating(AttributeError, RuntimeError, IndexError, when="reading the group's timeout"):
         timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
         return timeout
     return None
@@ -136,7 +184,7 @@ def longer_timeout(group: Any, timeout: timedelta) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(RuntimeError):
+        with tolerating(RuntimeError, when="restoring the group's timeout"):
             group.set_timeout(before)
 
 

@@ -121,7 +121,7 @@ def _saving(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
 
 
 def _awaiting_rescue(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if overdue or Event.RESCUE_PLANNED not in events or events & {Event.RESCUED, Event.RESCUER_LOST}:
+    if overdue or Event.RESCUE_PLANNED not in events or events & {Event.RESCUED, Event.RESCUER_LOST, Event.END}:
         return _conclude(timing)
     return None
 

@@ -1,0 +1,24 @@
+"""The private side of Lightning's strategies."""
+
+from datetime import timedelta
+from typing import Any
+
+from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.torch.c10d import STOCK_TIMEOUT
+
+_TIMEOUT = Feature("the backend keeps its own timeout, and may speak before the guard", ("Strategy._timeout",))
+
+
+def timeout_of(strategy: Any) -> timedelta:
+    """The ``timeout`` that the strategy was given for its process group."""
+    return getattr(strategy, "_timeout", None) or STOCK_TIMEOUT
+
+
+def set_timeout(strategy: Any, timeout: timedelta) -> None:
+    if _TIMEOUT.is_available(strategy):
+        strategy._timeout = timeout
+
+
+def launches_workers(strategy: Any) -> bool:
+    """Under spawn and fork a rank ends with its Trainer call, and nobody can catch its exception."""
+    return getattr(strategy, "_start_method", "popen") != "popen"

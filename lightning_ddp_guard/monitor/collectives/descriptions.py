@@ -1,0 +1,48 @@
+"""A collective as the text of a journal entry, and back. Both ways are cached: a step repeats its calls."""
+
+import json
+import zlib
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lightning_ddp_guard.monitor.node.status import optional
+from lightning_ddp_guard.records.state import Call, Frame
+
+_MOST_BYTES = 728  # what a slot of the journal has room for
+
+Site = tuple[str, int, str]  # file, line, function
+
+
+class Description(NamedTuple):
+    signature: int  # equal for calls that pair; calls with unknown fields may pair without it
+    text: bytes
+    name_digest: int
+
+
+@lru_cache(maxsize=4096)
+def describe(
+    op: str, arguments: tuple[Any, ...], name: str, via: str, site: Site | None, place: tuple[str, str]
+) -> Description:
+    """What the ranks must agree on always fits. The evidence around it is cut until it does."""
+    dtype, count, root, reduction, shape = arguments
+    name_digest = zlib.crc32(name.encode(errors="replace"))
+    if len(json.dumps(name)) > 160:
+        name = f"{name.encode('ascii', 'replace').decode()[:60]}~{name_digest:08x}"
+    compared = [op, str(dtype or "").removeprefix("torch."), count, root, getattr(reduction, "name", ""), name]
+    short_site = site and (site[0][-100:], site[1], "")
+    for evidence in ([shape, via, site, *place], [None, via, short_site, *place], [None, "", None, "", ""]):
+        text = json.dumps(compared + evidence, separators=(",", ":")).encode()
+        if len(text) <= _MOST_BYTES:
+            break
+    return Description(zlib.crc32(json.dumps(compared).encode()), text, name_digest)
+
+
+@lru_cache(maxsize=1024)
+def read_call(text: bytes, seq: int | None, epoch: int, batch: int) -> Call:
+    *compared, shape, via, site, stage, hook = json.loads(text)
+    op, dtype, count, root, reduction, name = compared
+    shape = None if shape is None else tuple(shape)
+    site = site and Frame(site[0], site[1], site[2], user=True)
+    return Call(
+        seq, op, dtype, count, root, reduction, name, shape, via, site, stage, hook, optional(epoch), optional(batch)
+    )

@@ -1,0 +1,89 @@
+"""The gate: a blocking collective starts only when every rank has announced a call that it can pair with.
+
+Ranks of one node compare their journals in shared memory, and the last to arrive wakes the others. Between nodes the
+relay speaks for them. The gate itself never touches the store, so nothing can block it beyond recall.
+"""
+
+from collections.abc import Callable
+
+from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard.monitor.collectives.journal import Journal
+from lightning_ddp_guard.monitor.node.ordering import fence
+from lightning_ddp_guard.monitor.node.ranks import Node
+from lightning_ddp_guard.monitor.node.status import CallState
+
+
+class Gate:
+    """Only the main thread uses it. ``hold`` is called, and should raise, when the job is being stopped."""
+
+    def __init__(self, node: Node, hold: Callable[[], None]) -> None:
+        self._node, self._generation, self._hold = node, node.generation, hold
+        self._memory = node.me.memory
+        self._journal = Journal(self._memory)
+        self._peers = [Journal(peer.memory) for peer in node.peers]
+        self._watchdogs = [rank.memory.watchdog for rank in node.ranks]
+
+    def check(self, seq: int) -> None:
+        """For a call that is not gated: hold it only if a peer has already made one that it cannot pair with."""
+        for peer in self._peers:
+            if peer.memory.reached(self._generation) > seq and self._journal.conflicts(peer, seq):
+                self.wait(seq)
+                return
+
+    def wait(self, seq: int) -> bool:
+        """Wait for the other ranks. Returns False if some pass this call unseen, so that waiting again is a waste."""
+        main = self._memory.main
+        main.at_gate = True
+        try:
+            fence()  # of two ranks that arrive together, at least one must see the other
+            return self._wait(seq)
+        finally:
+            main.at_gate = False
+            main.progress += 1
+
+    def wake_peers(self, seq: int) -> None:
+        """Wake the peers that wait for this rank at ``seq``."""
+        for peer in self._node.peers:
+            if peer.memory.main.at_gate and peer.memory.calls.claimed == seq + 1:
+                peer.gate_wakeup.wake()
+
+    def _wait(self, seq: int) -> bool:
+        node, first = self._node, self._node.ranks[0]
+        missing, relay_told, has_slept = self._peers, False, False
+        # A rank in a training step wakes nobody, so a waiter looks for itself too, ever less often.
+        pause = TIMING.gate_first_look if node.count == 1 else TIMING.gate_last_look / 8
+        while True:
+            if node.is_halted():
+                self._hold()
+            missing = [peer for peer in missing if not self._agrees(peer, seq)]
+            if not missing:
+                if node.count == 1 or any(watchdog.no_store for watchdog in self._watchdogs):
+                    self.wake_peers(seq)
+                    return True
+                if first.memory.relay.opened > seq:
+                    return True
+                if not relay_told:
+                    relay_told = True
+                    first.relay_wakeup.wake()
+            if has_slept and any(watchdog.released_for_good > seq for watchdog in self._watchdogs):
+                return False
+            if has_slept and self._is_released(seq):
+                return True
+            node.me.gate_wakeup.wait(pause)
+            has_slept, pause = True, min(4 * pause, TIMING.gate_last_look)
+
+    def _agrees(self, peer: Journal, seq: int) -> bool:
+        if peer.memory.reached(self._generation) <= seq:
+            return False
+        if self._journal.conflicts(peer, seq):
+            self._memory.main.suspect = seq + 1
+            return False
+        return True
+
+    def _is_released(self, seq: int) -> bool:
+        if self._memory.calls.claimed != seq + 1:  # a signal handler has made collectives of its own
+            return True
+        if any(watchdog.released > seq for watchdog in self._watchdogs):
+            return True
+        mains = (rank.memory.main for rank in self._node.ranks)
+        return any(main.state == CallState.INTERRUPTED and main.generation == self._generation for main in mains)

@@ -1,0 +1,122 @@
+"""One rank's file in shared memory, which the other ranks of its node map too.
+
+It outlives the rank that writes it, and is read without that rank's help. So it tells where a rank was even if that
+rank has been killed, is frozen, or holds the GIL. It holds the status, the notices, the journal and any stack dump.
+"""
+
+import mmap
+import os
+import tempfile
+import weakref
+from typing import TypeVar
+
+from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard.monitor.node import status
+from lightning_ddp_guard.monitor.node.ordering import SEAL_BYTES, fence, read_sealed, write_sealed
+from lightning_ddp_guard.monitor.node.status import Place, view_of
+from lightning_ddp_guard.records.codec import decode, encode
+from lightning_ddp_guard.records.names import Name
+
+T = TypeVar("T")
+
+
+class Topic(Name):
+    """What a rank can leave for its node to read. The main thread writes the failure, and the watchdog the rest."""
+
+    FAILURE = "failure"
+    STACK = "stack"
+    STOP = "stop"
+    PRINTED = "printed"
+    RESCUED = "rescued"
+    END = "end"
+    OVER = "over"
+
+
+JOURNAL_BYTES = 264 * 768
+_VIEW_BYTES = 128  # a cache line or two for each view, so that one writer does not slow the readers of another
+_NOTICE_BYTES = dict.fromkeys(Topic, 32768) | {Topic.STOP: 262144, Topic.PRINTED: 64, Topic.OVER: 64}
+_DUMP_BYTES = 32768
+_SIZE = 8 * _VIEW_BYTES + JOURNAL_BYTES + sum(_NOTICE_BYTES.values()) + _DUMP_BYTES
+
+
+class SharedMemory:
+    """Any thread of any rank may read. ``status`` says which thread of the rank itself may write what."""
+
+    def __init__(self, descriptor: int, *, writable: bool) -> None:
+        self.descriptor = descriptor  # -1 for memory that has no file
+        if descriptor >= 0:
+            weakref.finalize(self, os.close, descriptor).atexit = False
+        self._rest = memoryview(mmap.mmap(descriptor, _SIZE))
+        self.main = view_of(status.MainFields, self._take(_VIEW_BYTES), writable=writable)
+        self.counts = view_of(status.Counts, self._take(_VIEW_BYTES), writable=writable)
+        self.calls = view_of(status.CallFields, self._take(_VIEW_BYTES), writable=writable)
+        self.watchdog = view_of(status.WatchdogFields, self._take(_VIEW_BYTES), writable=writable)
+        self.relay = view_of(status.RelayFields, self._take(_VIEW_BYTES), writable=writable)
+        if not writable:
+            self._rest = self._rest.toreadonly()
+        self.sealed_place = self._take(3 * _VIEW_BYTES)[: SEAL_BYTES + status.PLACE_BYTES]
+        self.journal = self._take(JOURNAL_BYTES)
+        self._notices = {topic: self._take(size) for topic, size in _NOTICE_BYTES.items()}
+        self._dump = self._take(_DUMP_BYTES)
+        self._last_place = Place()
+
+    def _take(self, size: int) -> memoryview:
+        part, self._rest = self._rest[:size], self._rest[size:]
+        return part
+
+    @classmethod
+    def create(cls, path: str) -> "SharedMemory":
+        """Raises OSError."""
+        return cls._filled(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+
+    @classmethod
+    def private(cls) -> "SharedMemory":
+        """For a rank with no peers. It has a file if it can, since faulthandler can write nowhere else."""
+        with tolerating(OSError, when="making a file for stack dumps"), tempfile.TemporaryFile() as file:
+            return cls._filled(os.dup(file.fileno()))
+        return cls(-1, writable=True)
+
+    @classmethod
+    def attach(cls, path: str) -> "SharedMemory":
+        """A peer's. Raises OSError."""
+        return cls(os.open(path, os.O_RDWR), writable=False)
+
+    @classmethod
+    def _filled(cls, descriptor: int) -> "SharedMemory":
+        try:
+            # Written out, not sparse: on a full disk the first store to a hole would be a SIGBUS.
+            if os.write(descriptor, bytes(_SIZE)) < _SIZE:
+                raise OSError("no space left")
+            os.lseek(descriptor, _SIZE - _DUMP_BYTES, os.SEEK_SET)  # where faulthandler will write
+        except OSError:
+            os.close(descriptor)
+            raise
+        return cls(descriptor, writable=True)
+
+    def reached(self, generation: int) -> int:
+        """The seq after the last collective that the rank has entered in ``generation``."""
+        seq = max(self.calls.claimed, self.watchdog.enqueued)
+        if seq >> status.GENERATION_SHIFT <= generation:
+            return seq
+        fence()  # the new generation's seq vouches for `left_at`
+        return self.main.left_at
+
+    def place(self) -> Place:
+        """The rank's place or, if it is moving just now, the last one seen."""
+        if packed := read_sealed(self.sealed_place):
+            self._last_place = Place.unpack(packed)
+        return self._last_place
+
+    def write_notice(self, topic: Topic, record: object) -> None:
+        with tolerating(ValueError, when=f"leaving a {topic} notice that is too long"):
+            write_sealed(self._notices[topic], encode(record).encode())
+
+    def notice(self, topic: Topic, kind: type[T]) -> T | None:
+        text = read_sealed(self._notices[topic])
+        return decode(kind, text) if text else None
+
+    def dump(self) -> str:
+        """What faulthandler wrote at a crash or on request."""
+        if not self._dump[0]:
+            return ""
+        return bytes(self._dump).rstrip(b"\0").decode(errors="replace")

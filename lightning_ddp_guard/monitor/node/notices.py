@@ -1,0 +1,44 @@
+"""What a rank leaves in shared memory about its own main thread: where it is, and what it raised."""
+
+import traceback
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from lightning_ddp_guard.compat.torch import c10d
+from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
+from lightning_ddp_guard.records.state import Frame
+from lightning_ddp_guard.records.wording import printable
+
+
+class Stack(msgspec.Struct, frozen=True):
+    progress: int  # the rank's, when the stack was taken
+    frames: tuple[Frame, ...]
+
+
+class Failure(msgspec.Struct, frozen=True):
+    generation: int
+    error: str
+    from_backend: bool  # it reports a lost peer, so it is a symptom and not a cause
+    frames: tuple[Frame, ...]
+
+    @classmethod
+    def of(
+        cls,
+        error: BaseException,
+        generation: int,
+        to_frames: Callable[[Iterable[tuple[str, int, str]]], tuple[Frame, ...]],
+    ) -> "Failure":
+        lines = traceback.format_exception_only(type(error), error)
+        text = lines[-1] if isinstance(error, SyntaxError) else lines[0]
+        places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
+        summary = printable(text.strip().splitlines()[0][:300])
+        return cls(generation, summary, c10d.is_link_error(error), to_frames(places))
+
+
+def current_stack(memory: SharedMemory) -> tuple[Frame, ...]:
+    """The stack that the rank's watchdog has published, unless the rank has moved on since."""
+    stack = memory.notice(Topic.STACK, Stack)
+    if stack is None or stack.progress != memory.main.progress:
+        return ()
+    return stack.frames

@@ -1,0 +1,50 @@
+"""The ranks as processes: whether one exists, and ending one with its DataLoader workers and nothing else.
+
+``ranks`` are always the pids of the node's ranks, which are spared: Lightning's launcher makes them children of the
+first.
+"""
+
+import os
+import signal
+from collections.abc import Collection
+from typing import NoReturn
+
+import psutil
+
+from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard.reporting.terminal import flush
+
+
+def is_gone(pid: int) -> bool:
+    with tolerating(psutil.Error, OSError, when="looking for a rank's process"):
+        try:
+            return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        except psutil.NoSuchProcess:
+            return True
+    return False
+
+
+def kill_rank(pid: int, ranks: Collection[int]) -> None:
+    _kill_workers(pid, ranks)
+    with tolerating(OSError, when="killing a rank"):
+        os.kill(pid, signal.SIGKILL)
+
+
+def exit_now(ranks: Collection[int]) -> NoReturn:
+    flush()
+    _kill_workers(os.getpid(), ranks)
+    os._exit(1)
+
+
+def _kill_workers(pid: int, ranks: Collection[int]) -> None:
+    """Other children, such as a tracker's upload service, see their parent go and finish their work."""
+    with tolerating(psutil.Error, OSError, when="listing a rank's workers"):
+        parent = psutil.Process(pid)
+        command = parent.cmdline()
+        for child in parent.children():
+            with tolerating(psutil.Error, when="killing a worker"):
+                line = " ".join(child.cmdline())
+                is_worker = child.cmdline() == command or "multiprocessing.spawn" in line or "forkserver" in line
+                if is_worker and child.pid not in ranks:
+                    for process in [*child.children(recursive=True), child]:
+                        process.kill()

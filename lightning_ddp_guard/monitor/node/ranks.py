@@ -1,0 +1,108 @@
+"""The job as one rank sees it: the ranks of its node through shared memory, and the other nodes through the store."""
+
+import operator
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
+from lightning_ddp_guard.monitor.node.wakeup import Wakeup
+from lightning_ddp_guard.reporting.folder import new_run_name
+from lightning_ddp_guard.store.connections import Connections
+
+T = TypeVar("T")
+
+_HALTING = operator.attrgetter("halting")
+
+
+@dataclass(frozen=True)
+class LocalRank:
+    """A rank of this node. Its files share a path, the ``stem``."""
+
+    rank: int
+    pid: int
+    memory: SharedMemory
+    gate_wakeup: Wakeup
+    relay_wakeup: Wakeup
+
+    @staticmethod
+    def paths(stem: str) -> tuple[str, str, str]:
+        return f"{stem}.memory", f"{stem}.gate", f"{stem}.relay"
+
+    @classmethod
+    def create(cls, rank: int, stem: str) -> "LocalRank":
+        """This process, with files for its peers to attach to. Raises OSError."""
+        memory, gate, relay = cls.paths(stem)
+        return cls(rank, os.getpid(), SharedMemory.create(memory), Wakeup.create(gate), Wakeup.create(relay))
+
+    @classmethod
+    def private(cls, rank: int) -> "LocalRank":
+        return cls(rank, os.getpid(), SharedMemory.private(), Wakeup.private(), Wakeup.private())
+
+    @classmethod
+    def attach(cls, rank: int, pid: int, stem: str) -> "LocalRank":
+        memory, gate, relay = cls.paths(stem)
+        return cls(rank, pid, SharedMemory.attach(memory), Wakeup.attach(gate), Wakeup.attach(relay))
+
+    @property
+    def has_watchdog(self) -> bool:
+        return self.memory.main.watched and not self.memory.watchdog.failed
+
+
+class Node:
+    """This rank and its peers. It lasts as long as the process group, so later Trainer calls need no rendezvous.
+
+    Any thread may read it. Each attribute that changes says which thread changes it.
+    """
+
+    def __init__(
+        self,
+        me: LocalRank,
+        ranks: Sequence[LocalRank],
+        world_size: int,
+        run: str,
+        index: int = 0,
+        count: int = 1,
+        store: Connections | None = None,
+    ) -> None:
+        self.me, self.ranks = me, ranks  # in order, with `me` among them
+        self.peers = [rank for rank in ranks if rank is not me]
+        self.pids = [rank.pid for rank in ranks]
+        self.world_size, self.run, self.host = world_size, run, socket.gethostname()
+        self.index, self.count = index, count  # of the job's nodes
+        self.store = store  # None where the job has one node
+        self.generation = 0  # main thread
+        self.warned_of_disk = False  # the thread that writes snapshots
+        self.last_gate = 0  # relay: the last at which it met the other nodes
+        self.spent_keys: list[str] = []  # the relay adds them, and the exchange deletes them off the gate's path
+        self.watchdog_wakeup, self.exchange_wakeup = Wakeup.private(), Wakeup.private()
+        self._watchdogs = [rank.memory.watchdog for rank in ranks]
+
+    @classmethod
+    def alone(cls) -> "Node":
+        me = LocalRank.private(0)
+        return cls(me, [me], 1, new_run_name())
+
+    def is_halted(self) -> bool:
+        """Whether the job is being stopped. It is asked before every hook and every collective."""
+        return any(map(_HALTING, self._watchdogs))
+
+    def wake_gates(self) -> None:
+        """Have the ranks that wait at a gate look again."""
+        for rank in self.ranks:
+            if rank.memory.main.at_gate:
+                rank.gate_wakeup.wake()
+
+    def notice(self, topic: Topic, kind: type[T]) -> T | None:
+        """The notice on that topic from the lowest rank of this node to have left one."""
+        for rank in self.ranks:
+            if (notice := rank.memory.notice(topic, kind)) is not None:
+                return notice
+        return None
+
+    def disconnect(self, _: object = None) -> None:
+        store, self.store = self.store, None
+        if store is not None:
+            store.close()

@@ -1,0 +1,77 @@
+"""What outlives a guarded call in this process: its node, which is found once for each process group.
+
+The node is also what the process consults as it exits, and what a forked child must let go of.
+"""
+
+import atexit
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from lightning_ddp_guard._errors import GuardError, GuardWarning
+from lightning_ddp_guard._logging import log
+from lightning_ddp_guard.compat.torch import c10d
+from lightning_ddp_guard.diagnosis.rules.absence import never_met
+from lightning_ddp_guard.monitor.node import joining
+from lightning_ddp_guard.monitor.node.memory import Topic
+from lightning_ddp_guard.monitor.node.ranks import Node
+from lightning_ddp_guard.monitor.shutdown.leaving import leave
+from lightning_ddp_guard.monitor.shutdown.notices import Stop
+from lightning_ddp_guard.reporting.publishing import publish
+
+_joined: tuple[Callable[[], object], Node] | None = None  # a weak reference to the process group, and its node
+
+
+def find_node(patience: float, report_dir: str) -> tuple[Node, Callable[[], int]] | None:
+    """The node of the default process group and the group's counter; or None, with a warning, if no guard can run.
+
+    Raises GuardError if some ranks never come, or if the job has been stopped already.
+    """
+    world = dist.group.WORLD if dist.is_initialized() else None
+    if world is None:
+        return Node.alone(), int
+    if not c10d.MONITORING.is_available():
+        return None
+    try:
+        counter = c10d.counter(world)
+        node = Node.alone() if world.size() == 1 else _node_of(world, patience)
+    except joining.Absent as absent:
+        raise GuardError(publish(never_met(absent.ranks), report_dir, write=bool(absent.ranks))) from None
+    except (OSError, RuntimeError, AttributeError) as error:
+        log.debug("The guard could not start", exc_info=True)
+        warnings.warn(f"ddp-guard cannot run here, and the job goes on unguarded: {error}", GuardWarning, stacklevel=2)
+        return None
+    if stop := node.notice(Topic.STOP, Stop):
+        raise GuardError(stop.incident)
+    return node, counter
+
+
+def _node_of(world: dist.ProcessGroup, patience: float) -> Node:
+    global _joined
+    if _joined is None or _joined[0]() is not world:
+        node = joining.join(c10d.default_store(), world.rank(), world.size(), patience)
+        # The guard's connections must not keep the store, and with it the port, once the user destroys the group.
+        _joined = weakref.ref(world, node.disconnect), node
+        atexit.unregister(_at_exit)
+        atexit.register(_at_exit)
+    return _joined[1]
+
+
+def _at_exit() -> None:
+    if _joined is not None:
+        leave(_joined[1], uncaught_error=hasattr(sys, "last_value"))
+
+
+def _forget_in_child() -> None:
+    """A DataLoader worker is no rank. Nor may it hold open the keepalive that tells others of this rank's death."""
+    global _joined
+    if _joined is not None and (store := _joined[1].store) is not None:
+        store.keepalive.close()
+    _joined = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,48 @@
+"""The shutdown machine's last phases, after the guarded call has returned. The main thread runs them as it exits.
+
+A launcher kills every rank as soon as one fails, and takes the job's status from the first rank. So a rank that is
+about to exit says so and gives the ranks of its node the time to report, and it does not exit 0 from a stopped job.
+"""
+
+import faulthandler
+import math
+import os
+
+from lightning_ddp_guard._deadlines import polling
+from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard.monitor.node import processes
+from lightning_ddp_guard.monitor.node.memory import Topic
+from lightning_ddp_guard.monitor.node.ranks import Node
+from lightning_ddp_guard.monitor.node.status import CallState
+from lightning_ddp_guard.monitor.shutdown.executor import Executor
+from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
+
+
+def leave(node: Node, uncaught_error: bool) -> None:
+    """Return once this rank may exit, or end it."""
+    main = node.me.memory.main
+    if uncaught_error and main.state == CallState.FAILED:
+        main.exiting = True
+
+    def events() -> set[Event]:
+        holds = {
+            Event.EXITING: True,
+            Event.SIGNAL: main.state == CallState.INTERRUPTED,
+            Event.ENDED_WELL: main.state == CallState.CLOSED,
+            Event.STOP: node.is_halted(),
+            Event.OVER: node.notice(Topic.OVER, bool) is not None,
+            Event.ALONE: all(not peer.has_watchdog or processes.is_gone(peer.pid) for peer in node.peers),
+        }
+        return {event for event, it_holds in holds.items() if it_holds}
+
+    actions = {Action.ARM_TIMER: _arm_timer, Action.EXIT: lambda: processes.exit_now(node.pids)}
+    executor = Executor(events, actions, TIMING, Phase.CLOSED)
+    for waited in polling(math.inf):
+        executor.advance(waited)
+        if executor.phase is Phase.GONE:
+            return
+
+
+def _arm_timer() -> None:
+    """This timer is written in C, so it works while the interpreter is being taken apart."""
+    faulthandler.dump_traceback_later(TIMING.interpreter_exit, exit=True, file=os.open(os.devnull, os.O_WRONLY))

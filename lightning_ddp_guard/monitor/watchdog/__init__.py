@@ -1,0 +1,1 @@
+"""The thread on each rank that keeps its heartbeat, collects the ranks' states and has them diagnosed."""

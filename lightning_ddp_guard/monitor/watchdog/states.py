@@ -1,0 +1,114 @@
+"""Turns the shared memory of a node's ranks into the rank states that the diagnosis works on."""
+
+import dataclasses
+import math
+
+from lightning_ddp_guard.monitor.collectives.callsites import Callsites
+from lightning_ddp_guard.monitor.collectives.journal import Journal
+from lightning_ddp_guard.monitor.node.dumps import read_dump
+from lightning_ddp_guard.monitor.node.liveness import Liveness
+from lightning_ddp_guard.monitor.node.memory import Topic
+from lightning_ddp_guard.monitor.node.notices import Failure, current_stack
+from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
+from lightning_ddp_guard.monitor.node.reports import Sighting
+from lightning_ddp_guard.monitor.node.status import UNSET, CallState, index_of, optional
+from lightning_ddp_guard.records.names import Stage, Status
+from lightning_ddp_guard.records.state import RankState
+
+_MOST_CALLS = 32
+_NO_FAILURE = Failure(UNSET, "", False, ())
+_ENDED: dict[int, Status] = {
+    CallState.CLOSED: Status.LEFT,
+    CallState.FAILED: Status.FAILED,
+    CallState.INTERRUPTED: Status.INTERRUPTED,
+}
+
+
+class States:
+    """It only reads, so any thread may use it."""
+
+    def __init__(self, node: Node, liveness: Liveness, callsites: Callsites, default_limit: float) -> None:
+        self._node, self._liveness, self._callsites, self._default_limit = node, liveness, callsites, default_limit
+
+    def in_full(self, calls: int = _MOST_CALLS) -> list[Sighting]:
+        return [self._sight(rank, calls, with_stack=True) for rank in self._node.ranks]
+
+    def at_a_glance(self, calls: int = _MOST_CALLS) -> list[Sighting]:
+        """Enough to suspect a fault: no stacks, and one rank's calls, since those of a node are compared on it."""
+        return [self._sight(rank, calls if rank is self._node.me else 1, with_stack=False) for rank in self._node.ranks]
+
+    def align(self, sightings: list[Sighting]) -> tuple[int, list[RankState]]:
+        """See every rank from the earliest generation that is still open, and return that generation too."""
+        focus = min((each.generation for each in sightings if each.is_open), default=self._node.generation)
+        states = [_seen_from(focus, each, self._default_limit) for each in sightings]
+        return focus, sorted(states, key=lambda state: state.rank)
+
+    def _sight(self, rank: LocalRank, calls: int, with_stack: bool) -> Sighting:
+        memory, liveness = rank.memory, self._liveness
+        main, counts, place = memory.main, memory.counts, memory.place()
+        generation, call_state = main.generation, main.state
+        reached, status = memory.reached(generation), self._status(rank, call_state)
+        failure = memory.notice(Topic.FAILURE, Failure) or _NO_FAILURE
+        error, stack = failure.error, current_stack(memory) if with_stack else ()
+        if status is Status.FAILED:
+            stack = failure.frames
+        elif status in (Status.DEAD, Status.SILENT):
+            error, places = read_dump(memory)
+            stack = self._callsites.frames(places) or stack
+        # A dead rank could not publish that it had entered backward's all_reduce; its entry there is the best guess.
+        below = reached + 1 if status is Status.DEAD else reached
+        state = RankState(
+            rank=rank.rank,
+            host=self._node.host,
+            pid=rank.pid,
+            status=status,
+            stage=place.stage or Stage.STARTUP,
+            section=place.stage if place.is_section else "",
+            hook=place.hook,
+            epoch=optional(counts.epoch),
+            batch=optional(counts.batch),
+            batches=counts.batches,
+            train_passes=counts.train_passes,
+            train_batches=counts.train_batches,
+            eval_passes=counts.eval_passes,
+            eval_batches=counts.eval_batches,
+            reached=index_of(reached),
+            at_gate=main.at_gate and status is Status.WAITING,
+            stalled_for=round(liveness.stalled_for(rank), 2),
+            arrived_ago=round(liveness.arrived_ago(rank), 2),
+            limit=None if math.isinf(place.limit) else place.limit or self._default_limit,
+            limit_set=place.limit_set,
+            exited=main.exiting or (liveness.is_gone(rank) and status is not Status.FAILED),
+            can_rescue=counts.can_rescue and liveness.is_watching(rank),
+            error=error,
+            link_error=status is Status.FAILED and failure.from_backend,
+            stack=stack,
+            collectives=Journal(memory).latest(generation, below, calls),
+        )
+        return Sighting(generation, call_state == CallState.OPEN, index_of(main.left_at), failure.generation, state)
+
+    def _status(self, rank: LocalRank, call_state: int) -> Status:
+        if call_state != CallState.OPEN:
+            return _ENDED[call_state]
+        if self._liveness.is_gone(rank):
+            return Status.DEAD
+        if self._liveness.is_silent(rank):
+            return Status.SILENT
+        if rank.memory.main.at_gate or rank.memory.watchdog.blocked:
+            return Status.WAITING
+        return Status.RUNNING
+
+
+def _seen_from(focus: int, sighting: Sighting, default_limit: float) -> RankState:
+    state = sighting.state
+    if state.error and sighting.failed_in != focus and state.status != Status.DEAD:
+        state = dataclasses.replace(state, error="")
+    if sighting.generation == focus:
+        return state
+    bare = RankState(state.rank, state.host, state.pid, stalled_for=state.stalled_for, arrived_ago=state.arrived_ago)
+    if sighting.generation > focus:
+        status = Status.FAILED if state.error else Status.LEFT
+        return dataclasses.replace(bare, status=status, error=state.error, reached=sighting.left_at)
+    if state.exited:
+        return dataclasses.replace(bare, status=Status.LEFT, exited=True)
+    return dataclasses.replace(bare, hook="between guarded calls", limit=default_limit)

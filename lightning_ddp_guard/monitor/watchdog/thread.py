@@ -1,0 +1,165 @@
+"""The watchdog's loop. On every tick it beats, judges if it leads its node, and steps the shutdown machine."""
+
+import threading
+import traceback
+
+from lightning_ddp_guard._deadlines import Task, within
+from lightning_ddp_guard._logging import log, tolerating
+from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard.monitor.collectives.callsites import Callsites
+from lightning_ddp_guard.monitor.collectives.recorder import Recorder
+from lightning_ddp_guard.monitor.collectives.relay import Relay
+from lightning_ddp_guard.monitor.node import reports
+from lightning_ddp_guard.monitor.node.liveness import Liveness
+from lightning_ddp_guard.monitor.node.ordering import fence
+from lightning_ddp_guard.monitor.node.ranks import Node
+from lightning_ddp_guard.monitor.node.status import CallState
+from lightning_ddp_guard.monitor.shutdown.running import Outlets, Shutdown
+from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
+from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
+from lightning_ddp_guard.monitor.watchdog.heartbeat import Heartbeat
+from lightning_ddp_guard.monitor.watchdog.judge import Judge
+from lightning_ddp_guard.monitor.watchdog.snapshots import Snapshots
+from lightning_ddp_guard.monitor.watchdog.states import States
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.reporting.terminal import say
+
+_EVERY_GATE = 1 << 62
+_JUDGING = (Phase.WATCHING, Phase.DOUBTING, Phase.LINGERING)
+
+
+class Watchdog:
+    """The main thread calls ``start``, ``tell`` and ``stop``. Any thread may call ``wake``, and wait for ``done``."""
+
+    def __init__(
+        self,
+        node: Node,
+        recorder: Recorder,
+        callsites: Callsites,
+        settings: Settings,
+        default_limit: float,
+        outlets: Outlets,
+    ) -> None:
+        self.done = threading.Event()  # an incident has been dealt with, or the thread has ended
+        self.proposal: Incident | None = None  # an incident that the main thread wants declared
+        self._node, self._recorder = node, recorder
+        self._liveness = liveness = Liveness(node)
+        self._states = States(node, liveness, callsites, default_limit)
+        self._heartbeat = Heartbeat(node, liveness, recorder, callsites)
+        self._judge = Judge(node, liveness, self._states, settings)
+        self._snapshots = Snapshots(node, liveness, self._states, outlets.report_dir)
+        self.shutdown = Shutdown(node, liveness, callsites, outlets, self._leaders_exchange)
+        self._wakeup = node.watchdog_wakeup
+        self._relay: Relay | None = None
+        self._exchange: Exchange | None = None
+        self._task: Task[None] | None = None
+
+    def start(self) -> None:
+        node = self._node
+        node.me.memory.main.watched = True
+        if node.store is not None and node.me is node.ranks[0]:
+            self._relay = Relay(node, node.store, self._recorder.names)
+            self._leaders_exchange()
+        self._task = Task(self._run, "watchdog")
+
+    def tell(self, *events: Event) -> None:
+        """Pass on what has happened to the main thread. It is safe in a signal handler."""
+        self.shutdown.told = self.shutdown.told.union(events)
+        self.wake()
+
+    def wake(self) -> None:
+        self._wakeup.wake()
+
+    def announce(self) -> None:
+        """The stage has changed: let the other nodes know soon."""
+        if self._exchange is not None:
+            self._exchange.wake()
+
+    def await_end(self) -> None:
+        """After ``tell(RETURNED)``: wait until the rank has lingered, and any incident has been dealt with."""
+        while self._task is not None and not self._task.finished(wait=TIMING.tidy):
+            pass
+
+    def stop(self) -> None:
+        """End the other threads, and leave behind what a closed call should."""
+        main = self._node.me.memory.main
+        helpers = [helper for helper in (self._relay, self._exchange) if helper is not None]
+        for helper in helpers:
+            helper.stop()
+        for helper in helpers:
+            helper.task.finished(wait=TIMING.tidy)
+        main.watched = False
+        if self.shutdown.incident is None and main.state == CallState.CLOSED:
+            self._judge.warning.check_cleared(finished=True)
+        self._snapshots.close(keep=main.state == CallState.INTERRUPTED)
+        fence()  # of two ranks that leave together, at least one must see that it is the last
+        if self._node.store is not None and not any(rank.has_watchdog for rank in self._node.ranks):
+            with tolerating(Exception, when="publishing how the node's ranks ended"):
+                within(TIMING.tidy, self._publish_last_report)
+
+    def _publish_last_report(self) -> None:
+        """The last rank of a node to leave tells the others how its ranks ended: nobody will answer for them now."""
+        store = self._node.store
+        if store is not None and not store.keepalive.server_is_gone():
+            self._liveness.look()
+            report = reports.NodeReport(store.keepalive.address, self._states.in_full())
+            reports.publish(store.shared(), self._node.index, report)
+
+    def _run(self) -> None:
+        fields = self._node.me.memory.watchdog
+        fields.blocked = fields.no_store = fields.failed = False
+        try:
+            while self.shutdown.phase is not Phase.CLOSED:
+                self._wakeup.wait(self._period())
+                self._tick()
+        except Exception:
+            log.debug("The watchdog failed", exc_info=True)
+            fields.released_for_good, fields.failed = _EVERY_GATE, True
+            say(f"ddp-guard: warning: the watchdog failed, and the job goes on unguarded.\n{traceback.format_exc()}")
+        finally:
+            self.done.set()
+
+    def _period(self) -> float:
+        if self.shutdown.phase not in (Phase.WATCHING, Phase.STANDING_ASIDE):
+            return TIMING.tick / 2
+        if self._liveness.is_idle():
+            return TIMING.idle_tick
+        return TIMING.tick if self._liveness.leads() else TIMING.follower_tick
+
+    def _tick(self) -> None:
+        shutdown = self.shutdown
+        self._heartbeat.beat()
+        shutdown.advance(self._all_have_ended())
+        if shutdown.phase in _JUDGING:
+            self._judge.warning.check_cleared()
+        if shutdown.phase in _JUDGING and self._liveness.leads():
+            shutdown.verdict = self.proposal or self._judge.consider(self._leaders_exchange())
+            if shutdown.verdict is None:
+                self._snapshots.refresh()
+            else:
+                shutdown.advance()
+        if shutdown.phase is Phase.RELEASED:
+            self.done.set()
+
+    def _all_have_ended(self) -> bool:
+        """Whether no verdict is to come. After a backend error one always is, on whoever went first."""
+        node = self._node
+        if node.count > 1:
+            return self._judge.all_ended
+        if node.peers and Event.BACKEND_ERROR in self.shutdown.told:
+            return False
+        for rank in node.ranks:
+            main = rank.memory.main
+            if main.generation < node.generation or (main.generation, main.state) == (node.generation, CallState.OPEN):
+                return False
+        return True
+
+    def _leaders_exchange(self) -> Exchange | None:
+        """The way to the other nodes, if there are any and this rank leads its own."""
+        node = self._node
+        if node.store is None or not self._liveness.leads():
+            return None
+        if self._exchange is None:
+            self._exchange = Exchange(node, node.store, self._liveness, self._states, self._relay, self.wake)
+        return self._exchange

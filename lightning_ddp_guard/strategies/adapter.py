@@ -1,0 +1,94 @@
+"""The adapter: all that the guard does for one strategy instance, in the order in which Lightning gets to it.
+
+It is pickled and copied with the Trainer at any time, so it holds settings and no thread, file or patch. Those belong
+to the ``TrainerCall`` in progress. ``hooks.attach`` gives a strategy its adapter.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.compat.lightning import frames
+from lightning_ddp_guard.compat.lightning import strategy as private
+from lightning_ddp_guard.monitor.limits import backstop
+from lightning_ddp_guard.offline import incidents
+from lightning_ddp_guard.reporting.folder import report_dir
+from lightning_ddp_guard.strategies.call import TrainerCall, run_guarded
+from lightning_ddp_guard.strategies.offline import OfflineMode
+from lightning_ddp_guard.strategies.startup import StartupChecks
+
+
+class Adapter:
+    """Lightning calls it on the thread that runs the Trainer, through the strategy's hooks."""
+
+    def __init__(self, strategy: Any, settings: Settings) -> None:
+        self.settings = settings
+        self._strategy = strategy
+        self._awaits_trainer = True
+        # The user's `timeout` becomes the limit of stages that have none, and the backend's own comes after it.
+        self._default_limit = private.timeout_of(strategy).total_seconds()
+        private.set_timeout(strategy, timedelta(seconds=backstop(settings, self._default_limit)))
+        self._startup = StartupChecks(strategy, settings, self._default_limit, incidents.report_incident)
+        self._offline = OfflineMode(settings)
+
+    @property
+    def call(self) -> TrainerCall | None:
+        return TrainerCall.of(self._strategy)
+
+    def look_for_trainer(self) -> None:
+        """The Trainer's constructor may be on the stack, about to reject the GPUs or the launcher's settings."""
+        if self._awaits_trainer and (arguments := frames.trainer_arguments()):
+            self._awaits_trainer = False
+            folder = report_dir(self.settings.report_dir, arguments.get("default_root_dir"))
+            self._offline.follow(folder)
+            self._startup.trainer_being_built(arguments, folder)
+
+    def take_over(self, launcher: Any) -> None:
+        """Lightning has no hook that spans a whole call, errors included, in the rank's own process. This is one."""
+        if launcher is not None and getattr(launcher.launch, "func", None) is not _launch:
+            launcher.launch = functools.partial(_launch, self, launcher)
+
+    def before_launch(self, trainer: Any) -> None:
+        self._awaits_trainer = False
+        folder = report_dir(self.settings.report_dir, trainer.default_root_dir)
+        self._offline.follow(folder)
+        self._startup.before_launch(folder)
+
+    def connected(self) -> None:
+        """The strategy has been given a model."""
+        if (trainer := self._trainer()) is not None:
+            self._offline.follow(self._report_dir())
+            self._offline.advise_on(trainer.loggers)
+
+    def setting_up_device(self) -> contextlib.AbstractContextManager[None]:
+        return self._startup.setting_up_device(self._report_dir())
+
+    @contextlib.contextmanager
+    def making_process_group(self) -> Iterator[None]:
+        """The block makes the group under the start-up checks. From its end on the call is guarded."""
+        self._awaits_trainer = False
+        with self._startup.making_process_group(self._report_dir()):
+            yield
+        if (call := self.call) and (trainer := self._trainer()) is not None:
+            call.start_guard(trainer, self.settings, self._default_limit, self._report_dir())
+
+    def _trainer(self) -> Any:
+        """A strategy that is set up by hand may have no model, or a model with no Trainer."""
+        try:
+            return getattr(self._strategy.lightning_module, "trainer", None)
+        except RuntimeError:
+            return None
+
+    def _report_dir(self) -> str:
+        return report_dir(self.settings.report_dir, getattr(self._trainer(), "default_root_dir", None))
+
+
+def _launch(adapter: Adapter, launcher: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A function of the module, and partials of it, can be pickled into a spawned rank."""
+    if (trainer := kwargs.get("trainer")) is not None:
+        adapter.before_launch(trainer)
+    guarded = functools.partial(run_guarded, adapter._strategy, function)
+    return type(launcher).launch(launcher, guarded, *args, **kwargs)

@@ -1,0 +1,93 @@
+"""One Trainer call under the guard, from the launcher's call in the rank's own process to its return or error."""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+from lightning_ddp_guard._errors import GuardError
+from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard.compat.lightning import checkpoint
+from lightning_ddp_guard.compat.lightning import trainer as private
+from lightning_ddp_guard.compat.lightning.strategy import launches_workers
+from lightning_ddp_guard.monitor.guard import Callsites, Guard, Outlets
+from lightning_ddp_guard.offline import incidents
+from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.strategies.rescue import Rescue
+from lightning_ddp_guard.strategies.signals import defer_to_guard
+from lightning_ddp_guard.strategies.tracker import Tracker
+
+# By the id of the strategy, and not on it: strategies are pickled and copied with the Trainer, at any time.
+_calls: dict[int, "TrainerCall"] = {}
+
+
+@dataclass
+class TrainerCall:
+    root: FrameType  # the frame that entered Lightning: the user's code above it made no collective
+    guard: Guard | None = None
+    tracker: Tracker | None = None
+
+    @staticmethod
+    def of(strategy: object) -> "TrainerCall | None":
+        return _calls.get(id(strategy))
+
+    def start_guard(self, trainer: Any, settings: Settings, default_limit: float, report_dir: str) -> None:
+        """Once the process group exists. Each part that the installed Lightning cannot serve is left out."""
+        if self.guard is not None:
+            return
+        warn = trainer.is_global_zero
+        tracks = private.TRACKING.is_available(trainer, warn=warn)
+        rescue = None
+        if tracks and _wants_rescue(trainer, settings) and checkpoint.RESCUE.is_available(trainer, warn=warn):
+            rescue = Rescue(trainer)
+        rescue_limit = settings.limit(Stage.CHECKPOINT) or math.inf
+        if math.isinf(rescue_limit):
+            rescue_limit = min(default_limit, TIMING.rescue)
+        if not tracks:  # a stage's limit would fall on the whole call
+            settings = replace(settings, stage_timeouts={})
+
+        outlets = Outlets(report_dir, incidents.report_incident, rescue, rescue_limit)
+        callsites = Callsites(self.root, trainer.lightning_module)
+        self.guard = Guard.start(settings, default_limit, outlets, callsites, Stage.STARTUP if tracks else Stage.OTHER)
+        if self.guard is None:
+            return
+        defer_to_guard(self.guard, trainer)
+        if tracks:
+            self.tracker = Tracker(self.guard, trainer, can_rescue=rescue is not None)
+        if rescue is not None:
+            rescue.tracker = self.tracker
+
+
+def _wants_rescue(trainer: Any, settings: Settings) -> bool:
+    wanted = bool(trainer.checkpoint_callbacks) if settings.rescue is None else settings.rescue
+    return wanted and trainer.state.fn == "fit"
+
+
+def run_guarded(strategy: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run the body of a Trainer call, and close its guard however it ends."""
+    if id(strategy) in _calls or os.name != "posix":
+        return function(*args, **kwargs)
+    _calls[id(strategy)] = TrainerCall(sys._getframe())
+    try:
+        result = function(*args, **kwargs)
+    except BaseException as error:
+        _close(strategy, None if private.is_normal_exit(error) else error)
+        if isinstance(error, GuardError):
+            # The message has the line. A traceback through Lightning from every waiting rank would only bury it.
+            raise error.with_traceback(None) from None
+        raise
+    _close(strategy, None)
+    return result
+
+
+def _close(strategy: object, error: BaseException | None) -> None:
+    guard = _calls.pop(id(strategy)).guard
+    if guard is None:
+        return
+    guard.close(error, interrupted=private.is_sigterm_exit(error))
+    if error is not None and launches_workers(strategy):
+        guard.leave()

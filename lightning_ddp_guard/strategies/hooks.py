@@ -1,0 +1,115 @@
+"""``attach``: puts an adapter on a strategy instance, and the hooks through which Lightning reaches it.
+
+The hooks sit between Lightning's class and any subclass of the user's. So code that a subclass runs before
+``super().setup_distributed()``, such as setting the master's address, comes before the start-up checks too.
+"""
+
+import copy
+import functools
+from typing import TYPE_CHECKING, Any
+
+from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.compat.lightning.trees import stock_class_of
+from lightning_ddp_guard.offline import incidents
+from lightning_ddp_guard.strategies.adapter import Adapter
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy as _Base
+else:
+    _Base = object
+
+
+def attach(strategy: Any, settings: Settings) -> None:
+    """Guard ``strategy``, which may be one of Lightning's own or of a subclass, from its next Trainer call on."""
+    if not isinstance(strategy, Hooks):
+        strategy.__class__ = _with_hooks(strategy.__class__)
+    strategy._guard_adapter = Adapter(strategy, settings)
+
+
+class Hooks(_Base):
+    """Each does what stock does, and tells the adapter. With no adapter, as under DDP_GUARD_DISABLE, it is stock."""
+
+    _guard_adapter: Adapter | None = None
+
+    @property
+    def _guarded(self) -> bool:
+        return self._guard_adapter is not None
+
+    @property
+    def parallel_devices(self) -> Any:
+        """Lightning reads this before it rejects missing GPUs, and calls no hook until after."""
+        if self._guard_adapter is not None:
+            self._guard_adapter.look_for_trainer()
+        return super().parallel_devices
+
+    @parallel_devices.setter
+    def parallel_devices(self, devices: Any) -> None:
+        inherited: Any = super(Hooks, type(self)).parallel_devices
+        inherited.fset(self, devices)
+
+    @property
+    def launcher(self) -> Any:
+        if self._guard_adapter is not None:
+            self._guard_adapter.take_over(super().launcher)
+        return super().launcher
+
+    def connect(self, model: Any) -> None:
+        super().connect(model)
+        if self._guard_adapter is not None:
+            self._guard_adapter.connected()
+
+    def setup_environment(self) -> None:
+        if self._guard_adapter is None:
+            return super().setup_environment()
+        with self._guard_adapter.setting_up_device():
+            return super().setup_environment()
+
+    def setup_distributed(self) -> None:
+        if self._guard_adapter is None:
+            return super().setup_distributed()
+        with self._guard_adapter.making_process_group():
+            return super().setup_distributed()
+
+    def pre_backward(self, closure_loss: Any) -> None:
+        super().pre_backward(closure_loss)
+        if self._guard_adapter is not None and (call := self._guard_adapter.call) and call.guard:
+            call.guard.start_backward()
+
+    def post_backward(self, closure_loss: Any) -> None:
+        super().post_backward(closure_loss)
+        if self._guard_adapter is not None and (call := self._guard_adapter.call) and call.guard:
+            call.guard.end_backward()
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self._guard_adapter is not None:
+            incidents.mute_echoes(exception)
+        super().on_exception(exception)
+
+    def teardown(self) -> None:
+        if self._guard_adapter is not None and (call := self._guard_adapter.call) and call.tracker:
+            call.tracker.start_teardown()
+        super().teardown()
+
+    def __copy__(self) -> Any:
+        """Even a shallow copy needs an adapter of its own."""
+        twin = object.__new__(type(self))
+        twin.__setstate__(
+            {**self.__getstate__(), "_guard_adapter": copy.deepcopy(self._guard_adapter, {id(self): twin})}
+        )
+        return twin
+
+
+@functools.cache
+def _with_hooks(cls: type) -> type:
+    """A twin of ``cls`` that has the hooks. pickle cannot find it by name, so it says how it is made."""
+
+    def reduce(strategy: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank, (cls,), strategy.__getstate__()
+
+    stock = stock_class_of(cls)
+    hooked = type(stock.__name__, (Hooks, stock), {"__reduce_ex__": reduce})
+    return hooked if cls is stock else type(cls.__name__, (cls, hooked), {})
+
+
+def _blank(cls: type) -> object:
+    return object.__new__(_with_hooks(cls))
