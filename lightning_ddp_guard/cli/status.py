@@ -24,11 +24,12 @@ def status(path: str, as_json: bool, every_rank: bool) -> None:
 
     with refusing_bad_input():
         run, note = open_run(Path(path), prefer_running=True)
+    seen = of_incident(run.incident) if run.incident else look_at(run)
     if as_json:
-        show(encode(of_incident(run.incident) if run.incident else look_at(run), indent=2))
+        show(encode(seen, indent=2))
     elif run.incident:
         show(render_stopped(run.incident, run.path, every_rank))
     else:
-        show(render(look_at(run), every_rank))
+        show(render(seen, every_rank))
     if note and not as_json:
         show(f"\n{note}")

@@ -47,8 +47,8 @@ def unreachable_port(evidence: Evidence) -> Verdict | None:
         return None
     hits = [hit for hit in hits if "address" in hit.values] or hits
     hit = hits[0]
-    gloo = hit.kind == Message.GLOO_CONNECT
-    backend, variable = ("gloo", "GLOO_SOCKET_IFNAME") if gloo else ("NCCL", "NCCL_SOCKET_IFNAME")
+    backend = {Message.GLOO_CONNECT: "gloo", Message.NCCL_CONNECT: "NCCL"}[hit.kind]
+    variable = f"{backend.upper()}_SOCKET_IFNAME"
     address, reason = hit.values.get("address", ""), hit.values.get("reason", "")
     meaning = [
         f"{backend} listens on ports that the kernel picks at random, so opening MASTER_PORT is not enough. "
@@ -62,7 +62,7 @@ def unreachable_port(evidence: Evidence) -> Verdict | None:
     if address.startswith("127.") or address == "::1":
         meaning.insert(0, f"{address} is a loopback address, which no other node can reach.")
         advice.insert(0, f"On several nodes, take the host's name off that line of /etc/hosts, or set {variable}.")
-    if gloo and "port" in hit.values:
+    if hit.kind == Message.GLOO_CONNECT and "port" in hit.values:
         meaning.append(f"gloo prints ports with their two bytes swapped: its {hit.values['port']} is {_port(hit)}.")
     rows = dict.fromkeys((_target(each), each.values.get("reason", "")) for each in hits)
     return Verdict(

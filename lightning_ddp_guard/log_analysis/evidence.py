@@ -174,18 +174,20 @@ class Evidence:
             return
         self.ranks.add(rank)
         self.alone += size == 1
-        self._note_size(hit)
+        self._grow_world(size)
 
     def _note_size(self, hit: Hit) -> None:
-        size = int(hit.values["size"]) if "size" in hit.values else int(hit.values["peers"]) + 1
+        self._grow_world(int(hit.values["size"]))
+
+    def _note_peers(self, hit: Hit) -> None:
+        self._grow_world(int(hit.values["peers"]) + 1)
+
+    def _grow_world(self, size: int) -> None:
         if 0 < size <= MOST_RANKS:
             self.world_size = max(size, self.world_size or 0)
 
-    _note_peers = _note_size
-
     def _note_exit(self, hit: Hit) -> None:
-        rank = int(hit.values["who"]) if "who" in hit.values else hit.rank
-        if rank is not None and 0 <= rank < MOST_RANKS:
+        if (rank := _first_rank(hit.values.get("who", hit.rank))) is not None:
             self.ranks.add(rank)
             self.exits.setdefault(rank, (int(hit.values["code"]), hit.place))
 
@@ -219,5 +221,9 @@ class Evidence:
 
 def _writer(hit: Hit) -> int | None:
     """The best word on who wrote a message: torch's label, the message itself, then the launcher's label."""
-    member = int(hit.values["member"]) if "member" in hit.values else None
-    return next((rank for rank in (hit.rank, member, hit.task) if rank is not None and 0 <= rank < MOST_RANKS), None)
+    return _first_rank(hit.rank, hit.values.get("member"), hit.task)
+
+
+def _first_rank(*numbers: int | str | None) -> int | None:
+    """The first of these that can be a rank."""
+    return next((int(number) for number in numbers if number is not None and 0 <= int(number) < MOST_RANKS), None)

@@ -120,14 +120,15 @@ def _writer(lines: Sequence[tuple[str, str]], index: int, lead: str, matched: st
     rank = task = None
     for back in range(min(index + 1, 6)):
         prefix, body = lines[index - back]
-        before = body.strip() if back else lead
+        before, start = lead, lead + matched[:12]
+        if back:
+            before = start = body.strip()
         if task is None and (label := _TASK.search(prefix)):
             task = int(label[label.lastindex or 0])
         if labels := _RANK.findall(prefix + before):
             rank = int(labels[-1])
-        begins = _MESSAGE_START.search(before if back else lead + matched[:12])
         # A line is wrapped only where the next word would not have fitted.
         width = len("".join(lines[index - back - 1])) + len(body.strip().partition(" ")[0])
-        if rank is not None or begins or width < _NARROWEST:
+        if rank is not None or _MESSAGE_START.search(start) or width < _NARROWEST:
             break
     return rank, task

@@ -29,7 +29,7 @@ def timeout(evidence: Evidence) -> Verdict | None:
     return Verdict(
         f"{sides.typical.backend.lower()}-timeout",
         _summary(sides),
-        meaning=(*_who(sides), *_operation(sides.typical, sides)),
+        meaning=(*_who(sides), *_operation(sides.typical, sides.subgroup)),
         advice=tuple(_advice(sides)),
         cannot_tell=tuple(_unknowns(evidence, sides)),
         seen_at=(evidence.first(Message.NCCL_TIMEOUT, Message.GLOO_TIMEOUT) or sides.typical).place,
@@ -64,7 +64,9 @@ def rank_ended(evidence: Evidence) -> Verdict | None:
         return None
     ended = ended_alone(evidence)
     places = [(evidence.raised.get(rank) or evidence.exits[rank])[1] for rank in ended]
-    suspects = tuple(sorted(ended))
+    suspects, summary = tuple(sorted(ended)), f"{name_ranks(ended)} failed"
+    if not ended:
+        summary = "a rank went away while others were waiting for it"
     if sides:
         meaning = (
             'A rank that says "Connection closed by peer" was waiting for one that had raised, exited or been killed.'
@@ -78,9 +80,9 @@ def rank_ended(evidence: Evidence) -> Verdict | None:
         return None
     return Verdict(
         "rank-ended",
-        f"{name_ranks(ended)} failed" if ended else "a rank went away while others were waiting for it",
+        summary,
         meaning=(meaning,),
-        advice=(f"Read the last lines of {name_ranks(suspects) if suspects else 'the ranks that do not say so'}.",),
+        advice=(f"Read the last lines of {name_ranks(suspects, if_none='the ranks that do not say so')}.",),
         cannot_tell=("Who sent a signal. After SIGKILL, look for the out-of-memory killer in dmesg or sacct.",),
         seen_at=places[0],
         rows=rows,
@@ -91,7 +93,7 @@ def rank_ended(evidence: Evidence) -> Verdict | None:
 
 
 def _summary(sides: Sides) -> str:
-    who = name_ranks(sides.waiting) if sides.waiting else "a rank"
+    who = name_ranks(sides.waiting, if_none="a rank")
     if sides.differing and not sides.proved:
         return f"{who} timed out in collectives that do not match"
     time = f" {format_duration(sides.typical.seconds)}" if sides.typical.seconds else ""
@@ -146,7 +148,7 @@ def _who(sides: Sides) -> Iterator[str]:
             yield f"{everyone} was waiting. The suspects are the job's other ranks, if it has any."
 
 
-def _operation(wait: Wait, sides: Sides) -> Iterator[str]:
+def _operation(wait: Wait, subgroup: bool) -> Iterator[str]:
     """What the operation and its sizes suggest about the code that made it."""
     op, small = wait.plain_op, wait.numel_in is not None and wait.numel_in <= 8
     if (size := wait.group_size) is not None:
@@ -179,7 +181,7 @@ def _operation(wait: Wait, sides: Sides) -> Iterator[str]:
         )
     elif op in PAIRED:
         yield "A send or receive waits for one peer, which may itself be waiting for another."
-    if (wait.seq is not None and wait.seq <= 2 and not sides.subgroup) or op == "itsfirstcollective":
+    if (wait.seq is not None and wait.seq <= 2 and not subgroup) or op == "itsfirstcollective":
         yield "It is one of the first collectives: a rank was slow to start, or the ranks cannot reach each other."
     if wait.stage:
         yield f"The traceback runs through Lightning's {wait.stage} code."
@@ -201,7 +203,10 @@ def _advice(sides: Sides) -> Iterator[str]:
 
 
 def _unknowns(evidence: Evidence, sides: Sides) -> Iterator[str]:
-    yield "What the suspects were doing" + ("." if sides.typical.site else ", or which line of the code made the call.")
+    if sides.typical.site:
+        yield "What the suspects were doing."
+    else:
+        yield "What the suspects were doing, or which line of the code made the call."
     if sides.silent:
         yield "Whether a silent rank was waiting too, and was stopped before it could report."
     if not sides.size:
@@ -227,7 +232,9 @@ def _rows(sides: Sides, silence: str) -> tuple[tuple[str, ...], ...]:
 
 
 def _cells(wait: Wait) -> tuple[str, str]:
-    sizes = "" if None in (wait.numel_in, wait.numel_out) else f"{wait.numel_in:,} in, {wait.numel_out:,} out"
+    sizes = ""
+    if wait.numel_in is not None and wait.numel_out is not None:
+        sizes = f"{wait.numel_in:,} in, {wait.numel_out:,} out"
     call = join_known(wait.op, if_known("number {}", wait.seq), sizes, wait.site)
     return "timed out" if wait.timed_out else "lost its peer", call
 

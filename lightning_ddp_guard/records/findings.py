@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lightning_ddp_guard._errors import GuardWarning
 from lightning_ddp_guard.records.incident import Location
-from lightning_ddp_guard.records.wording import name_site, printable
+from lightning_ddp_guard.records.wording import if_known, name_site, printable
 
 CODES = (
     "uneven-batches",
@@ -35,7 +35,7 @@ class Finding:
     ranks: tuple[int, ...] = ()  # the ranks concerned, where only some are
 
     def __str__(self) -> str:
-        place = f" ({name_site(self.location)})" if self.location else ""
+        place = if_known(" ({})", name_site(self.location))
         ending = f"{'Repaired' if self.repaired else 'Not repaired'}. {self.fix}"
         lines = [f"[ddp-guard:{self.code}] {self.summary}{place}", *self.detail.splitlines(), ending]
         return printable("\n  ".join(lines))

@@ -26,9 +26,11 @@ def join_known(*parts: str, between: str = ", ") -> str:
     return between.join(filter(None, parts))
 
 
-def name_ranks(ranks: Iterable[int], most: int = 6) -> str:
+def name_ranks(ranks: Iterable[int], most: int = 6, *, if_none: str = "no rank") -> str:
     """Return ``rank 3`` or ``ranks 0-2, 5``, cut short after ``most`` runs."""
     ordered = sorted(set(ranks))
+    if not ordered:
+        return if_none
     # Within a run of consecutive ranks, a rank minus its index stays the same.
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
     text = ", ".join(plural(len(run), f"{run[0]}", f"{run[0]}-{run[-1]}") for run in runs[:most])

@@ -25,7 +25,9 @@ def render(incident: Incident, label: str = "") -> str:
 
 def render_ending(incident: Incident, folder: str | None) -> str:
     """The lines that follow once the rescue is over. ``folder`` is None if the report could not be written."""
-    lines = [incident.rescue, f"Full report: ddp-guard explain {shlex.quote(folder)}" if folder else ""]
+    lines = [incident.rescue]
+    if folder:
+        lines.append(f"Full report: ddp-guard explain {shlex.quote(folder)}")
     return printable("\n".join(f"  {line}" for line in lines if line))
 
 

@@ -16,7 +16,7 @@ SECTIONS = dict(re.findall(r"^##+ (.+)\n((?:(?!##).*\n)*)", PAGE, re.M))
     ("title", "record", "also"),
     [
         ("incident.json", Incident, Kind),
-        ("Ranks", RankState, ()),
+        ("Ranks", RankState, Status),
         ("Collectives", Call, ()),
         ("Frames", Frame, ()),
         ("Snapshots", Snapshot, ()),

@@ -11,7 +11,7 @@ def never_met(ranks: list[int]) -> Incident:
         kind=Kind.STARTUP,
         culprits=ranks,
         stage=Stage.STARTUP,
-        summary=f"{name_ranks(ranks) if ranks else 'some ranks'} never started the guard",
+        summary=f"{name_ranks(ranks, if_none='some ranks')} never started the guard",
         advice="Every rank must make the same Trainer calls, or enter guard(), and DDP_GUARD_DISABLE must be set on "
         "all ranks or on none.",
     )

@@ -112,6 +112,5 @@ def _needs_the_others(state: RankState) -> bool:
     if state.stage == Stage.TEARDOWN and not state.link_error:
         # Its call may pair with one that the others make after the Trainer has returned.
         return state.status == Status.WAITING and state.stalled_for > _AFTER_RETURN_S
-    return is_held_up(state) or (
-        state.status == Status.RUNNING and state.stage == Stage.TRAIN and state.stalled_for > 1
-    )
+    stands_in_step = state.status == Status.RUNNING and state.stage == Stage.TRAIN and state.stalled_for > 1
+    return is_held_up(state) or stands_in_step

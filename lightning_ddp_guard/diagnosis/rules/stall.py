@@ -72,9 +72,8 @@ def _stall(states: Sequence[RankState], allowed: Callable[[RankState, bool], flo
     first = late[0]
     time = format_duration(min(first.stalled_for, settled))
     if not awaited:
-        return blame(
-            Kind.STALL, late, states, f"every rank has been waiting in a collective for {time}", _DEADLOCK_ADVICE
-        )
+        summary = f"every rank has been waiting in a collective for {time}"
+        return blame(Kind.STALL, late, states, summary, _DEADLOCK_ADVICE)
     subject = f"{who(late)} {plural(len(late), 'has', 'have')}"
     if first.stage == Stage.DATA and first.batch is not None:
         summary = f"{subject} been waiting for batch {first.batch} of the loader for {time}"
