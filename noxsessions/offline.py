@@ -2,7 +2,7 @@
 
 import nox
 
-_LIGHT = ("pytest", "pytest-timeout", "jinja2", "psutil", "rich", "typer")
+_LIGHT = ("pytest", "pytest-timeout", "jinja2", "psutil", "click", "tqdm", "msgspec", "wrapt")
 # The oldest release that the project allows sends events by a path of its own.
 _SENTRY = {"oldest": "==1.16.0", "1": "==1.*", "2": "==2.*", "3": "==3.*"}
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+from typing import Any
 
 import click
 
@@ -17,14 +18,7 @@ from lightning_ddp_guard.cli.output import refuse
 @click.option("--keep-online", multiple=True, metavar="HOST", help="A server to spare. Repeatable.")
 @click.option("--report-dir", metavar="DIR", help="Spool to DIR/telemetry.")
 @click.option("--spool-mb", type=float, metavar="MB", help="The spool's cap; 100 if left out.")
-def offline(
-    command: tuple[str, ...],
-    auto: bool,
-    sentry: str | None,
-    keep_online: tuple[str, ...],
-    report_dir: str | None,
-    spool_mb: float | None,
-) -> None:
+def offline(command: tuple[str, ...], auto: bool, keep_online: tuple[str, ...], **options: Any) -> None:
     """Run a command with trackers offline, vendors' telemetry off, and Sentry's events spooled.
 
     COMMAND is what to run, such as: python train.py
@@ -34,13 +28,7 @@ def offline(
     if not os.path.exists(command[0]) and shutil.which(command[0]) is None:
         refuse(f"command not found: {command[0]!r}", 127)
     try:
-        go_offline(
-            "auto" if auto else True,
-            sentry=sentry,  # type: ignore[arg-type]
-            keep_online=list(keep_online) or None,
-            report_dir=report_dir,
-            spool_mb=spool_mb,
-        )
+        go_offline("auto" if auto else True, keep_online=keep_online or None, **options)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
     _become(command)

@@ -1,6 +1,12 @@
 """Offline mode: switch trackers to their offline modes, silence vendors' telemetry, and spool Sentry's events.
 
-Nothing here imports torch, and nothing here talks to another rank.
+``activation`` holds the process's ``Mode`` and drives the two halves, ``switches/`` and ``sentry/``. Nothing here
+imports torch, and nothing here talks to another rank.
+
+Every Python process that an offline job starts imports ``activation``, and ``sentry.routing`` if it uses Sentry. That
+may be another installation of Python, without this package's dependencies, or a tool that runs for a tenth of a second,
+which is about what wrapt takes to import. So those two modules, and all that they import, need only the standard
+library and sentry-sdk: their records are named tuples and not msgspec's, and they patch without wrapt and ``Patches``.
 """
 
 import os
@@ -10,8 +16,6 @@ from typing import Literal
 from lightning_ddp_guard._settings import disabled
 from lightning_ddp_guard.offline import activation
 from lightning_ddp_guard.offline.mode import Request
-
-__all__ = ["go_offline"]
 
 
 def go_offline(

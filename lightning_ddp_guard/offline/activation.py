@@ -1,27 +1,31 @@
-"""Switch this process offline, and keep it so. The one module of offline mode that holds state."""
+"""Switch this process offline, and keep it so. The one module of offline mode that holds the ``Mode``.
 
-import dataclasses
+Switching means setting variables now, and watching imports from now on: sentry_sdk and wandb are patched when the
+script imports them, and under ``"auto"`` a tracker's server is probed just before the tracker reads its variable.
+Nothing is ever undone. Any thread may call ``current``, since the mode is immutable and is replaced whole.
+"""
+
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from lightning_ddp_guard._imports import Action, ImportWatch
-from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard._logging import log
 from lightning_ddp_guard._settings import disabled
 from lightning_ddp_guard.compat import sentry
-from lightning_ddp_guard.offline import children, wandb_runs
-from lightning_ddp_guard.offline.hosts import origin, spared
-from lightning_ddp_guard.offline.mode import Mode, Request, merge, spool_of
-from lightning_ddp_guard.offline.plan import Plan, in_use, plan
+from lightning_ddp_guard.offline import children
+from lightning_ddp_guard.offline.hosts import origin
+from lightning_ddp_guard.offline.mode import Mode, Request, SentryPolicy, merge, spool_of
 from lightning_ddp_guard.offline.probe import probe
-from lightning_ddp_guard.offline.servers import locate
-from lightning_ddp_guard.offline.services import SERVICES, Service
-from lightning_ddp_guard.offline.summary import say, say_once_per_job, send_command, summarise
+from lightning_ddp_guard.offline.summary import notify, say_once_per_job, send_command, summarise
+from lightning_ddp_guard.offline.switches import wandb_runs
+from lightning_ddp_guard.offline.switches.plan import Plan, needs_verdict, plan
+from lightning_ddp_guard.offline.switches.services import SERVICES
 
 _mode: Mode | None = None
-_patches = Patches()  # never undone: offline mode lasts as long as the process
 _watch = ImportWatch()
 
 
@@ -33,17 +37,14 @@ def current() -> Mode | None:
 def activate(request: Request) -> None:
     """Set the switches, route Sentry, and print the summary unless this process or its parent already has."""
     earlier = _mode or children.inherited()
-    mode = merge(earlier, request, os.path.expanduser(os.environ.get("DDP_GUARD_REPORT_DIR", "").strip()))
-    outcome = _enter(mode)
-    assert _mode is not None
-    if (
-        earlier is None
-        or dataclasses.replace(mode, folder=earlier.folder, folder_chosen=earlier.folder_chosen) != earlier
-    ):
-        installed = {service.module for service in SERVICES if _is_installed(service.module)}
-        say_once_per_job(summarise(_mode, outcome.steps, installed, wandb_runs.too_late(_mode)))
-    elif mode.folder != earlier.folder:
-        _say_moved(earlier.folder, mode)
+    asked = merge(earlier, request, os.environ.get("DDP_GUARD_REPORT_DIR", "").strip())
+    outcome = _enter(asked)
+    if earlier is None or asked._replace(folder=earlier.folder, folder_chosen=earlier.folder_chosen) != earlier:
+        modules = [service.module for service in SERVICES]
+        installed = [name for name in modules if name in sys.modules or importlib.util.find_spec(name)]
+        say_once_per_job(summarise(outcome, installed, wandb_runs.too_late(outcome.mode)))
+    else:
+        _say_if_moved(earlier, asked)
 
 
 def resume() -> None:
@@ -55,104 +56,86 @@ def resume() -> None:
 def follow(report_dir: str, *, chosen: bool) -> None:
     """Spool under a Trainer's ``report_dir`` from now on, unless that is only a default and the user chose another."""
     earlier, folder = _mode, spool_of(report_dir)
-    if earlier and folder and folder != earlier.folder and (chosen or not earlier.folder_chosen):
-        mode = dataclasses.replace(earlier, folder=folder)
+    if earlier and folder and (chosen or not earlier.folder_chosen):
+        mode = earlier._replace(folder=folder)
         _adopt(mode)
-        _say_moved(earlier.folder, mode)
+        _say_if_moved(earlier, mode)
 
 
 def _enter(mode: Mode) -> Plan:
-    outcome = _settle(mode)
+    outcome = _set_switches(mode)
     if _watch not in sys.meta_path:
         sys.meta_path.insert(0, _watch)
-        children.cover_multiprocessing(_patches, resume)
+        children.cover_multiprocessing(resume)
         _watch.after(sentry.TRANSPORT_MODULE, _harmless(_route_sentry))
-        _watch.after("wandb", _harmless(lambda wandb: wandb_runs.steer(_patches, wandb, _reconsider)))
+        _watch.after("wandb", _harmless(lambda wandb: wandb_runs.steer(wandb, _reconsider)))
         for service in SERVICES:
             if service.offline and service.import_is_use:
                 _watch.before(service.module, _harmless(lambda _: _reconsider()))
     return outcome
 
 
-def _settle(mode: Mode) -> Plan:
+def _set_switches(mode: Mode) -> Plan:
     """Bring the environment in line with ``mode``, after probing the servers that have no verdict yet."""
     if mode.host != (host := os.uname().nodename):
-        mode = dataclasses.replace(mode, host=host, reachable=(), unreachable=())
-    servers = {service.name: locate(service.server) for service in SERVICES}
+        mode = mode._replace(host=host, verdicts={})
     if mode.auto:
-        used = [servers[service.name] for service in SERVICES if _awaits_verdict(service, mode)]
-        mode = _with_verdicts(mode, used)
-    outcome = plan(mode, os.environ, sys.modules, servers)
+        mode = mode._replace(verdicts={**mode.verdicts, **_new_verdicts(mode)})
+    outcome = plan(mode, os.environ, sys.modules, {service.module: service.server.locate() for service in SERVICES})
     for name in outcome.released:
         del os.environ[name]
     os.environ.update(outcome.variables)
-    _adopt(dataclasses.replace(mode, ours=tuple(outcome.variables)))
+    _adopt(outcome.mode)
     return outcome
 
 
 def _adopt(mode: Mode) -> None:
     global _mode
     _mode = mode
-    children.bequeath(mode)
+    children.export(mode)
 
 
-def _awaits_verdict(service: Service, mode: Mode) -> bool:
-    undecided = any(switch.variable not in os.environ or switch.variable in mode.ours for switch in service.offline)
-    return undecided and in_use(service, os.environ, sys.modules)
-
-
-def _with_verdicts(mode: Mode, servers: Iterable[str]) -> Mode:
-    targets = {server: sentry.Connection() for server in servers}
-    if (options := sentry.global_options()) is not None:
-        targets[origin(str(options["dsn"]))] = sentry.connection(options)
-    known = ("", *mode.reachable, *mode.unreachable)
-    targets = {url: way for url, way in targets.items() if url not in known and not spared(url, mode.keep_online)}
-    if not targets:
-        return mode
-    answered = probe(targets)
-    return dataclasses.replace(
-        mode,
-        reachable=(*mode.reachable, *(url for url in targets if url in answered)),
-        unreachable=(*mode.unreachable, *(url for url in targets if url not in answered)),
-    )
+def _new_verdicts(mode: Mode) -> dict[str, bool]:
+    """Probe the servers that the job uses and that have no verdict: trackers', and the global Sentry client's."""
+    used = [service for service in SERVICES if needs_verdict(service, mode, os.environ, sys.modules)]
+    targets: dict[str, Any] = {service.server.locate(): {} for service in used}
+    if (client := sentry.global_options()) is not None:
+        targets[origin(str(client["dsn"]))] = client
+    return probe({url: options for url, options in targets.items() if url and mode.is_online(url) is None})
 
 
 def _reconsider() -> Mode | None:
-    """Under "auto", judge the servers that the script has come to use since the last look."""
+    """Under "auto", judge the servers that the script has come to use since the last look. Returns the mode."""
     earlier = _mode
     if earlier and earlier.auto:
-        for step in _settle(earlier).steps:
-            new = [s for s in step.service.offline if _mode and s.variable in {*_mode.ours} - {*earlier.ours}]
-            if new:
-                switched = ", ".join(f"{switch.variable}={switch.value}" for switch in new)
-                upload = f" Upload later: {step.service.upload}" if step.service.upload else ""
-                say_once_per_job(f"{locate(step.service.server)} does not answer, so {switched}.{upload}")
+        added = _set_switches(earlier).variables.keys() - earlier.ours
+        for service in SERVICES:
+            if switched := ", ".join(str(switch) for switch in service.offline if switch.variable in added):
+                upload = f" Upload later: {service.upload}" if service.upload else ""
+                say_once_per_job(f"{service.server.locate()} does not answer, so {switched}.{upload}")
     return _mode
 
 
 def _route_sentry(transports: ModuleType) -> None:
-    from lightning_ddp_guard.offline.routing import Router
+    from lightning_ddp_guard.offline.sentry.routing import Router  # it imports sentry_sdk
 
-    sentry.divert(_patches, transports, Router(current).take)
+    sentry.divert(transports, Router(current).take)
 
 
-def _say_moved(before: str, mode: Mode) -> None:
-    if mode.sentry == "spool":
-        stay = f" Earlier ones stay in {before}." if os.path.isdir(before) else ""
+def _say_if_moved(earlier: Mode, mode: Mode) -> None:
+    if mode.folder != earlier.folder and mode.sentry == SentryPolicy.SPOOL:
+        stay = f" Earlier ones stay in {earlier.folder}." if os.path.isdir(earlier.folder) else ""
         say_once_per_job(f"Sentry's events now go to the job's folder.{stay} Upload later: {send_command(mode.folder)}")
 
 
-def _is_installed(module: str) -> bool:
-    return module in sys.modules or importlib.util.find_spec(module) is not None
-
-
 def _harmless(action: Callable[[ModuleType], object]) -> Action:
-    """A release of a library that offline mode does not understand must still import."""
+    """A release of a library that offline mode does not understand must still import, so its error is a warning."""
 
     def run(module: ModuleType) -> None:
         try:
             action(module)
         except Exception as error:
-            say(f"warning: offline mode does not cover {module.__name__}: {error!r}")
+            log.debug("Offline mode does not cover %s", module.__name__, exc_info=True)
+            notify(f"warning: offline mode does not cover {module.__name__}: {error!r}")
 
     return run

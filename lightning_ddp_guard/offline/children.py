@@ -5,53 +5,56 @@ on its PYTHONPATH. That leaves the children of a fork server that was started ea
 PYTHONPATH: multiprocessing carries the mode to those.
 """
 
+import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.processes import send_to_children
 from lightning_ddp_guard.offline.mode import Mode
-from lightning_ddp_guard.offline.services import SWITCHES
-from lightning_ddp_guard.records.codec import decode, encode
+from lightning_ddp_guard.offline.switches.services import SWITCHES
 
 _VARIABLE = "_DDP_GUARD_OFFLINE_MODE"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
-def bequeath(mode: Mode) -> None:
+def export(mode: Mode) -> None:
     """Put ``mode`` into this process's environment."""
-    os.environ[_VARIABLE] = encode(mode)
+    os.environ[_VARIABLE] = json.dumps(mode._asdict())
     path = os.environ.get("PYTHONPATH", "")
     if _BOOT not in path.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, path]))
 
 
 def inherited() -> Mode | None:
-    """The mode of the parent process, if it had one."""
+    """The mode of the parent process, if it had one. The parent may run another release, with other fields.
+
+    ``records.codec`` cannot serve here, since the child may lack msgspec.
+    """
     try:
-        return decode(Mode, os.environ[_VARIABLE])
-    except (KeyError, ValueError):
+        fields = json.loads(os.environ[_VARIABLE])
+        mode = Mode(**{name: fields[name] for name in Mode._fields if name in fields})
+        return mode._replace(keep_online=tuple(mode.keep_online), ours=tuple(mode.ours))
+    except (KeyError, ValueError, TypeError):
         return None
 
 
-def cover_multiprocessing(patches: Patches, resume: Callable[[], None]) -> None:
+def cover_multiprocessing(resume: Callable[[], None]) -> None:
     """Have each process that multiprocessing starts take this one's switches and call ``resume``."""
-    send_to_children(patches, _VARIABLE, _Parcel(resume))
+    send_to_children(_VARIABLE, _ResumeOnUnpickle(resume))
 
 
-class _Parcel:
+class _ResumeOnUnpickle(NamedTuple):
     """Pickled at the moment a child starts; unpickling it there is what switches the child."""
 
-    def __init__(self, resume: Callable[[], None]) -> None:
-        self._resume = resume
+    resume: Callable[[], None]
 
     def __reduce__(self) -> tuple[Any, ...]:
         variables = {name: os.environ[name] for name in (_VARIABLE, *SWITCHES) if name in os.environ}
-        return _unpack, (variables, self._resume)
+        return _unpickle, (variables, self.resume)
 
 
-def _unpack(variables: Mapping[str, str], resume: Callable[[], None]) -> _Parcel:
+def _unpickle(variables: Mapping[str, str], resume: Callable[[], None]) -> _ResumeOnUnpickle:
     os.environ.update(variables)
     resume()
-    return _Parcel(resume)
+    return _ResumeOnUnpickle(resume)  # for the child's own children

@@ -1,4 +1,7 @@
-"""An incident as one event in the user's own Sentry project. The guard has no DSN, and never imports sentry_sdk."""
+"""An incident as one event in the user's own Sentry project. The guard has no DSN, and never imports sentry_sdk.
+
+Every rank of a stopped job raises a ``GuardError``, and Sentry would report each. Those are the incident's echoes.
+"""
 
 import os
 import sys
@@ -34,13 +37,14 @@ def mute_echoes(error: BaseException) -> None:
 
 
 def to_event(incident: Incident) -> dict[str, Any]:
-    """Group by kind and line. The file's folder is left out, since it often differs from job to job."""
+    """The event, grouped by kind and line. The file's folder is left out, since it often differs from job to job."""
     error: dict[str, Any] = {"type": f"ddp-guard {incident.kind}", "value": incident.summary}
     if frames := _frames(incident):
         error["stacktrace"] = {"frames": [_frame(frame) for frame in frames]}
     place = name_site(incident.location) or f"stage {incident.stage}"
     tags = {"kind": incident.kind, "stage": incident.stage, "run": incident.run, "location": place}
-    tags["culprits"] = name_ranks(incident.culprits) if incident.culprits else ""
+    if incident.culprits:
+        tags["culprits"] = name_ranks(incident.culprits)
     return {
         "level": "fatal",
         "logger": "lightning_ddp_guard",
@@ -53,9 +57,11 @@ def to_event(incident: Incident) -> dict[str, Any]:
 
 
 def _frames(incident: Incident) -> tuple[Frame, ...]:
-    stack = next((state.stack for state in incident.ranks if state.stack and state.rank in incident.culprits), ())
-    location = incident.location
-    return stack or ((Frame(location.file, location.line, user=True),) if location else ())
+    """The first culprit's stack, or else the line that the incident names."""
+    for state in incident.ranks:
+        if state.stack and state.rank in incident.culprits:
+            return state.stack
+    return (Frame(incident.location.file, incident.location.line, user=True),) if incident.location else ()
 
 
 def _frame(frame: Frame) -> dict[str, Any]:

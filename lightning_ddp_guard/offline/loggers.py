@@ -2,13 +2,14 @@
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from lightning_ddp_guard.compat.lightning.loggers import LoggerFacts
 from lightning_ddp_guard.offline.hosts import origin, spared
 from lightning_ddp_guard.offline.mode import Mode
 from lightning_ddp_guard.offline.summary import REMEDY
 
+# For each logger, the switch that it reads when it is built, and the argument that does the same.
 _SWITCHED_BY = {
     "CometLogger": ("COMET_START_ONLINE", "online=False"),
     "NeptuneLogger": ("NEPTUNE_MODE", "mode='offline'"),
@@ -19,7 +20,7 @@ _THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]")
 def advise(logger: LoggerFacts, mode: Mode, environ: Mapping[str, str]) -> list[str]:
     """Sentences on one logger; none if the summary has said all."""
     if logger.name == "WandbLogger":
-        return _advise_wandb(logger) if environ.get("WANDB_MODE") == "offline" else []
+        return list(_advise_wandb(logger)) if environ.get("WANDB_MODE") == "offline" else []
     if logger.name in _SWITCHED_BY:
         variable, argument = _SWITCHED_BY[logger.name]
         late = f"too late for {logger.name}: it was built to run online. Give it {argument}. Or: {REMEDY}"
@@ -31,15 +32,11 @@ def advise(logger: LoggerFacts, mode: Mode, environ: Mapping[str, str]) -> list[
     return [f"{logger.name} has no offline mode and still needs {server}. If that is out of reach, log to a folder."]
 
 
-def _advise_wandb(logger: LoggerFacts) -> list[str]:
-    advice = []
-    if os.path.abspath(logger.folder) != os.getcwd():
-        advice.append(
-            f"upload the run later: wandb sync {shlex.quote(os.path.join(logger.folder, 'wandb'))}/offline-run-*"
-        )
+def _advise_wandb(logger: LoggerFacts) -> Iterator[str]:
+    if os.path.abspath(logger.folder) != os.getcwd():  # the summary's command is for the working directory
+        yield f"upload the run later: wandb sync {shlex.quote(os.path.join(logger.folder, 'wandb'))}/offline-run-*"
     if logger.logs_models:
-        advice.append(
+        yield (
             "log_model stages checkpoints outside the run's folder. "
             "Sync from this machine, or set WANDB_DATA_DIR to a folder that outlives it."
         )
-    return advice

@@ -1,69 +1,73 @@
-"""What offline mode tells the user."""
+"""What offline mode tells the user: a table of what it switched, and later one line for each thing that changes.
 
-import contextlib
+``align`` and ``say`` are imported on use, since their modules need msgspec, which a child process may lack.
+"""
+
 import os
 import shlex
-import sys
 import textwrap
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable
+from itertools import zip_longest
 
-from lightning_ddp_guard.offline.mode import Mode
-from lightning_ddp_guard.offline.plan import Step
-from lightning_ddp_guard.records.wording import printable
+from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard.offline.mode import SentryPolicy
+from lightning_ddp_guard.offline.switches.plan import Plan
+from lightning_ddp_guard.offline.switches.services import SERVICES
 
 REMEDY = "Call go_offline() at the top of the script, or start it with: ddp-guard offline -- COMMAND"
 _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK")
 
 
-def summarise(mode: Mode, steps: Sequence[Step], installed: Container[str], running: Sequence[str] = ()) -> str:
-    """To stay short, the summary gives upload commands only for libraries that are ``installed``."""
-    shown = [step for step in steps if step.service.module in installed]
-    switched = [f"{switch.variable}={switch.value}" for step in steps for switch in step.switched]
-    late = [f"{switch.variable} ({switch.read_on_import_of} is already imported)" for s in steps for switch in s.late]
-    late += running
-    online = dict.fromkeys([*mode.keep_online, *(mode.reachable if mode.auto else ())])
-    uploads = [step.service.upload for step in shown if step.service.upload and _is_offline(step)]
-    rows = {
-        "switched": _wrap(switched),
-        "left as set": _wrap([f"{name}={value}" for step in steps for name, value in step.users]),
-        "no answer": _wrap(mode.unreachable if mode.auto else ()),
-        "still online": _wrap(list(online)),
+def summarise(plan: Plan, installed: Container[str], running: Iterable[str] = ()) -> str:
+    """The table of what ``plan`` did. ``running`` names the runs that had already started online.
+
+    To stay short, it gives upload commands only for the libraries whose modules are ``installed``.
+    """
+    from lightning_ddp_guard.records.tables import align
+
+    mode = plan.mode
+    title, events, verdicts = "offline mode", "events", {}
+    if mode.auto:
+        title, events, verdicts = "offline mode (auto)", "events for a server that does not answer", dict(mode.verdicts)
+    offline = [service for service in SERVICES if set(service.offline) & set(plan.switched)]
+    uploads = [service.upload for service in offline if service.upload and service.module in installed]
+    fate = "discarded"
+    if mode.sentry == SentryPolicy.SPOOL:
+        fate = f"spooled, up to {mode.spool_bytes / 1e6:g} MB"
+        uploads.append(send_command(mode.folder))
+    late = [*(f"{switch.variable} ({switch.read_on_import_of} is already imported)" for switch in plan.late), *running]
+    sections = {
+        "switched": _wrap(plan.switched),
+        "left as set": _wrap(plan.overridden),
+        "no answer": _wrap(url for url in verdicts if not verdicts[url]),
+        "still online": _wrap(dict.fromkeys([*mode.keep_online, *filter(verdicts.get, verdicts)])),
         "too late": [*_wrap(late), REMEDY] if late else [],
-        "Sentry": [_sentry(mode)],
-        "upload later": uploads + ([send_command(mode.folder)] if mode.sentry == "spool" else []),
+        "Sentry": [f"{events} are {fate}"],
+        "upload later": uploads,
     }
-    lines = [f"  {'' if n else label:<14}{line}" for label, texts in rows.items() for n, line in enumerate(texts)]
-    return "\n".join([f"offline mode{' (auto)' if mode.auto else ''}", *lines])
+    rows = [row for label, lines in sections.items() if lines for row in zip_longest([label], lines, fillvalue="")]
+    return "\n  ".join([title, *align(rows)])
 
 
 def send_command(folder: str) -> str:
+    """The command that uploads the spool in ``folder``."""
     return f"ddp-guard telemetry send {shlex.quote(folder)}"
 
 
-def say(text: str) -> None:
-    """Print to standard error, and not through logging, which Sentry turns into more events."""
-    with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):
-        sys.stderr.write(f"ddp-guard: {printable(text)}\n")
-        sys.stderr.flush()
+def notify(text: str) -> None:
+    """Print on the caller's thread: Sentry flushes at exit, when no thread can be started."""
+    with tolerating(ImportError, when=f"saying: {text}"):
+        from lightning_ddp_guard.reporting.terminal import say
+
+        say(f"ddp-guard: {text}", may_block=True)
 
 
 def say_once_per_job(text: str) -> None:
     """Print on the first rank. The launcher's variables tell which that is, since no process group exists yet."""
     names = ("RANK",) if "RANK" in os.environ else _RANK_VARIABLES
     if all(os.environ.get(name, "0") in ("0", "-1", "") for name in names):
-        say(text)
+        notify(text)
 
 
-def _is_offline(step: Step) -> bool:
-    return any(switch in step.switched for switch in step.service.offline)
-
-
-def _sentry(mode: Mode) -> str:
-    which = "events for a server that does not answer" if mode.auto else "events"
-    if mode.sentry == "drop":
-        return f"{which} are discarded"
-    return f"{which} are spooled, up to {mode.spool_bytes / 1e6:g} MB"
-
-
-def _wrap(parts: Sequence[str]) -> list[str]:
-    return textwrap.wrap(", ".join(parts), 100, break_long_words=False, break_on_hyphens=False)
+def _wrap(parts: Iterable[object]) -> list[str]:
+    return textwrap.wrap(", ".join(map(str, parts)), 100, break_long_words=False, break_on_hyphens=False)

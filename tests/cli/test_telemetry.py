@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from lightning_ddp_guard.cli import app
-from lightning_ddp_guard.offline import replay
+from lightning_ddp_guard.offline.sentry import replay
 from tests.offline.sentry_server import Server, messages, put
 
 

@@ -52,15 +52,19 @@ class _Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     """`script(request)` returns a status, or a status with headers and perhaps a body."""
 
+    daemon_threads = False  # so that closing the server waits for the requests' threads
+
     def __init__(self, script=lambda request: 200):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script, self.requests = script, []
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.dsn = f"http://key@127.0.0.1:{self.server_port}/7"
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        self._thread = threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True)
+        self._thread.start()
 
     def __exit__(self, *_):
         self.shutdown()
+        self._thread.join()
         self.server_close()
 
     @property

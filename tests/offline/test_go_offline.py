@@ -7,7 +7,7 @@ import pytest
 
 from lightning_ddp_guard import go_offline
 from lightning_ddp_guard.offline import activation
-from lightning_ddp_guard.offline.services import SWITCHES
+from lightning_ddp_guard.offline.switches.services import SWITCHES
 from tests.offline.island import Attempts
 
 SHOW = "import json, os; print(json.dumps(dict(os.environ)))"
@@ -24,7 +24,7 @@ def test_it_sets_the_table_and_imports_nothing_heavy(island, tmp_path):
     run = island.python(source, tmp_path, {"WANDB_MODE": "online"})
     expected = {name: switch.value for name, switch in SWITCHES.items()} | {"WANDB_MODE": "online"}
     assert expected.items() <= json.loads(run.out).items()
-    assert "left as set   WANDB_MODE=online" in run.err
+    assert "left as set WANDB_MODE=online" in " ".join(run.err.split())
     assert len(run.err.splitlines()) <= 12
     assert run.attempts == Attempts()
     assert os.listdir(tmp_path) == ["script.py"]
@@ -80,6 +80,21 @@ def test_a_child_in_another_environment_is_covered(island, tmp_path):
         subprocess.run(["bare/bin/python", "-c", show], check=True)
     """
     assert island.python(source, tmp_path).out == "drop\n"
+
+
+def test_a_child_imports_nothing_but_the_standard_library(island, tmp_path):
+    child = "import sys; print(*sys.modules)"
+    source = f"""
+        import subprocess, sys
+        from lightning_ddp_guard import go_offline
+        subprocess.run([sys.executable, "-c", {child!r}], check=True)
+        go_offline()
+        subprocess.run([sys.executable, "-c", {child!r}], check=True)
+    """
+    before, after = (set(line.split()) for line in island.python(source, tmp_path).out.splitlines())
+    added = {name.partition(".")[0] for name in after - before}
+    assert added - sys.stdlib_module_names - {"__mp_main__", "sitecustomize"} == {"lightning_ddp_guard"}
+    assert not added & {"asyncio", "ssl"}
 
 
 def test_a_sentry_sdk_that_is_not_understood_still_imports(island, tmp_path):

@@ -4,10 +4,9 @@ import json
 import os
 import socket
 import sys
-import time
+import threading
 from unittest import mock
 
-from lightning_ddp_guard.compat.sentry import Connection
 from lightning_ddp_guard.offline.probe import probe
 from tests.offline.island import SILENT, Attempts, open_island, run_command, write_script
 from tests.offline.sentry_server import Server
@@ -38,18 +37,18 @@ def probe_all_kinds():
             "no name": "https://a.test",
             **{f"silent DNS {n}": f"https://host{n}.{SILENT}" for n in range(3)},
         }
-        start = time.monotonic()
-        answered = probe(dict.fromkeys(urls.values(), Connection()))
-        return {name for name, url in urls.items() if url in answered}, time.monotonic() - start
+        answered = probe({url: {} for url in urls.values()})
+        # A silent look-up takes 10 s. That its thread is still at it shows that the verdict did not wait.
+        abandoned = any(thread.name == "ddp-guard-probe" for thread in threading.enumerate())
+        return {name for name, url in urls.items() if answered[url]}, abandoned
 
 
-def test_only_an_http_answer_counts_and_nothing_holds_up_the_verdict(record_property):
+def test_only_an_http_answer_counts_and_nothing_holds_up_the_verdict():
     with open_island() as own:  # the silent look-ups go on asking after the verdict
-        (answered, seconds), attempts = own.call(probe_all_kinds)
-    record_property("verdict_seconds", seconds)
+        (answered, abandoned), attempts = own.call(probe_all_kinds)
     assert answered == {"plain", "redirecting"}
     assert "elsewhere.test" not in attempts.names
-    assert seconds < 8  # a silent look-up takes 10 s
+    assert abandoned
 
 
 def probe_by_proxy():
@@ -60,11 +59,11 @@ def probe_by_proxy():
         address = proxy.url.replace("//", "//me:p%40ss@")
         urls = ["http://open.test", "http://barred.test", "http://down.test", "https://tunnel.test", near.url]
         with mock.patch.dict(os.environ, HTTP_PROXY=address, HTTPS_PROXY=address, NO_PROXY="127.0.0.1"):
-            answered = probe(dict.fromkeys(urls, Connection()))
-        assert answered == {"http://open.test", near.url}
+            answered = probe({url: {} for url in urls})
+        assert set(filter(answered.get, urls)) == {"http://open.test", near.url}
         assert {request.headers["Proxy-Authorization"] for request in proxy.requests} == {"Basic bWU6cEBzcw=="}
         assert "tunnel.test:443" in [request.path for request in proxy.requests]
-        assert probe({"http://open.test": Connection(sentry=True, http_proxy=proxy.url)})
+        assert probe({"http://open.test": {"http_proxy": proxy.url}}) == {"http://open.test": True}
 
 
 def test_behind_a_proxy_no_name_needs_to_resolve(island):
@@ -93,7 +92,7 @@ def test_each_service_gets_its_own_verdict_and_children_inherit_it(island, tmp_p
     assert "WANDB_MODE" not in environ
     assert environ["HF_HUB_OFFLINE"] == "1"
     assert (probes, set(attempts.names)) == (1, {"mirror.test"})
-    assert "no answer     https://mirror.test" in printed
+    assert "no answer https://mirror.test" in " ".join(printed.split())
 
 
 def test_a_tracker_imported_later_is_judged_before_it_reads_its_switch(island, tmp_path):

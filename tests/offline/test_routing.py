@@ -2,9 +2,14 @@
 
 import json
 import stat
+import subprocess
 import sys
+from pathlib import Path
 
+import certifi
 import pytest
+import sentry_sdk
+import urllib3
 from sentry_sdk.envelope import Envelope
 
 from tests.offline.island import Attempts, run_command, write_script
@@ -180,6 +185,48 @@ def test_children_of_every_kind_are_covered(island, tmp_path, spool, flags):
     assert messages(spool) == sorted(f"{name} offline" for name in names)
     assert run.attempts == Attempts()
     assert run.err.count("ddp-guard:") == 1
+
+
+def test_a_child_whose_python_has_only_sentry_is_spooled(island, tmp_path, spool):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    (packages,) = (tmp_path / "bare").glob("lib/*/site-packages")
+    for module in (sentry_sdk, urllib3, certifi):
+        (packages / module.__name__).symlink_to(Path(module.__file__).parent)
+    child = """
+import sentry_sdk
+sentry_sdk.init("https://key@a.test/1")
+for _ in range(3):
+    sentry_sdk.capture_message("from afar")
+"""
+    source = f"""
+        import subprocess
+        from lightning_ddp_guard import go_offline
+        go_offline(spool_mb=0.01)
+        subprocess.run(["bare/bin/python", "-c", {child!r}], check=True)
+    """
+    run = island.python(source, tmp_path)
+    assert (messages(spool), run.attempts) == (["from afar"] * 2, Attempts())
+    (tally,) = spool.glob("dropped-*.json")
+    assert json.loads(tally.read_text())["dropped"][0]["count"] == 1
+    assert "Traceback" not in run.err
+
+
+@pytest.mark.parametrize("offline", [True, "auto"])
+def test_the_guards_own_log_records_make_no_events(island, tmp_path, offline):
+    (tmp_path / "file").touch()
+    source = f"""
+        import logging, sentry_sdk
+        from sentry_sdk.integrations.logging import LoggingIntegration
+        from lightning_ddp_guard import go_offline
+        logging.basicConfig()
+        logging.getLogger("lightning_ddp_guard").setLevel(logging.DEBUG)
+        go_offline({offline!r}, report_dir="file")
+        sentry_sdk.init("https://key@a.test/1", integrations=[LoggingIntegration(event_level=logging.DEBUG)])
+        sentry_sdk.capture_message("the only one")
+    """
+    run = island.python(source, tmp_path)
+    assert run.err.count("DEBUG:lightning_ddp_guard:The spool could not be written") == 1
+    assert "dropped 1 event because" in run.err
 
 
 def test_drop_discards(island, tmp_path):

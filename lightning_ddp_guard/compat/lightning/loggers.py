@@ -1,10 +1,14 @@
-"""What Lightning's loggers will do about their servers, read from their private attributes without starting a run."""
+"""What Lightning's loggers will do about their servers, read from their private attributes without starting a run.
 
-from dataclasses import dataclass
+The attributes differ from release to release, so none is required: one that is missing costs a line of advice.
+"""
+
+import msgspec
 
 
-@dataclass(frozen=True)
-class LoggerFacts:
+class LoggerFacts(msgspec.Struct, frozen=True):
+    """What offline mode needs to know of one logger."""
+
     name: str  # of the class of Lightning's that it is or derives from
     folder: str = ""  # under which wandb keeps its runs
     logs_models: bool = False
@@ -21,12 +25,10 @@ def inspect_logger(logger: object) -> LoggerFacts | None:
         # From Lightning 2.5.1 the constructor starts the experiment; before that it settles `mode`.
         experiment = fields.get("_experiment")
         started = experiment is not None and "Offline" not in type(experiment).__name__
-        return LoggerFacts(
-            "CometLogger", online=started or fields.get("mode") == "online" or bool(fields.get("_online"))
-        )
+        online = started or fields.get("mode") == "online" or bool(fields.get("_online"))
+        return LoggerFacts("CometLogger", online=online)
     if "NeptuneLogger" in names:
-        run = fields.get("_run_instance")
-        mode = getattr(run, "_mode", None) or fields.get("_neptune_run_kwargs", {}).get("mode")
+        mode = getattr(fields.get("_run_instance"), "_mode", None) or fields.get("_neptune_run_kwargs", {}).get("mode")
         return LoggerFacts("NeptuneLogger", online=mode in ("async", "sync", "read-only"))
     if "MLFlowLogger" in names:
         return LoggerFacts("MLFlowLogger", server=str(fields.get("_tracking_uri") or ""))

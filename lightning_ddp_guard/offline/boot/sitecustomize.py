@@ -20,13 +20,14 @@ def _load(name: str, spec: "importlib.machinery.ModuleSpec | None") -> None:
 
 
 def _resume() -> None:
+    """A Python that lacks the package gets it from beside this file."""
     if importlib.util.find_spec(_PACKAGE) is None:
         source = os.path.join(os.path.dirname(os.path.dirname(_HERE)), "__init__.py")
         _load(_PACKAGE, importlib.util.spec_from_file_location(_PACKAGE, source))
     importlib.import_module(_PACKAGE + ".offline.activation").resume()
 
 
-def _main() -> None:
+if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     try:
         if sys.version_info >= (3, 10):  # noqa: UP036
@@ -34,7 +35,3 @@ def _main() -> None:
     except Exception as error:
         sys.stderr.write("ddp-guard: warning: this process does not spool Sentry's events: " + repr(error) + "\n")
     _load(__name__, importlib.machinery.PathFinder.find_spec(__name__))
-
-
-if __name__ == "sitecustomize":
-    _main()

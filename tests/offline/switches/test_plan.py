@@ -1,5 +1,4 @@
 import base64
-import dataclasses
 import json
 import random
 
@@ -7,14 +6,13 @@ import pytest
 
 from lightning_ddp_guard.offline.hosts import origin, parse_hosts, spared
 from lightning_ddp_guard.offline.mode import Mode, Request, merge
-from lightning_ddp_guard.offline.plan import plan
-from lightning_ddp_guard.offline.servers import locate
-from lightning_ddp_guard.offline.services import SERVICES, SWITCHES
 from lightning_ddp_guard.offline.summary import summarise
+from lightning_ddp_guard.offline.switches.plan import plan
+from lightning_ddp_guard.offline.switches.services import SERVICES, SWITCHES
 from tests.offline.island import ROOT
 
 MODE = Mode("/my runs/telemetry")
-SERVERS = {service.name: service.server.default for service in SERVICES}
+SERVERS = {service.module: service.server.default for service in SERVICES}
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -25,27 +23,27 @@ def test_the_users_variables_are_never_touched_and_a_second_plan_changes_nothing
     environ, ours = dict(users), ()
     for _ in range(3):
         rng.shuffle(servers)
-        verdicts = {"reachable": tuple(servers[:1]), "unreachable": tuple(servers[1:3])}
-        mode = Mode("", auto=rng.random() < 0.5, keep_online=parse_hosts(servers[4:]), ours=ours, **verdicts)
+        verdicts = dict(zip(servers, (True, False, False), strict=False))
+        mode = Mode("", auto=rng.random() < 0.5, keep_online=parse_hosts(servers[4:]), ours=ours, verdicts=verdicts)
         outcome = plan(mode, environ, (), SERVERS)
         environ = {name: value for name, value in environ.items() if name not in outcome.released} | outcome.variables
-        ours = tuple(outcome.variables)
+        ours = outcome.mode.ours
         assert environ == users | outcome.variables
         assert not users.keys() & outcome.variables.keys()
-        again = plan(dataclasses.replace(mode, ours=ours), environ, (), SERVERS)
-        assert (again.variables, again.released) == (outcome.variables, ())
+        again = plan(outcome.mode, environ, (), SERVERS)
+        assert (again.variables, again.released) == (outcome.variables, set())
 
 
 def test_only_a_switch_that_was_missing_at_import_is_late():
     def late(environ):
-        return [s.variable for step in plan(MODE, environ, {"wandb", "ray"}, SERVERS).steps for s in step.late]
+        return [switch.variable for switch in plan(MODE, environ, {"wandb", "ray"}, SERVERS).late]
 
     assert late({}) == ["WANDB_ERROR_REPORTING"]
     assert late({"WANDB_ERROR_REPORTING": "false"}) == late({"WANDB_ERROR_REPORTING": "true"}) == []
 
 
 def test_the_summary_gives_upload_commands_for_what_is_installed_and_offline():
-    text = summarise(MODE, plan(MODE, {"NEPTUNE_MODE": "async"}, (), SERVERS).steps, {"wandb", "neptune"})
+    text = summarise(plan(MODE, {"NEPTUNE_MODE": "async"}, (), SERVERS), {"wandb", "neptune"})
     assert "wandb sync" in text
     assert "ddp-guard telemetry send '/my runs/telemetry'" in text
     assert "neptune sync" not in text
@@ -95,7 +93,7 @@ def test_an_origin_holds_no_secret():
 
 def test_servers_are_found_where_their_libraries_look(tmp_path, monkeypatch):
     def found(name):
-        return locate(next(service.server for service in SERVICES if service.name == name))
+        return next(service.server for service in SERVICES if service.module == name).locate()
 
     def token(**fields):
         return base64.b64encode(json.dumps(fields).encode()).decode()
@@ -109,7 +107,7 @@ def test_servers_are_found_where_their_libraries_look(tmp_path, monkeypatch):
     environ |= {"NEPTUNE_API_TOKEN": token(api_address="https://n.test")}
     (tmp_path / ".config/wandb").mkdir(parents=True)
     (tmp_path / ".config/wandb/settings").write_text("[default]\r\nbase_url = http://w.test:8080\r\n")
-    assert [found(name) for name in ("Comet", "Neptune", "wandb")] == [
+    assert [found(name) for name in ("comet_ml", "neptune", "wandb")] == [
         "https://c.test",
         "https://n.test",
         "http://w.test:8080",

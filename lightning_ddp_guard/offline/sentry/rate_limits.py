@@ -1,6 +1,8 @@
-"""How long a Sentry server has asked to be left alone, for each category of data. The caller supplies the clock."""
+"""How long a Sentry server has asked to be left alone, for each category of data. The caller supplies the clock.
 
-import contextlib
+sentry-sdk keeps its own account of this inside its transport, where it discards what is limited. We must hold it back.
+"""
+
 import math
 import time
 from collections.abc import Collection, Mapping
@@ -9,6 +11,7 @@ from email.utils import parsedate_to_datetime
 _DEFAULT_S = 60.0
 _LEAST_S = 1.0  # so that a server that keeps answering 429 with no delay is not hammered
 _EVERYTHING = ""
+# Item types whose category has another name. Item.data_category knows only the types of its own release.
 _CATEGORIES = {
     "event": "error",
     "sessions": "session",
@@ -20,6 +23,8 @@ _CATEGORIES = {
 
 
 class RateLimits:
+    """The limits of one destination."""
+
     def __init__(self) -> None:
         self._until: dict[str, float] = {}
 
@@ -31,12 +36,13 @@ class RateLimits:
         """Take in the answer to an envelope of these types. Limits count on any answer, also on a 200."""
         limits = _parse_limits(headers.get("X-Sentry-Rate-Limits", ""))
         if status == 429:
-            limits = limits or [(_EVERYTHING, _parse_retry_after(headers.get("Retry-After", "")))]
+            if not limits:
+                limits = [(_EVERYTHING, _parse_retry_after(headers.get("Retry-After", "")))]
             if not {_EVERYTHING, *_categories(types)} & {name for name, _ in limits}:
                 # The server files this envelope under a category that is unknown here.
                 limits += [(name, max(seconds for _, seconds in limits)) for name in _categories(types)]
+            limits = [(name, max(seconds, _LEAST_S)) for name, seconds in limits]
         for name, seconds in limits:
-            seconds = max(seconds, _LEAST_S) if status == 429 else seconds
             self._until[name] = max(self._until.get(name, now), now + seconds)
 
 
@@ -55,11 +61,13 @@ def _parse_limits(header: str) -> list[tuple[str, float]]:
 
 
 def _parse_retry_after(header: str) -> float:
+    """Seconds or a date. urllib3's parser refuses the fractions of a second that Sentry may send."""
     if (seconds := _seconds(header)) is not None:
         return seconds
-    with contextlib.suppress(ValueError, OverflowError):
+    try:
         return parsedate_to_datetime(header).timestamp() - time.time()
-    return _DEFAULT_S
+    except (ValueError, OverflowError):
+        return _DEFAULT_S
 
 
 def _seconds(text: str) -> float | None:

@@ -3,7 +3,7 @@ from email.utils import formatdate
 
 import pytest
 
-from lightning_ddp_guard.offline.rate_limits import RateLimits
+from lightning_ddp_guard.offline.sentry.rate_limits import RateLimits
 
 LIMITS = "X-Sentry-Rate-Limits"
 
