@@ -49,11 +49,8 @@ class Use:
     def carries_data(self) -> bool:
         """Whether it names a collective that moves data between the ranks."""
         *path, name = self.names
-        distributed = self.origin.startswith("torch.distributed") or path[-1:] in (
-            ["strategy"],
-            ["dist"],
-            ["distributed"],
-        )
+        by_name = bool(path) and path[-1] in ("strategy", "dist", "distributed")
+        distributed = by_name or self.origin.startswith("torch.distributed")
         return name in _CARRYING_DATA or (distributed and name in _CARRYING_DATA_IF_DISTRIBUTED)
 
 
@@ -77,9 +74,9 @@ def uses_in_callers() -> list[Use]:
 
 @functools.lru_cache(maxsize=64)
 def gathers_in_compute(metric_class: type) -> bool:
-    return any(
-        use.carries_data() or use.names[-1] == "gather_all" for use in reachable_uses([(metric_class, "compute")])
-    )
+    """Whether a metric's ``compute`` makes a gather of its own."""
+    uses = reachable_uses([(metric_class, "compute")])
+    return any(use.carries_data() or use.names[-1] == "gather_all" for use in uses)
 
 
 @functools.lru_cache(maxsize=1024)
