@@ -5,6 +5,9 @@ import sys
 from setuptools import Extension, setup
 
 helper = Extension(
-    "lightning_ddp_guard.preflight._bind", ["lightning_ddp_guard/preflight/_bind.c"], optional=True, py_limited_api=True
+    "lightning_ddp_guard.preflight.network._bind",
+    ["lightning_ddp_guard/preflight/network/_bind.c"],
+    optional=True,
+    py_limited_api=True,
 )
 setup(ext_modules=[helper] if sys.platform == "linux" else [])

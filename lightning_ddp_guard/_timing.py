@@ -10,8 +10,18 @@ class Timing:
     # Start-up
     dial: float = 3.0  # for a connection to the master's port
     startup_grace: float = 5.0  # for the others to learn of a fault and print it: launchers kill all once one exits
+    lone_grace: float = 1.0  # the same, where the Trainer expects no other node
     evident: float = 8.0  # before speaking, where the cause of a wait is all but certain
+    startup_answer: float = 2.0  # for the store to answer, where the start-up can do without the answer
+    probe_silence: float = 3.5  # for a probe to connect: long enough for two lost SYN packets to be sent again
+    probe_refusal: float = 1.0  # that a refusal must last, since the rules for a new container can lag behind it
+    init_poll: float = 0.5  # between looks at the store during init_process_group
     census: float = 2.0  # for ranks that were let go together to all find a wait too long
+    init_echo: float = 1.5  # for the ranks in init_process_group to read a verdict
+    init_exit: float = 1.5  # after that, for a main thread to come out of there before its process is ended
+    hang_up: float = 1.0  # for the others to stop using the store, before its host leaves
+    driver: float = 30.0  # for the CUDA driver to answer
+    doctor_warning: float = 10.0  # the warn_after of ddp-guard doctor
 
     # Heartbeats
     tick: float = 0.1  # of a node leader's watchdog, and of every watchdog during a stop

@@ -1,27 +1,42 @@
-"""How Ray Train makes its process group: ``_TorchBackend.on_start`` asks worker 0 for an address and a random port,
-then has every worker call ``_setup_torch_process_group``. Both are looked up in their module at that moment."""
+"""How Ray Train makes its process group.
+
+Its backend's ``on_start`` asks worker 0 for an address and a random port, then has every worker call
+``_setup_torch_process_group``. Both functions are looked up in their module at that moment, and sent to the workers.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
-from ray.train.torch import config
-
 from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.compat.features import Feature
 
-TorchBackend: Any = config._TorchBackend
+_CONFIG = "ray.train.torch.config"
 
-
-def make_process_group(**arguments: Any) -> None:
-    config._setup_torch_process_group(**arguments)
+RAY_STARTUP = Feature(
+    "GuardedTorchConfig makes no start-up checks and applies no port_range",
+    (f"{_CONFIG}:get_address_and_port", f"{_CONFIG}:_setup_torch_process_group"),
+)
 
 
 @contextlib.contextmanager
-def starting_with(master: tuple[str, int], make_group: Callable[..., None]) -> Iterator[None]:
-    """In the block, Ray meets at ``master``, and its workers call ``make_group`` in place of its own function."""
+def starting_with(
+    master: tuple[str, int], around: Callable[[int, int, str, float], contextlib.AbstractContextManager[object]]
+) -> Iterator[None]:
+    """In the block, Ray meets at ``master``.
+
+    Each worker makes the process group inside ``around(rank, world_size, backend, timeout)``, which must pickle.
+    """
+
+    def make_group(**arguments: Any) -> None:
+        with around(arguments["world_rank"], arguments["world_size"], arguments["backend"], arguments["timeout_s"]):
+            import_module(_CONFIG)._setup_torch_process_group(**arguments)  # on the worker, where it is Ray's own
+
+    # Plain functions, since Ray pickles them and wrapt's proxies do not pickle.
     patches = Patches()
-    patches.set(config, "get_address_and_port", lambda: master)
-    patches.set(config, "_setup_torch_process_group", make_group)
+    patches.set(import_module(_CONFIG), "get_address_and_port", lambda: master)
+    patches.set(import_module(_CONFIG), "_setup_torch_process_group", make_group)
     try:
         yield
     finally:

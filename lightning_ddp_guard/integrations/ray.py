@@ -4,10 +4,13 @@ Ray makes the process group before the training function runs. So the start-up c
 ``GuardedTorchConfig``, which serves any training function, and the rest of the guard to ``GuardedRayDDP``.
 """
 
+import contextlib
+import functools
 import os
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 try:
     import ray
@@ -18,18 +21,19 @@ except ModuleNotFoundError as error:
 
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings, disabled
-from lightning_ddp_guard.compat.ray_train import TorchBackend, make_process_group, starting_with
-from lightning_ddp_guard.preflight import gpus, paths, ports
-from lightning_ddp_guard.preflight.forming import forming
-from lightning_ddp_guard.preflight.line import Line
-from lightning_ddp_guard.preflight.probe import Beacon, reach
-from lightning_ddp_guard.preflight.records import Endpoint, PortRange, Seat
-from lightning_ddp_guard.preflight.rollcall import RollCall
-from lightning_ddp_guard.preflight.versions import versions
-from lightning_ddp_guard.preflight.voice import Voice, first_on_node
+from lightning_ddp_guard.compat.ray_train import RAY_STARTUP, starting_with
+from lightning_ddp_guard.preflight.checks import gpus
+from lightning_ddp_guard.preflight.checks.versions import versions
+from lightning_ddp_guard.preflight.network import paths, ports, probes
+from lightning_ddp_guard.preflight.publisher import Publisher, first_on_node
+from lightning_ddp_guard.preflight.records import Endpoint, Library, Placement, PortRange
+from lightning_ddp_guard.preflight.rollcall.participant import RollCall
+from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
 from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.reporting.folder import new_run_name
+from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.reporting import folder
 from lightning_ddp_guard.reporting.publishing import stamp
+from lightning_ddp_guard.store.server import serve
 from lightning_ddp_guard.strategies.guarded import GuardedStrategy
 
 __all__ = ["GuardedRayDDP", "GuardedTorchConfig"]
@@ -55,80 +59,77 @@ class GuardedTorchConfig(TorchConfig):  # type: ignore[misc]
     report_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        self._settings = None if disabled() else Settings.read(port_range=self.port_range, report_dir=self.report_dir)
-        if self._settings:
-            folder = self._settings.report_dir or "ddp_guard"
-            self.port_range = self._settings.port_range
-            self.report_dir = folder if "://" in folder else os.path.abspath(folder)
+        self._settings = None
+        if not disabled() and RAY_STARTUP.is_available():
+            self._settings = Settings.read(port_range=self.port_range, report_dir=self.report_dir)
+            self.port_range, self.report_dir = self._settings.port_range, folder.report_dir(self._settings.report_dir)
 
     @property
     def backend_cls(self) -> Any:
         return _GuardedBackend if self._settings else super().backend_cls
 
 
-class _GuardedBackend(TorchBackend):  # type: ignore[misc]
+class _GuardedBackend(TorchConfig().backend_cls):  # type: ignore[misc]
+    """Runs in Ray's controller. It picks the master's port itself, since Ray's own choice ignores ``port_range``."""
+
     def on_start(self, worker_group: Any, backend_config: GuardedTorchConfig) -> None:
-        settings, report_dir = backend_config._settings, str(backend_config.report_dir)
+        settings, publisher = backend_config._settings, Publisher(str(backend_config.report_dir))
         assert settings is not None
         master = worker_group.execute_single(0, _open_master_port, settings.port_range)
         if isinstance(master, Incident):
-            incident: Incident | None = master
-        else:
-            # Worker 0 is known to be up, so here a master's port that does not answer is a proven fault.
-            calls = worker_group.execute(_call_master, master)
-            worker_group.execute_single(0, _serve_master_port)
-            incident = paths.master_blocked(master, calls, settings.port_range)
-        if incident:
-            incident = stamp(incident, new_run_name())
-            worker_group.execute(_report, incident, report_dir)
-            raise GuardError(incident)
-        place = master.address, master.port
-
-        def make_group(**arguments: Any) -> None:
-            _start(settings, report_dir, place, arguments)
-
-        with starting_with(place, make_group):
+            _stop(worker_group, publisher, master)
+        # Worker 0 is known to be up, so here a master's port that does not answer is a proven fault.
+        calls = worker_group.execute(_call_master, master)
+        worker_group.execute_single(0, _serve_master_port, master.port)
+        if incident := paths.master_blocked(master, calls, settings.port_range):
+            _stop(worker_group, publisher, incident)
+        with starting_with((master.address, master.port), functools.partial(_checked, settings, publisher, master)):
             super().on_start(worker_group, backend_config)
+
+
+def _stop(worker_group: Any, publisher: Publisher, fault: Incident) -> NoReturn:
+    """The workers have no store yet, so the controller has them report."""
+    incident = stamp(fault, folder.new_run_name())
+    worker_group.execute(_report, publisher, incident)
+    raise GuardError(incident)
 
 
 # What follows runs on the workers.
 
-_beacons: list[Beacon] = []
-_servers: list[Line] = []
+_holders: list[Any] = []  # what holds the master's port on worker 0: first a probe's listener, then the store
 
 
 def _open_master_port(port_range: PortRange | None) -> Endpoint | Incident:
-    address, host = ray.util.get_node_ip_address(), socket.gethostname()
-    listener = next(ports.listeners("::" if ":" in address else "", port_range), None)
-    if listener is None:
-        assert port_range is not None
-        return ports.used_up(port_range, 0, host)
-    _beacons.append(beacon := Beacon(listener))
-    return Endpoint(host, "the store", address, beacon.port, beacon.token)
+    address = ray.util.get_node_ip_address()
+    for server in ports.listeners("::" if ":" in address else "", port_range):
+        _holders.append(listener := probes.ProbeListener(server))
+        return listener.endpoint(Library.STORE, address)
+    assert port_range is not None
+    return ports.used_up(port_range, 0)
 
 
 def _call_master(master: Endpoint) -> tuple[str, str, str]:
-    return socket.gethostname(), ray.util.get_node_ip_address(), reach(master)
+    return socket.gethostname(), ray.util.get_node_ip_address(), probes.reach(master)
 
 
-def _serve_master_port() -> None:
-    """Put the store where the beacon was at once, or another trial on this node could take the port."""
-    beacon = _beacons.pop()
-    _servers.append(line := Line(Seat(0, 1, "", beacon.port, "")))
-    beacon.close()
-    line.serve()
+def _serve_master_port(port: int) -> None:
+    """Put the store where the listener was at once, or another trial on this node could take the port."""
+    _holders.pop().close()
+    _holders.append(serve(port))
 
 
-def _report(incident: Incident, report_dir: str) -> None:
-    Voice(report_dir).report(incident, for_node=first_on_node(incident.run), for_job=False)
+def _report(publisher: Publisher, incident: Incident) -> None:
+    publisher.report(incident, for_node=first_on_node(incident.run))
 
 
-def _start(settings: Settings, report_dir: str, master: tuple[str, int], arguments: dict[str, Any]) -> None:
-    rank, backend = arguments["world_rank"], arguments["backend"]
-    seat = Seat(rank, arguments["world_size"], *master, backend, port_range=settings.port_range)
-    limit = settings.limit("startup") or arguments["timeout_s"]
-    with RollCall(seat, Voice(report_dir), settings.warn_after, limit, versions()) as call:
-        call.start()
-        with forming(call, lambda error: gpus.blame(error, rank) if "nccl" in backend else None):
-            make_process_group(**arguments)
-    _servers.clear()
+@contextlib.contextmanager
+def _checked(
+    settings: Settings, publisher: Publisher, master: Endpoint, rank: int, size: int, backend: str, timeout: float
+) -> Iterator[None]:
+    """The roll call, and then the watch over the block in which Ray makes the process group."""
+    place = Placement(rank, size, master.address, master.port, backend, port_range=settings.port_range)
+    with RollCall(place, publisher, settings.warn_after, settings.limit(Stage.STARTUP) or timeout, versions()) as call:
+        call.run()
+        with watching_init(call, lambda error: gpus.blame(error, rank) if Library.NCCL in backend else None):
+            yield
+    _holders.clear()

@@ -2,18 +2,62 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import NamedTuple
 
-from lightning_ddp_guard.records.codec import decode
 from lightning_ddp_guard.records.incident import Incident, Row
+from lightning_ddp_guard.records.names import Kind, Name, Stage, Status
 from lightning_ddp_guard.records.state import RankState
 
-T = TypeVar("T")
 PortRange = tuple[int, int]
+
+GPU_CHECK = "gpu"  # the name of the Check that says why a process has no GPU
+
+
+class Library(Name):
+    """Who listens on a port. Each value is as a message shows it."""
+
+    GLOO = "gloo"
+    NCCL = "nccl"
+    STORE = "the store"
+
+
+class CheckStatus(Name):
+    OK = "ok"
+    WARN = "warn"
+    FAIL = "fail"
+    SKIP = "skip"
+
+
+class Step(Name):
+    """What an order asks for."""
+
+    LISTEN = "listen"  # open ports where the backend will
+    PROBE = "probe"  # connect to those of other hosts
+    GO = "go"
+    STOP = "stop"
+
+
+class Topic(Name):
+    """What the ranks share in a round of the rendezvous, beside orders and answers."""
+
+    WAITING = "waiting"  # the incident that says what rank 0 waits for
+    STARTED = "started"  # set once the roll call is over: to True if the ranks were let go, to False if they stop
+    VERDICT = "verdict"  # the incident that stops the job
+    RAISED = "raised"  # a list: the incidents of the ranks that raised in init_process_group
+    INITIALIZED = "initialized"  # a list: the ranks that are through init_process_group
+    PRINTED = "printed"  # a list: the processes that have reported the verdict
+    GONE = "gone"  # a list: those of them that have stopped using the store
+
+
+class Problem(NamedTuple):
+    """Something that is wrong with one process, and what to do about it."""
+
+    summary: str
+    fix: str
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """A process's place in the job, and where the job meets."""
 
     rank: int
@@ -36,7 +80,7 @@ class Check:
     """One line of ``ddp-guard doctor``."""
 
     name: str
-    status: Literal["ok", "warn", "fail", "skip"]
+    status: CheckStatus
     detail: str
     fix: str = ""
     hosts: tuple[str, ...] = ()
@@ -44,7 +88,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Member:
-    """A process, as it answers the roll call."""
+    """A process, as it checks in to the roll call."""
 
     token: str  # unique to the process and the call, unlike the rank that it claims
     rank: int
@@ -57,7 +101,7 @@ class Member:
     address: str = ""  # its own end of the connection to the master
     master: str = ""  # the other end
     checks: tuple[Check, ...] = ()
-    fault: Incident | None = None
+    fault: Incident | None = None  # what it has found and reported before it came
 
 
 @dataclass(frozen=True)
@@ -65,7 +109,7 @@ class Endpoint:
     """A port that a host has opened where ``library`` would, for the others to probe."""
 
     host: str
-    library: str
+    library: Library
     address: str
     port: int
     token: str
@@ -76,39 +120,38 @@ class Endpoint:
 class Order:
     """From rank 0 to one member."""
 
-    step: Literal["listen", "probe", "go", "stop"]
+    step: Step
     for_host: int = 0  # the number of ranks on the host, for the one member that acts for it
     peer: Member | None = None  # a member on another host, if there is one
     targets: tuple[Endpoint, ...] = ()
-    switch: tuple[str, ...] = ()  # the libraries that must use the spare interface
-    reply_to: str = ""  # the key under which the answer is expected
+    switch: tuple[Library, ...] = ()  # those that must use the spare interface
+    reply_to: str = ""  # the topic under which the answer is expected
 
 
 @dataclass(frozen=True)
 class Answer:
+    """From one member to rank 0, once it has carried out an order."""
+
     token: str
     endpoints: tuple[Endpoint, ...] = ()
     failures: tuple[str, ...] = ()  # per target of the order: why it could not be reached, or ""
     fault: Incident | None = None
 
 
-def libraries(backend: str) -> tuple[str, ...]:
+def libraries(backend: str) -> tuple[Library, ...]:
     """Which of gloo and NCCL a backend such as ``"cpu:gloo,cuda:nccl"`` uses."""
-    return tuple(name for name in ("gloo", "nccl") if name in backend.lower())
+    return tuple(library for library in (Library.GLOO, Library.NCCL) if library in backend.lower())
 
 
 def startup_incident(
     culprits: Iterable[int], summary: str, advice: str, rows: Iterable[Row] = (), members: Sequence[Member] = ()
 ) -> Incident:
+    """Without ``members``, the roll call fills in the ranks that it knows of when it reports the incident."""
     ranks = states(members)
-    return Incident("startup", sorted(set(culprits)), "startup", summary, advice, ranks=ranks, rows=tuple(rows))
+    return Incident(Kind.STARTUP, sorted(set(culprits)), Stage.STARTUP, summary, advice, ranks=ranks, rows=tuple(rows))
 
 
 def states(members: Sequence[Member]) -> tuple[RankState, ...]:
     """One per rank: of two that claim it, the first."""
-    firsts = {member.rank: member for member in reversed(members)}
-    return tuple(RankState(rank, firsts[rank].host, firsts[rank].pid, "waiting", "startup") for rank in sorted(firsts))
-
-
-def parse(kind: type[T], text: str) -> T:
-    return decode(kind, text)
+    first = {member.rank: member for member in reversed(members)}
+    return tuple(RankState(n, first[n].host, first[n].pid, Status.WAITING, Stage.STARTUP) for n in sorted(first))

@@ -13,8 +13,7 @@ pytestmark = pytest.mark.cluster
 SCRIPT = """
 import ctypes, json, sys
 import psutil
-from lightning_ddp_guard.preflight import interfaces
-from lightning_ddp_guard.preflight import ports
+from lightning_ddp_guard.preflight.network import interfaces, ports
 
 nccl = ctypes.CDLL(sys.argv[1])
 if sys.argv[2:] == ["confine"]:
@@ -52,14 +51,15 @@ def test_nccl_listens_inside_the_range_only_when_confined(hosts, library):
 
 AFTER_ROLL_CALL = """
 import os
-from lightning_ddp_guard.preflight.records import Seat
-from lightning_ddp_guard.preflight.rollcall import RollCall
-from lightning_ddp_guard.preflight.voice import Voice
+from lightning_ddp_guard.preflight.publisher import Publisher
+from lightning_ddp_guard.preflight.records import Placement
+from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 
-with RollCall(Seat(int(os.environ["NODE_RANK"]), 2, "node0", 29500, "nccl"), Voice("ddp_guard"), 60, 120) as call:
-    call.start()
+place = Placement(int(os.environ["NODE_RANK"]), 2, "node0", 29500, "nccl")
+with RollCall(place, Publisher("ddp_guard"), 60, 120) as call:
+    call.run()
     import torch.distributed as dist
-    dist.init_process_group("gloo", rank=call.seat.rank, world_size=2)  # in NCCL's place, to keep the store up
+    dist.init_process_group("gloo", rank=place.rank, world_size=2)  # in NCCL's place, to keep the store up
     dist.barrier()
     dist.destroy_process_group()
 """

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from lightning_ddp_guard.preflight.ports import free_ports
+from lightning_ddp_guard.preflight.network.ports import free_ports
 
 needs_helper = pytest.mark.skipif(
-    not find_spec("lightning_ddp_guard.preflight._bind"), reason="the C helper is not built"
+    not find_spec("lightning_ddp_guard.preflight.network._bind"), reason="the C helper is not built"
 )
 
 

@@ -16,10 +16,15 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_ddp_guard import GuardedDDP, GuardError, GuardWarning
-from lightning_ddp_guard.preflight import clock, forming, gpus, leader, rollcall, voice
+from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard.preflight.checks import gpus
+from lightning_ddp_guard.preflight.rollcall import waits
+from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator
+from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from tests.harness import run_ranks, trainer
 from tests.preflight.parts import needs_helper, unused_range
 
@@ -31,11 +36,13 @@ def rank():
 
 
 def hurry():
-    """Shorten the fixed waits, which only a real network needs in full."""
-    leader.EVIDENT_S = rollcall.EVIDENT_S = clock.EVIDENT_S = 0.5
-    forming.GRACE_S = 0.5
-    forming._POLL_S = 0.1
-    forming._CENSUS_S = 1.0
+    """Shorten the fixed waits, which only a real network needs in full. For a rank's process alone."""
+    vars(TIMING).update(evident=0.5, init_poll=0.1, census=1.0, init_echo=0.5, init_exit=1.0)
+
+
+def setenv(monkeypatch, **variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
 
 
 def wait_for(*names):
@@ -71,8 +78,8 @@ def stopped(outcome, culprits, ranks):
 
 def three_calls():
     calls = []
-    run = rollcall.RollCall.run
-    rollcall.RollCall.run = lambda self: (calls.append(self.seat.rank), run(self))
+    run = RollCall.run
+    RollCall.run = lambda self: (calls.append(self.place.rank), run(self))
     before = dict(os.environ)
     results = [validate(), validate(num_nodes=2)]
     dist.barrier()
@@ -122,8 +129,8 @@ def test_an_absent_rank_0_is_named_by_a_survivor():
 
 
 def late_with_another_torch():
-    say = voice.say
-    voice.say = lambda text: (say(text), Path("warned").touch())
+    say = waits.say
+    waits.say = lambda text: (say(text), Path("warned").touch())
     if rank():
         wait_for("warned")
         torch.__version__ = "2.4.0"
@@ -152,9 +159,9 @@ def test_a_rank_that_is_claimed_twice_stops_everyone(nodes, twice):
 
 
 def frozen_master():
-    rollcall.GRACE_S = 0.5
+    vars(TIMING).update(startup_grace=0.5)
     if rank() == 0:
-        leader.Leader.clear = lambda self: (Path("frozen").touch(), os.kill(os.getpid(), signal.SIGSTOP))
+        Coordinator.release = lambda self: (Path("frozen").touch(), os.kill(os.getpid(), signal.SIGSTOP))
     line_up()
     try:
         validate({"stage_timeouts": {"startup": 60 if rank() == 0 else 1.5}})
@@ -255,7 +262,9 @@ def test_a_batch_script_without_srun_is_named_with_its_nodes():
 def in_init(fault):
     line_up()
     hurry()
-    if rank() == 1:
+    if rank() == 0:
+        vars(TIMING).update(startup_grace=0.5)
+    else:
         dist.init_process_group = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL) if fault == "dies" else 1 / 0
     validate({"stage_timeouts": {"startup": 2 if fault == "dies" else 60}})
 
@@ -342,44 +351,56 @@ def test_disabled_it_trains_alone_as_stock_does():
     assert run_ranks(stock, nodes=2, env=env).values == [(1, [])] * 2
 
 
+def without_a_private_name():
+    DDPStrategy.setup_distributed = lambda self: (self.set_world_ranks(), dist.init_process_group("gloo"))
+    del DDPStrategy._get_process_group_backend
+    RollCall.run = None
+    return validate()
+
+
+def test_without_a_private_name_of_lightnings_the_job_runs_unchecked_with_a_warning():
+    for size, [warning] in run_ranks(without_a_private_name).values:
+        assert (size, "_get_process_group_backend" in warning) == (2, True)
+
+
 @no_gpu
-def test_the_constructor_speaks_of_an_allocated_gpu_that_cannot_be_used():
-    os.environ.update(SLURM_JOB_ID="7", SLURM_JOB_GPUS="0,1", CUDA_VISIBLE_DEVICES="")
+def test_the_constructor_speaks_of_an_allocated_gpu_that_cannot_be_used(monkeypatch):
+    setenv(monkeypatch, SLURM_JOB_ID="7", SLURM_JOB_GPUS="0,1", CUDA_VISIBLE_DEVICES="")
     with pytest.warns(GuardWarning, match="CUDA_VISIBLE_DEVICES is empty"):
         GuardedDDP()
 
 
 @no_gpu
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="Lightning takes MPS for a GPU")
-def test_lightnings_own_error_for_a_missing_gpu_stays_and_gets_its_cause():
-    os.environ["SLURM_JOB_ID"] = "7"
+def test_lightnings_own_error_for_a_missing_gpu_stays_and_gets_its_cause(monkeypatch):
+    setenv(monkeypatch, SLURM_JOB_ID="7")
     with pytest.warns(GuardWarning, match="SLURM gave this job no GPU"), pytest.raises(MisconfigurationException):
         Trainer(accelerator="gpu", strategy=GuardedDDP())
 
 
 @pytest.mark.filterwarnings("error::lightning_ddp_guard.GuardWarning")
 def test_a_cpu_job_pays_nothing(monkeypatch):
-    os.environ.update(SLURM_JOB_ID="7", CUDA_VISIBLE_DEVICES="0")
+    setenv(monkeypatch, SLURM_JOB_ID="7", CUDA_VISIBLE_DEVICES="0")
     monkeypatch.setattr(gpus, "examine", pytest.fail)
     assert Trainer(accelerator="cpu", strategy=GuardedDDP(), logger=False).strategy.root_device.type == "cpu"
 
 
-def test_submitit_without_tasks_per_node_gets_the_right_value(tmp_path):
-    os.environ.update(SLURM_NTASKS="2", SLURM_NNODES="2", SUBMITIT_EXECUTOR="slurm")
+def test_submitit_without_tasks_per_node_gets_the_right_value(tmp_path, monkeypatch):
+    setenv(monkeypatch, SLURM_NTASKS="2", SLURM_NNODES="2", SUBMITIT_EXECUTOR="slurm")
     with pytest.warns(GuardWarning, match="tasks_per_node=1"), pytest.raises(GuardError) as raised:
         Trainer(accelerator="cpu", num_nodes=2, strategy=GuardedDDP(), default_root_dir=tmp_path)
     assert "tasks_per_node=1" in raised.value.incident.advice
     assert len(list(tmp_path.glob("ddp_guard/*/incident.json"))) == 1
 
 
-def test_a_script_with_its_own_environment_may_leave_tasks_per_node_out():
-    os.environ.update(SLURM_NTASKS="2", SLURM_NNODES="2")
+def test_a_script_with_its_own_environment_may_leave_tasks_per_node_out(monkeypatch):
+    setenv(monkeypatch, SLURM_NTASKS="2", SLURM_NNODES="2")
     run = Trainer(accelerator="cpu", strategy=GuardedDDP(), plugins=[LightningEnvironment()], logger=False)
     assert run.world_size == 1
 
 
-def test_under_torchrun_the_fix_comes_before_lightnings_refusal(tmp_path):
-    os.environ.update(TORCHELASTIC_RUN_ID="x", WORLD_SIZE="4", LOCAL_WORLD_SIZE="2", RANK="0", LOCAL_RANK="0")
+def test_under_torchrun_the_fix_comes_before_lightnings_refusal(tmp_path, monkeypatch):
+    setenv(monkeypatch, TORCHELASTIC_RUN_ID="x", WORLD_SIZE="4", LOCAL_WORLD_SIZE="2", RANK="0", LOCAL_RANK="0")
     run = Trainer(accelerator="cpu", devices=2, strategy=GuardedDDP(), default_root_dir=tmp_path, logger=False)
     with pytest.raises(GuardError) as raised:
         run.fit(BoringModel())
@@ -387,7 +408,7 @@ def test_under_torchrun_the_fix_comes_before_lightnings_refusal(tmp_path):
 
 
 def test_port_range_without_the_helper_gives_the_sysctl(monkeypatch):
-    monkeypatch.setitem(sys.modules, "lightning_ddp_guard.preflight._bind", None)
+    monkeypatch.setitem(sys.modules, "lightning_ddp_guard.preflight.network._bind", None)
     with pytest.raises(RuntimeError, match=r"net.ipv4.ip_local_port_range='20000 20100'"):
         GuardedDDP(port_range="20000-20100")
     assert GuardedDDP().process_group_backend is None

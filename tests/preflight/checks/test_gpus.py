@@ -4,8 +4,9 @@ import subprocess
 
 import pytest
 
-from lightning_ddp_guard.preflight import gpus
-from lightning_ddp_guard.preflight.gpus import Driver, Machine
+from lightning_ddp_guard.preflight.checks import gpus
+from lightning_ddp_guard.preflight.checks.gpus import Driver, Machine
+from lightning_ddp_guard.preflight.records import Problem
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0,1"}
 
@@ -59,11 +60,11 @@ def test_allocated(environ, count):
 def test_unused():
     assert gpus.unused(2, 2, None) is None
     assert "devices=4" in str(gpus.unused(4, 1, None))
-    assert "CPU: why" in str(gpus.unused(1, 0, gpus.Cause("why", "how")))
+    assert "CPU: why" in str(gpus.unused(1, 0, Problem("why", "how")))
 
 
-def test_an_error_that_is_not_about_gpus_is_not_blamed_on_them():
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+def test_an_error_that_is_not_about_gpus_is_not_blamed_on_them(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert gpus.blame(ValueError("port must be below 65536"), 3) is None
     assert gpus.blame(ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!"), 3).culprits == [3]
 
@@ -72,12 +73,12 @@ def test_an_error_that_is_not_about_gpus_is_not_blamed_on_them():
 @pytest.mark.parametrize(
     ("init", "answer"), [("return 802;", Driver(True, 12040, 802, 0)), ("__builtin_trap();", None)]
 )
-def test_the_driver_is_asked_in_a_child_that_may_crash(tmp_path, init, answer):
+def test_the_driver_is_asked_in_a_child_that_may_crash(tmp_path, monkeypatch, init, answer):
     source = f"""
         int cuDriverGetVersion(int *version) {{ *version = 12040; return 0; }}
         int cuDeviceGetCount(int *count) {{ return 3; }}
         int cuInit(unsigned flags) {{ {init} }}"""
     build = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(build, input=source, text=True, check=True)
-    os.environ["LD_LIBRARY_PATH"] = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
     assert gpus.ask_the_driver() == answer

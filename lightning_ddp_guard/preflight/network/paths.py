@@ -2,60 +2,67 @@
 
 import ipaddress
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from lightning_ddp_guard.preflight.interfaces import VARIABLES
-from lightning_ddp_guard.preflight.ports import name_range
-from lightning_ddp_guard.preflight.records import Endpoint, Member, PortRange, startup_incident
+from lightning_ddp_guard.preflight.network.interfaces import VARIABLES
+from lightning_ddp_guard.preflight.network.ports import name_range
+from lightning_ddp_guard.preflight.records import Endpoint, Library, Member, PortRange, startup_incident
 from lightning_ddp_guard.records.incident import Incident, Row
 
 
 class Path(NamedTuple):
+    """One probe: the host of ``source`` connects to ``target``."""
+
     caller: int  # an index into the hosts, as is `callee`
     callee: int
     source: Endpoint
     target: Endpoint
 
 
-def plan(offers: Sequence[Sequence[Endpoint]], library: str, spare: bool) -> list[Path]:
-    """The paths that stand for those ``library`` needs. ``offers`` holds each host's endpoints, rank 0's host first."""
-    ends = {}
-    for host, endpoints in enumerate(offers):
-        for end in sorted(endpoints, key=lambda end: end.spare):
-            if end.library == library and (spare or not end.spare):
-                ends[host] = end
+def plan(offers: Sequence[Sequence[Endpoint]], libraries: Iterable[Library], spare: bool) -> list[Path]:
+    """The paths that stand for all that the libraries need. ``offers`` has each host's endpoints, rank 0's host first.
+
+    With ``spare``, a host that has a spare interface is called there.
+    """
+    paths = []
+    for library in libraries:
+        ends = {}
+        for host, endpoints in enumerate(offers):
+            for end in sorted(endpoints, key=lambda end: end.spare):
+                if end.library == library and (spare or not end.spare):
+                    ends[host] = end
+        paths += [Path(a, b, ends[a], ends[b]) for a, b in dict.fromkeys(_pairs(ends, library)) if a != b]
+    return paths
+
+
+def _pairs(ends: Mapping[int, Endpoint], library: Library) -> list[tuple[int, int]]:
+    """Who calls whom: each host calls its neighbours as the library will, and the first host."""
     hosts = list(ends)
-    if library == "gloo":
+    if library == Library.GLOO:
         # Of two gloo ranks the one with the higher address calls, so the highest host needs no open port at all.
         hosts.sort(key=lambda host: ipaddress.ip_address(ends[host].address).packed)
         pairs = list(zip(hosts[1:], hosts, strict=False))
     else:
         ring = list(zip(hosts, hosts[1:] + hosts[:1], strict=True))
         pairs = ring + [(callee, caller) for caller, callee in ring]
-    pairs += [(host, hosts[0]) for host in hosts]
-    return [Path(a, b, ends[a], ends[b]) for a, b in dict.fromkeys(pairs) if a != b]
+    return pairs + [(host, hosts[0]) for host in hosts]
 
 
 def blocked(failures: Mapping[Path, str], hosts: Sequence[Sequence[Member]], ports: PortRange | None) -> Incident:
     """Either end's firewall may be the one, so both are culprits."""
     first = next(iter(failures))
     library = first.target.library
-    rows = [
-        _row([member.rank for member in hosts[path.caller]], path.source.address, path.target, why)
-        for path, why in failures.items()
-    ]
+    rows, culprits = [], []
+    for path, why in failures.items():
+        rows.append(_row([member.rank for member in hosts[path.caller]], path.source.address, path.target, why))
+        culprits += [member.rank for member in (*hosts[path.caller], *hosts[path.callee])]
     advice = (
         f"The master's port is open, but {library} also needs ports of its own, and a firewall seems to block them. "
         f"{_fix(ports)}\nIf these addresses are on the wrong network, set {VARIABLES[library]} to the right interface."
     )
-    return startup_incident(
-        [member.rank for path in failures for host in (path.caller, path.callee) for member in hosts[host]],
-        _summary(first.source.host, first.source.address, first.target, ports),
-        advice,
-        rows,
-        [member for host in hosts for member in host],
-    )
+    summary = _summary(first.source.host, first.source.address, first.target, ports)
+    return startup_incident(culprits, summary, advice, rows)
 
 
 def master_blocked(master: Endpoint, calls: Sequence[tuple[str, str, str]], ports: PortRange | None) -> Incident | None:

@@ -1,4 +1,7 @@
-"""``port_range``: keep the listeners of gloo and NCCL inside it. ``_bind.c`` says how."""
+"""``port_range``: keep the listeners of gloo and NCCL inside it.
+
+Both bind to port 0 and have no setting for a range, so the C helper, ``_bind.c``, redirects their calls of ``bind``.
+"""
 
 import errno
 import itertools
@@ -8,11 +11,15 @@ from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
 
-from lightning_ddp_guard.preflight.records import PortRange, Seat, libraries, startup_incident
+from lightning_ddp_guard.preflight.records import Library, Placement, PortRange, libraries, startup_incident
 from lightning_ddp_guard.records.incident import Incident
 
 # The fewest that a rank can start with. NCCL keeps a bootstrap and a proxy listener, and opens more as it connects.
-_PER_RANK = {"gloo": 1, "nccl": 2}
+_PER_RANK = {Library.GLOO: 1, Library.NCCL: 2}
+_NOT_COMPILED = (
+    "its C helper was not compiled when lightning-ddp-guard was installed. Install gcc and the Python headers, "
+    "then reinstall the package with pip's --force-reinstall --no-deps --no-cache-dir"
+)
 _WIDEN = (
     "Widen port_range, and the firewall's rule with it. Every process group takes ports of its own on every rank, "
     "and jobs on one host share the range; `ss -tlnp` shows who holds it."
@@ -25,16 +32,12 @@ def name_range(ports: PortRange) -> str:
 
 def helper(ports: PortRange) -> ModuleType:
     """Return the C helper, or raise RuntimeError with what to do without it."""
+    if sys.platform != "linux":
+        raise _unavailable(ports, "it works on Linux only")
     try:
         return import_module(f"{__package__}._bind")
     except ImportError:
-        cause = (
-            "its C helper was not compiled when lightning-ddp-guard was installed. Install gcc and the Python headers, "
-            "then reinstall the package with pip's --force-reinstall --no-deps --no-cache-dir"
-            if sys.platform == "linux"
-            else "it works on Linux only"
-        )
-        raise RuntimeError(_unavailable(ports, cause)) from None
+        raise _unavailable(ports, _NOT_COMPILED) from None
 
 
 def confine(ports: PortRange) -> None:
@@ -42,24 +45,24 @@ def confine(ports: PortRange) -> None:
     try:
         slots = helper(ports).confine(*ports)
     except OSError as error:
-        raise RuntimeError(_unavailable(ports, f"this system forbids redirecting bind() ({error.strerror})")) from None
+        raise _unavailable(ports, f"this system forbids redirecting bind() ({error.strerror})") from None
     if not slots:
-        raise RuntimeError(_unavailable(ports, "this build of torch does not load gloo or NCCL as a shared library"))
+        raise _unavailable(ports, "this build of torch does not load gloo or NCCL as a shared library")
 
 
-def apply(seat: Seat) -> Incident | None:
-    """``confine`` to the seat's range, if it has one, and return the incident if that fails."""
+def apply(place: Placement) -> Incident | None:
+    """``confine`` to the job's range, if it has one, and return the incident if that fails."""
     try:
-        if seat.port_range:
-            confine(seat.port_range)
+        if place.port_range:
+            confine(place.port_range)
     except RuntimeError as error:
         summary, _, advice = str(error).partition(". ")
-        return startup_incident([seat.rank], summary, advice)
+        return startup_incident([place.rank], summary, advice)
     return None
 
 
-def _unavailable(ports: PortRange, cause: str) -> str:
-    return (
+def _unavailable(ports: PortRange, cause: str) -> RuntimeError:
+    return RuntimeError(
         f"port_range {name_range(ports)} cannot be applied: {cause}. Or leave port_range out and narrow the ports of "
         f"the whole host or container, as root: sysctl -w net.ipv4.ip_local_port_range='{ports[0]} {ports[1]}'. "
         "Outgoing connections then draw on that range too, so make it a few thousand ports wide."
@@ -82,6 +85,7 @@ def listeners(address: str, ports: PortRange | None) -> Iterator[socket.socket]:
 
 
 def free_ports(ports: PortRange, most: int | None = None) -> list[int]:
+    """The ports of the range that can be listened on, up to ``most`` of them."""
     found = []
     for listener in itertools.islice(listeners("", ports), most):
         with listener:
@@ -89,26 +93,28 @@ def free_ports(ports: PortRange, most: int | None = None) -> list[int]:
     return found
 
 
-def shortage(seat: Seat, ranks: int, host: str) -> Incident | None:
+def shortage(place: Placement, ranks: int) -> Incident | None:
     """The incident for a range that cannot serve ``ranks`` ranks on this host."""
-    if seat.port_range is None:
+    if place.port_range is None:
         return None
-    needed = ranks * sum(_PER_RANK[library] for library in libraries(seat.backend))
-    free = len(free_ports(seat.port_range, needed))
+    needed = ranks * sum(_PER_RANK[library] for library in libraries(place.backend))
+    free = len(free_ports(place.port_range, needed))
     if free >= needed:
         return None
-    size = seat.port_range[1] - seat.port_range[0] + 1
-    state = f"too small for {host}: it has {size}" if size < needed else f"used up on {host}: {free} of {size} are free"
-    summary = f"port_range {name_range(seat.port_range)} is {state}, and {seat.backend} needs at least {needed} there"
-    return startup_incident([seat.rank], summary, _WIDEN)
+    host, size = socket.gethostname(), place.port_range[1] - place.port_range[0] + 1
+    state = f"used up on {host}: {free} of {size} are free"
+    if size < needed:
+        state = f"too small for {host}: it has {size}"
+    summary = f"port_range {name_range(place.port_range)} is {state}, and {place.backend} needs at least {needed} there"
+    return startup_incident([place.rank], summary, _WIDEN)
 
 
-def exhaustion(seat: Seat, host: str) -> Incident | None:
+def exhaustion(place: Placement) -> Incident | None:
     """The incident for a backend that has asked for a port in vain."""
-    if seat.port_range is None or not helper(seat.port_range).state()[2]:
+    if place.port_range is None or not helper(place.port_range).state()[2]:
         return None
-    return used_up(seat.port_range, seat.rank, host)
+    return used_up(place.port_range, place.rank)
 
 
-def used_up(ports: PortRange, rank: int, host: str) -> Incident:
-    return startup_incident([rank], f"port_range {name_range(ports)} is used up on {host}", _WIDEN)
+def used_up(ports: PortRange, rank: int) -> Incident:
+    return startup_incident([rank], f"port_range {name_range(ports)} is used up on {socket.gethostname()}", _WIDEN)

@@ -1,16 +1,19 @@
-"""What the launcher's variables say, held against what the Trainer was told. Pure."""
+"""What the launcher's variables say, held against what the Trainer was told. Pure.
+
+A ``contradiction`` stops the job. Each of its rules belongs to one launcher, and yields the problem that it sees, if
+any. Where the processes may be meant to train apart, ``ignored`` gives a finding instead.
+"""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
-from lightning_ddp_guard.preflight.records import startup_incident
+from lightning_ddp_guard.compat.lightning.cluster import Launcher
+from lightning_ddp_guard.preflight.records import Problem, startup_incident
 from lightning_ddp_guard.records.findings import Finding
 from lightning_ddp_guard.records.incident import Incident
 
 Environ = Mapping[str, str]
-Launcher = Literal["lightning", "torchrun", "slurm", "other"]
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _SPECIAL_STEPS = 0xFFFFFFF0  # from here up, SLURM's step ids are those of batch scripts and interactive shells
@@ -45,115 +48,110 @@ def number(environ: Environ, *names: str) -> int | None:
 
 def contradiction(plan: Plan, environ: Environ) -> Incident | None:
     """Settings under which the job cannot be the one that was launched."""
-    problem = next(filter(None, (rule(plan, environ) for rule in _RULES.get(plan.launcher, ()))), None)
-    rank = number(environ, "SLURM_PROCID" if plan.launcher == "slurm" else "RANK")
+    rank = number(environ, "SLURM_PROCID" if plan.launcher == Launcher.SLURM else "RANK")
     if rank is None:
         rank = (number(environ, "NODE_RANK") or 0) * plan.devices
-    return problem and startup_incident([rank], *problem)
+    for rule in _RULES.get(plan.launcher, ()):
+        for problem in rule(plan, environ):
+            return startup_incident([rank], *problem)
+    return None
 
 
 def _starts_children(plan: Plan, environ: Environ) -> bool:
     return plan.spawns or "LOCAL_RANK" not in environ
 
 
-def _world_size(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+def _world_size(plan: Plan, environ: Environ) -> Iterator[Problem]:
     size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
     if size is None or rank is None or size in (1, plan.world_size) or (plan.chosen and plan.num_nodes == 1):
-        return None
+        return
     if _starts_children(plan, environ):
         if size == plan.num_nodes:  # some schedulers count nodes, and leave the processes to Lightning
-            return None
-        per_node = number(environ, "LOCAL_WORLD_SIZE") or 1
+            return
+        likely_per_node = 1
     else:
         fits = size % plan.devices == 0 and (number(environ, "LOCAL_RANK") or 0) < plan.devices
-        per_node = number(environ, "LOCAL_WORLD_SIZE") or (plan.devices if fits else size)
+        likely_per_node = plan.devices if fits else size
+    per_node = number(environ, "LOCAL_WORLD_SIZE") or max(1, likely_per_node)
     nodes = max(1, size // per_node)
-    devices = f"devices={per_node}, " if per_node not in (1, plan.devices) else ""
-    node_rank = "" if nodes == 1 else f", and give each node its own NODE_RANK: here NODE_RANK={rank // per_node}"
-    return (
-        f"the launcher set WORLD_SIZE={size} and RANK={rank}, but the Trainer has {plan}"
-        + (", so each node would train alone" if plan.num_nodes == 1 and nodes > 1 else ""),
-        f"Lightning reads neither variable. Set Trainer({devices}num_nodes={nodes}){node_rank}. "
-        "If this process is meant to run by itself, unset WORLD_SIZE.",
-    )
+    devices = "" if per_node in (1, plan.devices) else f"devices={per_node}, "
+    summary = f"the launcher set WORLD_SIZE={size} and RANK={rank}, but the Trainer has {plan}"
+    fix = f"Lightning reads neither variable. Set Trainer({devices}num_nodes={nodes})"
+    if nodes > 1:
+        fix += f", and give each node its own NODE_RANK: here NODE_RANK={rank // per_node}"
+        if plan.num_nodes == 1:
+            summary += ", so each node would train alone"
+    yield Problem(summary, f"{fix}. If this process is meant to run by itself, unset WORLD_SIZE.")
 
 
-def _node_rank_unset(plan: Plan, environ: Environ) -> tuple[str, str] | None:
-    size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
-    if not size or not rank or plan.num_nodes == 1 or "NODE_RANK" in environ or "GROUP_RANK" in environ:
-        return None
+def _node_rank_unset(plan: Plan, environ: Environ) -> Iterator[Problem]:
+    size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK") or 0
     node = rank if size == plan.num_nodes else rank // plan.devices
-    if not node:
-        return None
-    return (
-        f"the launcher set RANK={rank} but no NODE_RANK, so this node claims to be node 0 and rank 0 is claimed twice",
-        f"Lightning reads NODE_RANK, not RANK. Give each node its own: here NODE_RANK={node}.",
-    )
+    if size and node and plan.num_nodes > 1 and "NODE_RANK" not in environ and "GROUP_RANK" not in environ:
+        yield Problem(
+            f"the launcher set RANK={rank} but no NODE_RANK, so this node claims to be node 0 and rank 0 is claimed "
+            "twice",
+            f"Lightning reads NODE_RANK, not RANK. Give each node its own: here NODE_RANK={node}.",
+        )
 
 
-def _local_rank_unset(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+def _local_rank_unset(plan: Plan, environ: Environ) -> Iterator[Problem]:
     size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
     if size != plan.world_size or not rank or "LOCAL_RANK" in environ or plan.chosen or plan.spawns:
-        return None
-    if rank % plan.devices == 0 or (plan.num_nodes > 1 and rank == number(environ, "NODE_RANK")):
-        return None
-    return (
-        f"the launcher set WORLD_SIZE={size} and RANK={rank} but no LOCAL_RANK, so this process would start "
-        f"{plan.devices - 1} more of its own",
-        f"If the launcher starts one process per device, set LOCAL_RANK={rank % plan.devices} for this one. If it "
-        f"starts one per node, set Trainer(num_nodes={size}) and NODE_RANK={rank}.",
-    )
+        return
+    if rank % plan.devices and (plan.num_nodes == 1 or rank != number(environ, "NODE_RANK")):
+        yield Problem(
+            f"the launcher set WORLD_SIZE={size} and RANK={rank} but no LOCAL_RANK, so this process would start "
+            f"{plan.devices - 1} more of its own",
+            f"If the launcher starts one process per device, set LOCAL_RANK={rank % plan.devices} for this one. If it "
+            f"starts one per node, set Trainer(num_nodes={size}) and NODE_RANK={rank}.",
+        )
 
 
-def _out_of_range(plan: Plan, environ: Environ) -> tuple[str, str] | None:
-    node = number(environ, "NODE_RANK", "GROUP_RANK") or 0
-    if node >= plan.num_nodes:
-        return (
+def _out_of_range(plan: Plan, environ: Environ) -> Iterator[Problem]:
+    if (node := number(environ, "NODE_RANK", "GROUP_RANK") or 0) >= plan.num_nodes:
+        yield Problem(
             f"NODE_RANK is {node}, but the Trainer has num_nodes={plan.num_nodes}",
             "NODE_RANK counts from 0 and stays below num_nodes. Set Trainer(num_nodes=...) to the number of nodes.",
         )
-    return None
 
 
-def _no_meeting_place(plan: Plan, environ: Environ) -> tuple[str, str] | None:
-    if plan.num_nodes == 1 or "MASTER_PORT" in environ or "STANDALONE_PORT" in environ:
-        return None
+def _no_master_port(plan: Plan, environ: Environ) -> Iterator[Problem]:
     fix = "Set the same MASTER_ADDR and MASTER_PORT on every node, and a NODE_RANK of its own; or use torchrun or srun."
-    return (
-        f"the Trainer has num_nodes={plan.num_nodes}, but no launcher is in use and MASTER_PORT is not set, "
-        "so the nodes cannot meet",
-        _slurm_fix(plan, environ) or fix,
-    )
+    if plan.num_nodes > 1 and "MASTER_PORT" not in environ and "STANDALONE_PORT" not in environ:
+        yield Problem(
+            f"the Trainer has num_nodes={plan.num_nodes}, but no launcher is in use and MASTER_PORT is not set, "
+            "so the nodes cannot meet",
+            _slurm_fix(plan, environ) or fix,
+        )
 
 
-def _torchrun(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+def _torchrun(plan: Plan, environ: Environ) -> Iterator[Problem]:
     size = number(environ, "WORLD_SIZE")
-    if not size or size == plan.world_size or plan.spawns:
-        return None
-    per_node = number(environ, "LOCAL_WORLD_SIZE") or size
-    return (
-        f"torchrun started WORLD_SIZE={size} processes, {per_node} per node, but the Trainer has {plan}",
-        f"Set Trainer(devices={per_node}, num_nodes={size // per_node}), or change --nproc-per-node and --nnodes.",
-    )
+    if size and size != plan.world_size and not plan.spawns:
+        per_node = number(environ, "LOCAL_WORLD_SIZE") or size
+        yield Problem(
+            f"torchrun started WORLD_SIZE={size} processes, {per_node} per node, but the Trainer has {plan}",
+            f"Set Trainer(devices={per_node}, num_nodes={size // per_node}), or change --nproc-per-node and --nnodes.",
+        )
 
 
-def _slurm(plan: Plan, environ: Environ) -> tuple[str, str] | None:
+def _slurm(plan: Plan, environ: Environ) -> Iterator[Problem]:
     per_node = number(environ, "SLURM_NTASKS_PER_NODE") or plan.devices
     nodes = number(environ, "SLURM_NNODES") or plan.num_nodes
-    if (per_node, nodes) == (plan.devices, plan.num_nodes) or plan.spawns or _is_interactive(environ):
-        return None
-    option = "tasks_per_node" if "SUBMITIT_EXECUTOR" in environ else "--ntasks-per-node"
-    return (
-        f"SLURM gave the job --nodes={nodes} and --ntasks-per-node={per_node}, but the Trainer has {plan}",
-        f"Lightning needs one task per device. Set Trainer(devices={per_node}, num_nodes={nodes}), or ask SLURM for "
-        f"{option}={plan.devices} on {plan.num_nodes} node{'s' * (plan.num_nodes > 1)}.",
-    )
+    if (per_node, nodes) != (plan.devices, plan.num_nodes) and not plan.spawns and not _is_interactive(environ):
+        option = "tasks_per_node" if "SUBMITIT_EXECUTOR" in environ else "--ntasks-per-node"
+        yield Problem(
+            f"SLURM gave the job --nodes={nodes} and --ntasks-per-node={per_node}, but the Trainer has {plan}",
+            f"Lightning needs one task per device. Set Trainer(devices={per_node}, num_nodes={nodes}), or ask SLURM "
+            f"for {option}={plan.devices} on {plan.num_nodes} node{'s' * (plan.num_nodes > 1)}.",
+        )
 
 
-_RULES: dict[str, tuple[Callable[[Plan, Environ], tuple[str, str] | None], ...]] = {
-    "lightning": (_world_size, _node_rank_unset, _local_rank_unset, _out_of_range, _no_meeting_place),
-    "torchrun": (_torchrun,),
-    "slurm": (_slurm,),
+_RULES = {
+    Launcher.LIGHTNING: (_world_size, _node_rank_unset, _local_rank_unset, _out_of_range, _no_master_port),
+    Launcher.TORCHRUN: (_torchrun,),
+    Launcher.SLURM: (_slurm,),
 }
 
 
@@ -174,22 +172,22 @@ def lacks_srun(environ: Environ) -> bool:
 def detect(environ: Environ) -> Launcher:
     """The environment that Lightning picks when left alone."""
     if "TORCHELASTIC_RUN_ID" in environ:
-        return "torchrun"
-    return "slurm" if "SLURM_NTASKS" in environ and not _is_interactive(environ) else "lightning"
+        return Launcher.TORCHRUN
+    if "SLURM_NTASKS" in environ and not _is_interactive(environ):
+        return Launcher.SLURM
+    return Launcher.LIGHTNING
 
 
 def tasks_per_node_unset(environ: Environ) -> Incident | None:
     """Lightning refuses such a job, and hints the number of all tasks where that of one node's is wanted."""
     tasks = number(environ, "SLURM_NTASKS") or 1
-    if detect(environ) != "slurm" or tasks == 1 or "SLURM_NTASKS_PER_NODE" in environ:
+    if detect(environ) != Launcher.SLURM or tasks == 1 or "SLURM_NTASKS_PER_NODE" in environ:
         return None
     nodes = number(environ, "SLURM_NNODES", "SLURM_JOB_NUM_NODES") or 1
     per_node = max(1, tasks // nodes)
-    fix = (
-        f"Add tasks_per_node={per_node} to submitit's update_parameters()"
-        if "SUBMITIT_EXECUTOR" in environ
-        else f"Ask for --nodes={nodes} --ntasks-per-node={per_node} (in submitit: tasks_per_node={per_node})"
-    )
+    fix = f"Ask for --nodes={nodes} --ntasks-per-node={per_node} (in submitit: tasks_per_node={per_node})"
+    if "SUBMITIT_EXECUTOR" in environ:
+        fix = f"Add tasks_per_node={per_node} to submitit's update_parameters()"
     return startup_incident(
         [number(environ, "SLURM_PROCID") or 0],
         f"SLURM runs {tasks} tasks on {nodes} node{'s' * (nodes > 1)} without --ntasks-per-node, which Lightning needs",
@@ -198,6 +196,7 @@ def tasks_per_node_unset(environ: Environ) -> Incident | None:
 
 
 def _slurm_fix(plan: Plan, environ: Environ) -> str:
+    """How to make Lightning see SLURM, or "" outside a SLURM job."""
     if not any(name in environ for name in ("SLURM_JOB_ID", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES")):
         return ""
     nodes = number(environ, "SLURM_NNODES", "SLURM_JOB_NUM_NODES") or plan.num_nodes
@@ -209,7 +208,7 @@ def _slurm_fix(plan: Plan, environ: Environ) -> str:
 
 def ignored(plan: Plan, environ: Environ) -> Finding | None:
     """Processes that were launched together but train apart, which may be what was meant."""
-    if plan.launcher != "lightning" or plan.num_nodes > 1:
+    if plan.launcher != Launcher.LIGHTNING or plan.num_nodes > 1:
         return None
     if _starts_children(plan, environ) or plan.devices == 1:
         # A shell from salloc or `srun --pty` is the only task that runs, whatever SLURM_NTASKS says.

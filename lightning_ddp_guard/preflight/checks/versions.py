@@ -1,14 +1,15 @@
 """The versions that should be the same on every rank."""
 
-import contextlib
 from importlib import metadata
 
 import torch
+
+from lightning_ddp_guard._logging import tolerating
 
 
 def versions(lightning: str | None = None) -> str:
     """``lightning`` is the version in use; left out, it is the one installed, if any."""
     parts = [f"torch {torch.__version__}"]
-    with contextlib.suppress(metadata.PackageNotFoundError):
+    with tolerating(metadata.PackageNotFoundError, when="looking for Lightning"):
         parts.append(f"Lightning {lightning or metadata.version('lightning')}")
     return ", ".join(parts)

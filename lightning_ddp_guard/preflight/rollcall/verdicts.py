@@ -1,21 +1,22 @@
-"""What a roll call's answers, or the lack of them, mean."""
+"""What a roll call's answers, or the lack of them, mean. Each verdict is a pure function that gives an incident."""
 
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from lightning_ddp_guard.preflight.records import Member, Seat, libraries, startup_incident
+from lightning_ddp_guard.preflight.records import GPU_CHECK, Member, Placement, libraries, startup_incident, states
 from lightning_ddp_guard.records.incident import Incident, Row
+from lightning_ddp_guard.records.names import Stage, Status
 from lightning_ddp_guard.records.state import RankState
 from lightning_ddp_guard.records.wording import name_ranks
 
-SRUN = (
+_SRUN = (
     "SLURM counts several tasks, but this process belongs to no job step: a batch script runs once, on the first "
     "node. Put srun before the command: `srun python train.py`."
 )
 
 
-def group(members: Iterable[Member], key: Callable[[Member], str]) -> dict[str, list[Member]]:
+def _group(members: Iterable[Member], key: Callable[[Member], str]) -> dict[str, list[Member]]:
     """Members by ``key``, lowest ranks first."""
     groups = defaultdict(list)
     for member in sorted(members, key=lambda member: member.rank):
@@ -24,18 +25,21 @@ def group(members: Iterable[Member], key: Callable[[Member], str]) -> dict[str, 
 
 
 def by_host(members: Iterable[Member]) -> list[list[Member]]:
-    return list(group(members, lambda member: f"{member.host} {member.network}").values())
+    """The members of each host, rank 0's host first."""
+    return list(_group(members, lambda member: f"{member.host} {member.network}").values())
 
 
 def name_hosts(names: Iterable[str], most: int = 4) -> str:
     distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")
+    if len(distinct) > most:
+        return f"{', '.join(distinct[:most])} and {len(distinct) - most} more"
+    return ", ".join(distinct)
 
 
 def _rows(members: Iterable[Member], key: Callable[[Member], str]) -> list[Row]:
     return [
         Row(tuple(member.rank for member in alike), (name_hosts(member.host for member in alike), value))
-        for value, alike in group(members, key).items()
+        for value, alike in _group(members, key).items()
     ]
 
 
@@ -64,7 +68,6 @@ def _sizes_differ(members: Sequence[Member]) -> Incident | None:
         "Give every node the same num_nodes and the same number of devices; devices='auto' counts each node's own. "
         "If these are two jobs, give each its own MASTER_PORT.",
         _rows(members, size),
-        members,
     )
 
 
@@ -81,7 +84,6 @@ def _claimed_twice(members: Sequence[Member]) -> Incident | None:
         "Give each node its own NODE_RANK, from 0 up (--node-rank for torchrun, $SLURM_NODEID in a shell that srun "
         "starts), and each process on a node its own LOCAL_RANK. If these are two jobs, give each its own MASTER_PORT.",
         [Row((member.rank,), (member.host, member.address, f"pid {member.pid}")) for member in twins],
-        members,
     )
 
 
@@ -89,14 +91,14 @@ def _backends_differ(members: Sequence[Member]) -> Incident | None:
     def backend(member: Member) -> str:
         return " and ".join(libraries(member.backend)) or "another backend"
 
-    kinds = group(members, backend)
+    kinds = _group(members, backend)
     if len(kinds) < 2:
         return None
     causes = {
         f"On {member.host}: {check.detail}. {check.fix}": None
         for member in members
         for check in member.checks
-        if check.name == "gpu" and check.fix
+        if check.name == GPU_CHECK and check.fix
     }
     advice = "With accelerator='auto', a node whose GPUs are unusable falls back on the CPU. Name the accelerator."
     return startup_incident(
@@ -104,7 +106,6 @@ def _backends_differ(members: Sequence[Member]) -> Incident | None:
         f"the ranks chose different backends: {', '.join(kinds)}",
         "\n".join([advice, *list(causes)[:3]]),
         _rows(members, backend),
-        members,
     )
 
 
@@ -117,96 +118,100 @@ def versions_differ(members: Sequence[Member]) -> str:
     return f"The ranks run different versions: {listing}. Their collectives may not pair: install the same everywhere."
 
 
-def absent(seat: Seat, members: Sequence[Member]) -> Incident:
+def absent(place: Placement, members: Sequence[Member]) -> Incident:
     """Name the ranks that have not answered, and their hosts as far as anybody knows them."""
-    missing = sorted(set(range(seat.world_size)) - {member.rank for member in members})
-    names = dict(enumerate(seat.node_names)) | {member.rank // seat.per_node: member.host for member in members}
-    places = defaultdict(list)
+    missing = sorted(set(range(place.world_size)) - {member.rank for member in members})
+    names = dict(enumerate(place.node_names)) | {member.rank // place.per_node: member.host for member in members}
+    hosts, ranks = defaultdict(list), list(states(members))
     for rank in missing:
-        node = rank // seat.per_node
-        places[names.get(node, f"node {node}")].append(rank)
-    rows = [Row(tuple(ranks), (place, "absent")) for place, ranks in places.items()]
+        node = rank // place.per_node
+        hosts[names.get(node, f"node {node}")].append(rank)
+        ranks.append(RankState(rank, names.get(node, ""), 0, Status.ABSENT, Stage.STARTUP))
+    summary = f"{name_ranks(missing)} ({name_hosts(hosts)}) {'has' if len(missing) == 1 else 'have'} not joined the job"
     advice = (
         "Look at the log of an absent rank: it may have died or never started, or still be busy before the Trainer "
-        f"call. It must reach {seat.master} (MASTER_ADDR and MASTER_PORT) through any firewall, and have its own "
+        f"call. It must reach {place.master} (MASTER_ADDR and MASTER_PORT) through any firewall, and have its own "
         "NODE_RANK. If it is only slow, raise stage_timeouts['startup']."
     )
-    incident = startup_incident(
-        missing,
-        f"{name_ranks(missing)} ({name_hosts(places)}) {'has' if len(missing) == 1 else 'have'} not joined the job"
-        + (": it was started without srun" if seat.lacks_srun and len(members) == 1 else ""),
-        SRUN if seat.lacks_srun and len(members) == 1 else advice,
-        rows + _rows(members, lambda member: "waiting"),
-        members,
-    )
-    unseen = [RankState(rank, names.get(rank // seat.per_node, ""), 0, "absent", "startup") for rank in missing]
-    return dataclasses.replace(incident, ranks=tuple(sorted((*incident.ranks, *unseen), key=lambda state: state.rank)))
+    if place.lacks_srun and len(members) == 1:
+        summary, advice = f"{summary}: it was started without srun", _SRUN
+    rows = [Row(tuple(alike), (host, Status.ABSENT)) for host, alike in hosts.items()]
+    incident = startup_incident(missing, summary, advice, rows + _rows(members, lambda member: Status.WAITING))
+    return dataclasses.replace(incident, ranks=tuple(sorted(ranks, key=lambda state: state.rank)))
 
 
-def fell_silent(members: Sequence[Member], answered: Collection[str]) -> Incident:
-    silent = [member for member in members if member.token not in answered]
+def fell_silent(members: Sequence[Member], tokens: Collection[str]) -> Incident:
+    """``tokens`` are those of the members that no longer answer."""
+    silent = [member for member in members if member.token in tokens]
+    ranks = [member.rank for member in silent]
     return startup_incident(
-        [member.rank for member in silent],
-        f"{name_ranks(member.rank for member in silent)} ({name_hosts(member.host for member in silent)}) "
-        "joined the job, then fell silent",
+        ranks,
+        f"{name_ranks(ranks)} ({name_hosts(member.host for member in silent)}) joined the job, then fell silent",
         "The process was killed or frozen, or its host was cut off. Look at its log, and at dmesg on its host.",
-        _rows(members, lambda member: "waiting" if member.token in answered else "silent"),
+        _rows(members, lambda member: Status.SILENT if member.token in tokens else Status.WAITING),
         members,
     )
 
 
-def master_unreachable(seat: Seat, me: Member, why: str, refused: bool) -> Incident:
-    if seat.rank == 0:
-        summary = f"rank 0 ({me.host}) cannot reach its own port at MASTER_ADDR, {seat.master}: {why}"
+def master_unreachable(place: Placement, me: Member, why: str, refused: bool) -> Incident:
+    """``refused`` says that the master's host is up, and nothing listens on the port."""
+    node = f" ({place.node_names[0]})" if place.node_names else ""
+    summary = f"rank 0{node} cannot be reached at {place.master} from {me.host}: {why}"
+    if place.rank == 0:
+        summary = f"rank 0 ({me.host}) cannot reach its own port at MASTER_ADDR, {place.master}: {why}"
         advice = (
             "Rank 0 must run on the host that MASTER_ADDR names. If this is another node, give it its own NODE_RANK, "
             "which is 0 when unset. Otherwise correct MASTER_ADDR."
         )
-    else:
-        node = f" ({seat.node_names[0]})" if seat.node_names else ""
-        summary = f"rank 0{node} cannot be reached at {seat.master} from {me.host}: {why}"
+    elif refused:
         advice = (
             "Look at the log of rank 0: it may have died or never started, or still be busy before the Trainer call. "
             "Check that MASTER_ADDR names its host and that MASTER_PORT is the same everywhere."
-            if refused
-            else "Check that MASTER_ADDR names the host of rank 0, that the host is up, and that the firewall lets "
-            f"TCP port {seat.master_port} through. port_range does not move MASTER_PORT: choose an open one."
         )
-    return startup_incident([0], summary, advice, members=[me])
+    else:
+        advice = (
+            "Check that MASTER_ADDR names the host of rank 0, that the host is up, and that the firewall lets "
+            f"TCP port {place.master_port} through. port_range does not move MASTER_PORT: choose an open one."
+        )
+    return startup_incident([0], summary, advice)
 
 
-def master_silent(seat: Seat, me: Member, how: str) -> Incident:
+def master_silent(place: Placement, how: str) -> Incident:
     advice = "Look at the log of rank 0. If an earlier job still holds that port, end it or choose another MASTER_PORT."
-    return startup_incident([0], f"rank 0 ({seat.master}) {how}", advice, members=[me])
+    return startup_incident([0], f"rank 0 ({place.master}) {how}", advice)
 
 
-def came_late(seat: Seat, me: Member) -> Incident:
+def came_late(place: Placement, me: Member) -> Incident:
     return startup_incident(
-        [seat.rank],
-        f"the job at {seat.master} has already started, so rank {seat.rank} on {me.host} is claimed twice",
+        [place.rank],
+        f"the job at {place.master} has already started, so rank {place.rank} on {me.host} is claimed twice",
         "Give each node its own NODE_RANK. If that is another job, or what is left of an earlier one, end it or choose "
         "another MASTER_PORT.",
-        members=[me],
     )
 
 
-def port_taken(seat: Seat, me: Member, holder: str) -> Incident:
+def port_taken(place: Placement, me: Member, holder: str) -> Incident:
     return startup_incident(
-        [seat.rank],
-        f"MASTER_PORT {seat.master_port} is already in use on {me.host}" + (f", by {holder}" if holder else ""),
+        [place.rank],
+        f"MASTER_PORT {place.master_port} is already in use on {me.host}" + (f", by {holder}" if holder else ""),
         "End what is left of an earlier job, or choose another MASTER_PORT. If the holder belongs to this job, rank 0 "
         "is claimed twice: give each process its own NODE_RANK and LOCAL_RANK.",
-        members=[me],
     )
 
 
-def not_formed(seat: Seat, members: Sequence[Member], accounted: Collection[int]) -> Incident:
+def raised(me: Member, error: Exception) -> Incident:
+    reason = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+    summary = f"rank {me.rank} ({me.host}) could not make the process group: {reason}"
+    return startup_incident([me.rank], summary, "Its log has the traceback.", members=[me])
+
+
+def not_connected(place: Placement, members: Sequence[Member], accounted: Collection[int]) -> Incident:
     """``accounted`` holds the ranks that are alive in ``init_process_group``, or through it."""
-    if any(member.rank not in accounted for member in members):
-        return fell_silent(members, {member.token for member in members if member.rank in accounted})
+    if silent := {member.token for member in members if member.rank not in accounted}:
+        return fell_silent(members, silent)
     return startup_incident(
-        range(seat.world_size),
-        f"every rank joined, but {seat.backend} does not finish connecting them",
+        range(place.world_size),
+        f"every rank joined, but {place.backend} does not finish connecting them",
         "Only some pairs of hosts were probed, on one port each: check the firewall between all of them, and over "
         "the whole of port_range. For NCCL, run with NCCL_DEBUG=INFO.",
         members=members,

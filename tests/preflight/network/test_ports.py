@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from lightning_ddp_guard.preflight import ports
+from lightning_ddp_guard.preflight.network import ports
 from tests.harness import run_ranks
 from tests.preflight.parts import needs_helper, unused_range
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 BACKEND = """
 #include <netinet/in.h>
 int open_port(int fd, int port, int stream) {
@@ -105,5 +105,5 @@ def test_the_package_builds_with_and_without_a_compiler(tmp_path, compiler, buil
     command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source]
     subprocess.run(command, env={**os.environ, "CC": compiler}, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert "lightning_ddp_guard/preflight/ports.py" in wheel.namelist()
-        assert ("lightning_ddp_guard/preflight/_bind.abi3.so" in wheel.namelist()) is built
+        assert "lightning_ddp_guard/preflight/network/ports.py" in wheel.namelist()
+        assert ("lightning_ddp_guard/preflight/network/_bind.abi3.so" in wheel.namelist()) is built

@@ -1,18 +1,22 @@
-"""Which network interface gloo and NCCL will listen on, and which one reaches the master."""
+"""Which network interface gloo and NCCL will listen on, and which one reaches the master.
 
-import contextlib
+Neither library can be asked, so ``choose_gloo`` and ``choose_nccl`` follow their rules. The interface that reaches the
+master is the *spare*: the guard moves a library there if the library's own choice fails and the user has made none.
+"""
+
 import ipaddress
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from lightning_ddp_guard.preflight.records import Member
+from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard.preflight.records import Library, Member
 
-VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_SOCKET_IFNAME"}
+VARIABLES = {Library.GLOO: "GLOO_SOCKET_IFNAME", Library.NCCL: "NCCL_SOCKET_IFNAME"}
 _NCCL_PREFERENCES = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
 
 Interfaces = Mapping[str, tuple[str, ...]]  # name: addresses, both in the order in which the libraries meet them
@@ -22,7 +26,7 @@ Interfaces = Mapping[str, tuple[str, ...]]  # name: addresses, both in the order
 class Choice:
     """Where ``library`` listens on this host."""
 
-    library: str
+    library: Library
     address: str = ""  # "" if there is no telling: then nothing is probed
     spare: str = ""  # the interface that reaches the master, if the guard may fall back on it
     forced: str = ""  # why the library's own choice cannot work, so that the spare is a must
@@ -31,6 +35,13 @@ class Choice:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address.partition("%")[0]).is_loopback
+
+
+def namespace_id() -> str:
+    """The same for the processes that share a network stack, and different for all others. It may be unknown: ""."""
+    with tolerating(OSError, when="identifying the network namespace"):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/net")
+    return ""
 
 
 def local_interfaces() -> Interfaces:
@@ -59,7 +70,7 @@ def route_interface(me: Member, peer: Member, interfaces: Interfaces) -> str:
 
 def _source_towards(address: str) -> str:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as unsent:
+    with tolerating(OSError, when="looking up a route"), socket.socket(family, socket.SOCK_DGRAM) as unsent:
         unsent.connect((address, 9))  # only looks up the route
         return str(unsent.getsockname()[0])
     return ""
@@ -67,35 +78,40 @@ def _source_towards(address: str) -> str:
 
 def host_address() -> str:
     """What gloo takes when left alone: the first address of the host name that can be bound, or ""."""
-    with contextlib.suppress(OSError, UnicodeError):
+    with tolerating(OSError, UnicodeError, when="resolving the host name"):
         for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
-            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
+            with tolerating(OSError, when="binding an address of the host name"), socket.socket(family, kind) as trial:
                 trial.bind(address)
                 return str(address[0])
     return ""
 
 
-def choose_gloo(settings: Mapping[str, str], interfaces: Interfaces, route: str, resolved: str) -> Choice:
-    """``resolved`` is what ``host_address`` returned."""
+def choose_gloo(
+    settings: Mapping[str, str], interfaces: Interfaces, route: str, resolve: Callable[[], str] = host_address
+) -> Choice:
+    """gloo takes the interface that it is given, or the address of the host name. ``route`` reaches the master."""
     if settings.get("GLOO_DEVICE_TRANSPORT", "TCP") not in ("TCP", "TCP_TLS", "UV"):
-        return Choice("gloo")
-    names = settings.get(VARIABLES["gloo"], "")
+        return Choice(Library.GLOO)
+    names = settings.get(VARIABLES[Library.GLOO], "")
     if len(names) > 1:  # torch ignores a value of one letter
         if missing := [name for name in names.split(",") if name and name not in interfaces]:
-            return Choice("gloo", error=f"GLOO_SOCKET_IFNAME names {missing[0]}, which is not up or has no address")
-        return Choice("gloo", interfaces.get(names.split(",")[0], ("",))[0])
+            return Choice(
+                Library.GLOO, error=f"GLOO_SOCKET_IFNAME names {missing[0]}, which is not up or has no address"
+            )
+        return Choice(Library.GLOO, interfaces.get(names.split(",")[0], ("",))[0])
     if not route:
-        return Choice("gloo")
+        return Choice(Library.GLOO)
+    resolved = resolve()
     if not resolved or is_loopback(resolved):
         cause = f"resolves to {resolved}" if resolved else "resolves to none of its addresses"
-        return Choice("gloo", interfaces[route][0], route, forced=f"the host name {cause}")
-    return Choice("gloo", resolved, route if interfaces[route][0] != resolved else "")
+        return Choice(Library.GLOO, interfaces[route][0], route, forced=f"the host name {cause}")
+    return Choice(Library.GLOO, resolved, route if interfaces[route][0] != resolved else "")
 
 
 def choose_nccl(settings: Mapping[str, str], interfaces: Interfaces, route: str) -> Choice:
     """NCCL ignores the host name: it takes the first interface that matches a list of prefixes."""
     if settings.get("NCCL_COMM_ID"):
-        return Choice("nccl")
+        return Choice(Library.NCCL)
     family = settings.get("NCCL_SOCKET_FAMILY")
     usable = [
         (name, address)
@@ -103,15 +119,19 @@ def choose_nccl(settings: Mapping[str, str], interfaces: Interfaces, route: str)
         for address in addresses
         if address != "::1" and family != ("AF_INET" if ":" in address else "AF_INET6")
     ]
-    given = settings.get(VARIABLES["nccl"], "")
-    for pattern in (given,) if len(given) > 1 else _NCCL_PREFERENCES:
+    given = settings.get(VARIABLES[Library.NCCL], "")
+    patterns: tuple[str, ...] = _NCCL_PREFERENCES
+    if len(given) > 1:  # the user's choice has no spare
+        patterns, route = (given,), ""
+    for pattern in patterns:
         for name, address in usable:
             if _matches(name, pattern):
-                return Choice("nccl", address, "" if len(given) > 1 or name == route else route)
-    return Choice("nccl", error=f"NCCL_SOCKET_IFNAME is {given!r}, which matches no interface" if given else "")
+                return Choice(Library.NCCL, address, "" if name == route else route)
+    return Choice(Library.NCCL, error=f"NCCL_SOCKET_IFNAME is {given!r}, which matches no interface" if given else "")
 
 
 def _matches(name: str, pattern: str) -> bool:
+    """A pattern lists prefixes. After ``=`` it lists whole names, and ``^`` turns it round."""
     names = pattern.removeprefix("^")
     entries = [entry.partition(":")[0] for entry in names.removeprefix("=").split(",") if entry]
     listed = name in entries if names.startswith("=") else name.startswith(tuple(entries))
@@ -122,17 +142,19 @@ def nccl_settings() -> dict[str, str]:
     """The environment, over what NCCL reads from its configuration files."""
     settings: dict[str, str] = {}
     for path in ("/etc/nccl.conf", os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")):
-        with contextlib.suppress(OSError):
+        with tolerating(OSError, when="reading NCCL's configuration"):
             lines = Path(path).read_text(errors="replace").splitlines()
             settings.update(line.partition("=")[::2] for line in lines if "=" in line)
     return {**settings, **os.environ}
 
 
-def offer(library: str, interfaces: Interfaces) -> str:
+def offer(library: Library, interfaces: Interfaces) -> str:
+    """The advice for a variable that names no interface."""
     listing = ", ".join(f"{name} ({addresses[0]})" for name, addresses in interfaces.items())
     return f"Unset {VARIABLES[library]}, or set it to one of this host's: {listing}."
 
 
-def use(library: str, interface: str) -> None:
+def use(library: Library, interface: str) -> None:
     """Make ``library`` listen on ``interface``. It stays set, for process groups that are made later."""
-    os.environ[VARIABLES[library]] = f"={interface}" if library == "nccl" else interface  # eth1 would match eth10
+    # For NCCL the name is a prefix, so that eth1 would match eth10.
+    os.environ[VARIABLES[library]] = f"={interface}" if library == Library.NCCL else interface

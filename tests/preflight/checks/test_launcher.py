@@ -2,16 +2,17 @@ import random
 
 import pytest
 
-from lightning_ddp_guard.preflight import launchers
-from lightning_ddp_guard.preflight.launchers import Plan
+from lightning_ddp_guard.compat.lightning.cluster import Launcher
+from lightning_ddp_guard.preflight.checks import launcher
+from lightning_ddp_guard.preflight.checks.launcher import Plan
 
 
 def environ(text):
     return dict(pair.split("=", 1) for pair in text.split())
 
 
-def plan(devices=1, num_nodes=1, launcher="lightning", **options):
-    return Plan(launcher, devices, num_nodes, **options)
+def plan(devices=1, num_nodes=1, kind=Launcher.LIGHTNING, **options):
+    return Plan(kind, devices, num_nodes, **options)
 
 
 @pytest.mark.parametrize(
@@ -39,13 +40,13 @@ def plan(devices=1, num_nodes=1, launcher="lightning", **options):
         (plan(1, 2), "NODE_RANK=1", "MASTER_ADDR and MASTER_PORT"),
         (plan(1, 2), "SLURM_JOB_NAME=bash SLURM_NTASKS=2 SLURM_NNODES=2", "--job-name"),
         (plan(4, 2), "SLURM_JOB_ID=7 SLURM_JOB_NUM_NODES=2", "--ntasks-per-node=4, start with `srun"),
-        (plan(2, 1, "torchrun"), "WORLD_SIZE=6 LOCAL_WORLD_SIZE=2", "Trainer(devices=2, num_nodes=3)"),
-        (plan(4, 1, "slurm"), "SLURM_NTASKS_PER_NODE=4 SLURM_NNODES=2", "Trainer(devices=4, num_nodes=2)"),
-        (plan(8, 1, "slurm"), "SLURM_NTASKS_PER_NODE=1 SUBMITIT_EXECUTOR=slurm", "tasks_per_node=8"),
+        (plan(2, 1, Launcher.TORCHRUN), "WORLD_SIZE=6 LOCAL_WORLD_SIZE=2", "Trainer(devices=2, num_nodes=3)"),
+        (plan(4, 1, Launcher.SLURM), "SLURM_NTASKS_PER_NODE=4 SLURM_NNODES=2", "Trainer(devices=4, num_nodes=2)"),
+        (plan(8, 1, Launcher.SLURM), "SLURM_NTASKS_PER_NODE=1 SUBMITIT_EXECUTOR=slurm", "tasks_per_node=8"),
     ],
 )
 def test_a_contradiction_comes_with_its_fix(trainer, variables, fix):
-    assert fix in launchers.contradiction(trainer, environ(variables)).advice
+    assert fix in launcher.contradiction(trainer, environ(variables)).advice
 
 
 @pytest.mark.parametrize(
@@ -61,13 +62,13 @@ def test_a_contradiction_comes_with_its_fix(trainer, variables, fix):
         (plan(), "SLURM_JOB_NAME=bash SLURM_NTASKS=8 SLURM_PTY_PORT=4000 SLURM_PROCID=0"),
         (plan(), "SLURM_JOB_NAME=interactive SLURM_NTASKS=8 SLURM_STEP_ID=4294967290 SLURM_PROCID=0"),
         (plan(), "SLURM_JOB_NAME=interactive SLURM_NTASKS=8 SLURM_JOB_ID=7"),  # salloc's own shell
-        (plan(1, 1, "other"), "WORLD_SIZE=8 RANK=5"),
-        (plan(4, 2, "slurm"), "SLURM_NTASKS_PER_NODE=4 SLURM_NNODES=2 WORLD_SIZE=3 RANK=1"),
+        (plan(1, 1, Launcher.OTHER), "WORLD_SIZE=8 RANK=5"),
+        (plan(4, 2, Launcher.SLURM), "SLURM_NTASKS_PER_NODE=4 SLURM_NNODES=2 WORLD_SIZE=3 RANK=1"),
     ],
 )
 def test_settings_that_work_under_stock_lightning_pass_in_silence(trainer, variables):
-    assert launchers.contradiction(trainer, environ(variables)) is None
-    assert launchers.ignored(trainer, environ(variables)) is None
+    assert launcher.contradiction(trainer, environ(variables)) is None
+    assert launcher.ignored(trainer, environ(variables)) is None
 
 
 @pytest.mark.parametrize(
@@ -79,12 +80,12 @@ def test_settings_that_work_under_stock_lightning_pass_in_silence(trainer, varia
         (plan(chosen=True), "WORLD_SIZE=2 RANK=1", "WORLD_SIZE is 2"),
         (plan(), "OMPI_COMM_WORLD_SIZE=4", "mpi4py"),
         (plan(2), "SLURM_JOB_NUM_NODES=3", "SLURM allocated 3 nodes"),
-        (plan(1, 1, "slurm"), "SLURM_NTASKS=1 SLURM_JOB_NUM_NODES=1", None),
+        (plan(1, 1, Launcher.SLURM), "SLURM_NTASKS=1 SLURM_JOB_NUM_NODES=1", None),
     ],
 )
 def test_training_alone_is_a_finding_where_it_may_be_meant(trainer, variables, words):
-    assert launchers.contradiction(trainer, environ(variables)) is None
-    finding = launchers.ignored(trainer, environ(variables))
+    assert launcher.contradiction(trainer, environ(variables)) is None
+    finding = launcher.ignored(trainer, environ(variables))
     assert words in str(finding) if words else finding is None
 
 
@@ -95,17 +96,17 @@ def test_the_fix_leads_to_the_rank_that_the_launcher_meant():
         rank = generator.randrange(devices * nodes)
         node, local = divmod(rank, devices)
         variables = environ(f"WORLD_SIZE={devices * nodes} RANK={rank} LOCAL_RANK={local} MASTER_PORT=1")
-        advice = launchers.contradiction(plan(devices), variables).advice
+        advice = launcher.contradiction(plan(devices), variables).advice
         assert f"num_nodes={nodes})" in advice
         assert f"NODE_RANK={node}." in advice
-        assert launchers.contradiction(plan(devices, nodes), {**variables, "NODE_RANK": str(node)}) is None
+        assert launcher.contradiction(plan(devices, nodes), {**variables, "NODE_RANK": str(node)}) is None
 
 
 def test_the_hint_for_tasks_per_node_counts_one_node():
     variables = environ("SLURM_NTASKS=16 SLURM_NNODES=4")
-    assert "--nodes=4 --ntasks-per-node=4" in launchers.tasks_per_node_unset(variables).advice
+    assert "--nodes=4 --ntasks-per-node=4" in launcher.tasks_per_node_unset(variables).advice
     for harmless in ("SLURM_NTASKS_PER_NODE=4", "TORCHELASTIC_RUN_ID=x", "SLURM_JOB_NAME=bash", "SLURM_NTASKS=1"):
-        assert launchers.tasks_per_node_unset(variables | environ(harmless)) is None
+        assert launcher.tasks_per_node_unset(variables | environ(harmless)) is None
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_the_hint_for_tasks_per_node_counts_one_node():
     [("", True), ("SLURM_STEP_ID=4294967291", True), ("SLURM_STEP_ID=0", False), ("OMPI_COMM_WORLD_SIZE=2", False)],
 )
 def test_lacks_srun(variables, lacking):
-    assert launchers.lacks_srun(environ(variables)) is lacking
+    assert launcher.lacks_srun(environ(variables)) is lacking
 
 
 @pytest.mark.parametrize(
@@ -126,4 +127,4 @@ def test_lacks_srun(variables, lacking):
     ],
 )
 def test_node_names(listing, names):
-    assert launchers.node_names({"SLURM_NODELIST": listing}) == tuple(names.split())
+    assert launcher.node_names({"SLURM_NODELIST": listing}) == tuple(names.split())

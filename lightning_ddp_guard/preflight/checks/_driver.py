@@ -5,6 +5,7 @@ import json
 
 
 def ask() -> dict[str, object]:
+    """The fields of ``gpus.Driver``."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:

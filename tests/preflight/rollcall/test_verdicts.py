@@ -1,8 +1,8 @@
 import dataclasses
 import random
 
-from lightning_ddp_guard.preflight import verdicts
-from lightning_ddp_guard.preflight.records import Check, Member, Seat
+from lightning_ddp_guard.preflight.records import Check, CheckStatus, Member, Placement
+from lightning_ddp_guard.preflight.rollcall import verdicts
 from lightning_ddp_guard.reporting.message import render
 
 
@@ -21,15 +21,15 @@ def test_exactly_the_absent_are_named_and_the_message_stays_on_one_screen():
         gone = set(generator.sample(range(1, size), generator.randint(1, size - 1)))
         present = [member for member in members if member.rank not in gone]
         generator.shuffle(present)
-        incident = verdicts.absent(Seat(0, size, "node0", 1, "nccl", per_node=8), present)
+        incident = verdicts.absent(Placement(0, size, "node0", 1, "nccl", per_node=8), present)
         assert verdicts.conflict(present) is None
         assert incident.culprits == [state.rank for state in incident.ranks if state.status == "absent"] == sorted(gone)
         assert len(render(incident).splitlines()) < 24
 
 
 def test_an_absent_host_is_named_by_a_neighbour_the_scheduler_or_its_number():
-    seat = Seat(0, 8, "a", 1, "nccl", per_node=2, node_names=("a", "b", "c"))
-    assert "ranks 3-7 (node1, c, node 3)" in verdicts.absent(seat, job(8, 2)[:3]).summary
+    place = Placement(0, 8, "a", 1, "nccl", per_node=2, node_names=("a", "b", "c"))
+    assert "ranks 3-7 (node1, c, node 3)" in verdicts.absent(place, job(8, 2)[:3]).summary
 
 
 def test_the_odd_one_out_is_blamed_and_an_even_split_blames_both():
@@ -38,7 +38,7 @@ def test_the_odd_one_out_is_blamed_and_an_even_split_blames_both():
 
 
 def test_a_node_that_fell_back_on_the_cpu_is_named_with_its_cause():
-    cause = Check("gpu", "warn", "cuInit gives error 802", "Start it.")
+    cause = Check("gpu", CheckStatus.WARN, "cuInit gives error 802", "Start it.")
     incident = verdicts.conflict(with_one(job(3), 2, backend="gloo", checks=(cause,)))
     assert incident.culprits == [2]
     assert "On node2: cuInit gives error 802. Start it." in incident.advice

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_ddp_guard.preflight.interfaces import Choice, choose_gloo, choose_nccl, route_interface
+from lightning_ddp_guard.preflight.network.interfaces import Choice, choose_gloo, choose_nccl, route_interface
 from lightning_ddp_guard.preflight.records import Member
 
 HOST = {
@@ -24,7 +24,7 @@ HOST = {
     ],
 )
 def test_gloo(settings, resolved, address, spare, forced):
-    choice = choose_gloo(settings, HOST, "eth1", resolved)
+    choice = choose_gloo(settings, HOST, "eth1", lambda: resolved)
     assert (choice.address, choice.spare, bool(choice.forced), choice.error) == (address, spare, forced, "")
 
 

@@ -1,0 +1,217 @@
+"""The checks behind ``ddp-guard doctor``: those of a real start-up, then a process group and one ``all_reduce``.
+
+Each process runs its own checks and brings them to the roll call, so that rank 0 can show those of every host.
+"""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lightning_ddp_guard._errors import GuardError
+from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard.compat.lightning.cluster import Launcher, slurm_master
+from lightning_ddp_guard.preflight.checks import gpus, launcher
+from lightning_ddp_guard.preflight.checks.launcher import number
+from lightning_ddp_guard.preflight.checks.versions import versions
+from lightning_ddp_guard.preflight.network import interfaces, ports
+from lightning_ddp_guard.preflight.publisher import Publisher
+from lightning_ddp_guard.preflight.records import GPU_CHECK, Check, CheckStatus, Library, Placement, PortRange, Problem
+from lightning_ddp_guard.preflight.rollcall.participant import RollCall
+from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
+from lightning_ddp_guard.preflight.rollcall.verdicts import by_host, name_hosts
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records.wording import name_ranks
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the job will ask for. None stands for whatever the launcher or the machine offers."""
+
+    timeout: float
+    port_range: PortRange | None = None
+    gpu: bool | None = None
+    devices: int | None = None
+    num_nodes: int | None = None
+
+
+class Doctor(Publisher):
+    """One process's run of the checks. As the roll call's publisher, it turns incidents and warnings into checks.
+
+    ``show`` is called once on rank 0, and on nodes that hear no rank 0. It is called before any rank returns, since
+    launchers end the rest once one has failed.
+    """
+
+    def __init__(self, request: Request, show: Callable[[list[Check]], None]) -> None:
+        gpu = _gpu(request)
+        place = _placement(request, Library.NCCL if gpu.status is CheckStatus.OK else Library.GLOO)
+        port_range = _port_range(place)
+        own = [Check("versions", CheckStatus.OK, versions()), _launcher(request, place), gpu, port_range]
+        if port_range.status is CheckStatus.FAIL:
+            place = dataclasses.replace(place, port_range=None)  # so that the other checks can run
+        self._call = RollCall(place, self, TIMING.doctor_warning, request.timeout, versions(), own)
+        self._show: Callable[[list[Check]], None] | None = show
+        self._job_checks: list[Check] = []
+        self._step = "roll call"
+
+    def run(self) -> bool:
+        """Return whether no check failed, on any rank."""
+        with self._call as call:
+            if call.place.world_size == 1:
+                self._job_checks.append(_interface())
+                self._add(CheckStatus.SKIP, "one process: start it with srun or torchrun")
+                self._show_once()
+                return self._passed()
+            try:
+                call.run()
+                self._add_roll_call()
+                with watching_init(call):
+                    return self._all_reduce()
+            except GuardError:
+                pass  # `report` has made a check of it
+            except (RuntimeError, ValueError) as error:
+                self._step = "process group"
+                self._add(CheckStatus.FAIL, str(error).strip().partition("\n")[0])
+                self._show_once()
+        return False
+
+    def report(self, incident: Incident, *, for_node: bool) -> Incident:
+        rows = [f"{name_ranks(row.ranks)}: {', '.join(filter(None, row.cells))}" for row in incident.rows[:8]]
+        self._add(CheckStatus.FAIL, "\n".join([incident.summary, *rows]), incident.advice)
+        if self._call.coordinator or (for_node and not self._call.ordered_to_stop):
+            self._show_once()
+        return incident
+
+    def warn(self, text: str) -> None:
+        self._job_checks.append(Check("versions", CheckStatus.WARN, text))
+
+    def _add(self, status: CheckStatus, detail: str, fix: str = "") -> None:
+        """Record the outcome of the step that is under way."""
+        self._job_checks.append(Check(self._step, status, detail, fix))
+
+    def _add_roll_call(self) -> None:
+        coordinator, place = self._call.coordinator, self._call.place
+        if coordinator is None:
+            return
+        hosts = name_hosts(host[0].host for host in by_host(coordinator.members))
+        self._add(CheckStatus.OK, f"{len(coordinator.members)} ranks on {hosts} met at {place.master}")
+        self._step = "paths"
+        if routes := name_hosts(f"{path.source.address} -> {path.target.address}" for path in coordinator.probed):
+            self._add(CheckStatus.OK, f"open for {place.backend}: {routes}")
+        else:
+            self._add(CheckStatus.SKIP, "none between hosts")
+
+    def _all_reduce(self) -> bool:
+        self._step, place = "process group", self._call.place
+        os.environ.update(MASTER_ADDR=place.master_address, MASTER_PORT=str(place.master_port))
+        device = torch.device("cpu")
+        if place.backend == Library.NCCL:
+            device = torch.device("cuda", number(os.environ, "LOCAL_RANK", "SLURM_LOCALID") or 0)
+            torch.cuda.set_device(device)
+        backstop = timedelta(seconds=2 * self._call.waits.limit + 60)  # the watch, which can explain, ends it first
+        dist.init_process_group(place.backend, rank=place.rank, world_size=place.world_size, timeout=backstop)
+
+        def total(value: float) -> int:
+            tensor = torch.tensor([float(value)], device=device)
+            dist.all_reduce(tensor)
+            return int(tensor.item())
+
+        try:
+            count = total(1)
+            status = CheckStatus.OK if count == place.world_size else CheckStatus.FAIL
+            self._add(status, f"{place.backend}: an all_reduce counted {count} of {place.world_size} ranks")
+            if place.rank == 0:
+                self._show_once()
+            return total(not self._passed()) == 0  # this also holds the others until rank 0 has printed
+        finally:
+            dist.destroy_process_group()
+
+    def _checks(self) -> list[Check]:
+        members = sorted(self._call.members, key=lambda member: member.rank)
+        return merge((member.host, check) for member in members for check in member.checks) + self._job_checks
+
+    def _passed(self) -> bool:
+        return all(check.status is not CheckStatus.FAIL for check in self._checks())
+
+    def _show_once(self) -> None:
+        show, self._show = self._show, None
+        if show:
+            show(self._checks())
+
+
+def merge(checks: Iterable[tuple[str, Check]]) -> list[Check]:
+    """From each host's checks: one line for the hosts that say the same, and the lines of one name together."""
+    hosts: dict[Check, list[str]] = {}
+    for host, check in checks:
+        hosts.setdefault(check, []).append(host)
+    names = [check.name for check in hosts]
+    ordered = sorted(hosts, key=lambda check: names.index(check.name))
+    return [dataclasses.replace(check, hosts=tuple(dict.fromkeys(hosts[check]))) for check in ordered]
+
+
+def _placement(request: Request, backend: Library) -> Placement:
+    """Where this process stands, read from the launcher's variables as Lightning would."""
+    environ = os.environ
+    if launcher.detect(environ) is Launcher.SLURM and "SLURM_PROCID" in environ:
+        rank, size = number(environ, "SLURM_PROCID") or 0, number(environ, "SLURM_NTASKS") or 1
+        per_node = math.ceil(size / (number(environ, "SLURM_NNODES") or 1))
+        names, lacks_srun = launcher.node_names(environ), launcher.lacks_srun(environ)
+        return Placement(rank, size, *slurm_master(), str(backend), per_node, request.port_range, names, lacks_srun)
+    # With no launcher, one doctor runs on each node, as one script would.
+    wanted = number(environ, "WORLD_SIZE") if "RANK" in environ else request.num_nodes
+    address, port = environ.get("MASTER_ADDR", "127.0.0.1"), number(environ, "MASTER_PORT") or 0
+    rank, size = number(environ, "RANK", "NODE_RANK") or 0, wanted if wanted and port else 1
+    per_node = number(environ, "LOCAL_WORLD_SIZE") or 1
+    return Placement(rank, size, address, port, str(backend), per_node, request.port_range)
+
+
+def _launcher(request: Request, place: Placement) -> Check:
+    kind = launcher.detect(os.environ)
+    devices = request.devices or place.per_node
+    plan = launcher.Plan(kind, devices, request.num_nodes or max(1, place.world_size // place.per_node))
+    if fault := launcher.tasks_per_node_unset(os.environ) or launcher.contradiction(plan, os.environ):
+        return Check("launcher", CheckStatus.FAIL, fault.summary, fault.advice)
+    if finding := launcher.ignored(plan, os.environ):
+        return Check("launcher", CheckStatus.WARN, finding.summary, finding.fix)
+    name = {Launcher.SLURM: "SLURM", Launcher.TORCHRUN: "torchrun"}.get(kind, "no launcher")
+    return Check("launcher", CheckStatus.OK, f"{name}: fits Trainer({plan})")
+
+
+def _gpu(request: Request) -> Check:
+    if request.gpu is False:
+        return Check(GPU_CHECK, CheckStatus.SKIP, "not wanted")
+    machine = gpus.examine()
+    cause = gpus.diagnose(machine, os.environ)
+    if cause is None:
+        if machine.count >= (request.devices or 1):
+            return Check(GPU_CHECK, CheckStatus.OK, f"{machine.count} visible")
+        cause = Problem(f"{machine.count} of {request.devices} GPUs are visible", "Ask for more, or use fewer.")
+    if request.gpu or gpus.allocated(os.environ):
+        return Check(GPU_CHECK, CheckStatus.FAIL, *cause)
+    return Check(GPU_CHECK, CheckStatus.SKIP, f"none was asked for (--gpu), and {cause.summary}")
+
+
+def _port_range(place: Placement) -> Check:
+    if place.port_range is None:
+        return Check("port range", CheckStatus.SKIP, "none is set: the backend takes any port")
+    if fault := ports.apply(place) or ports.shortage(place, place.per_node):
+        return Check("port range", CheckStatus.FAIL, fault.summary, fault.advice)
+    return Check("port range", CheckStatus.OK, f"{ports.name_range(place.port_range)} has room")
+
+
+def _interface() -> Check:
+    found = interfaces.local_interfaces()
+    gloo = interfaces.choose_gloo(os.environ, found, route="")
+    nccl = interfaces.choose_nccl(interfaces.nccl_settings(), found, route="")
+    for choice in (gloo, nccl):
+        if choice.error:
+            return Check("interface", CheckStatus.FAIL, choice.error, interfaces.offer(choice.library, found))
+    address = gloo.address or interfaces.host_address() or "127.0.0.1"
+    detail = f"gloo would listen on {address}, NCCL on {nccl.address or 'the address in NCCL_COMM_ID'}"
+    if interfaces.is_loopback(address) and not gloo.address:
+        detail += "; with several hosts the guard moves gloo to the interface that reaches the master"
+    return Check("interface", CheckStatus.OK, detail)

@@ -1,0 +1,1 @@
+"""Where gloo and NCCL will listen, and whether the other hosts can reach them there."""

@@ -1,0 +1,249 @@
+"""One process's part in the roll call: reach the master, check in, and carry out rank 0's orders.
+
+Only what rank 0 writes to this process proves that a round is of this attempt. Until then the round may be one that an
+earlier attempt left in the store, so the process neither believes its verdict nor offers one to it.
+"""
+
+import contextlib
+import dataclasses
+import math
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from lightning_ddp_guard._errors import GuardError
+from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard.preflight.network import interfaces, ports, probes
+from lightning_ddp_guard.preflight.network.host import HostNetwork
+from lightning_ddp_guard.preflight.publisher import Publisher, first_on_node
+from lightning_ddp_guard.preflight.records import Check, Member, Order, Placement, Step, Topic, states
+from lightning_ddp_guard.preflight.rollcall import verdicts
+from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator, Replaced
+from lightning_ddp_guard.preflight.rollcall.shutdown import Shutdown
+from lightning_ddp_guard.preflight.rollcall.waits import StartFailed, Waits
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.store import server
+from lightning_ddp_guard.store.client import StoreClient, StoreError
+from lightning_ddp_guard.store.rendezvous import Rendezvous
+
+
+class RollCall:
+    """A context manager that holds the store open. The process group must be made before it is left.
+
+    One thread uses it at a time: the main thread, or the watch while the main thread is in ``init_process_group``.
+    """
+
+    def __init__(
+        self,
+        place: Placement,
+        publisher: Publisher,
+        warn_after: float,
+        limit: float,
+        versions: str = "",
+        checks: Sequence[Check] = (),
+    ) -> None:
+        self.place, self._publisher = place, publisher
+        self.client = StoreClient("ddp_guard/rollcall")
+        self.rendezvous = Rendezvous(self.client)
+        self.waits = Waits(place, self.client, warn_after, limit)
+        self.me = Member(
+            token=self.rendezvous.token,
+            rank=place.rank,
+            world_size=place.world_size,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            network=interfaces.namespace_id(),
+            backend=place.backend,
+            versions=versions,
+            checks=tuple(checks),
+        )
+        self.coordinator: Coordinator | None = None
+        self.ordered_to_stop = False
+        self._host = HostNetwork(place)
+        self._server: object = None
+        self._started: bool | None = None  # Topic.STARTED, if the round was over when this process came to it
+        self._failure: OSError = TimeoutError()  # of the last attempt to connect
+
+    def __enter__(self) -> "RollCall":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._host.close()
+        self.client.disconnect()
+        self._server = None
+        self.waits.close()
+
+    @property
+    def members(self) -> list[Member]:
+        """The processes that this one knows of: rank 0 knows all that have checked in."""
+        return self.coordinator.members if self.coordinator else [self.me]
+
+    def run(self) -> None:
+        """Apply the port range, and return once every rank is present and reachable. Otherwise raise GuardError."""
+        if fault := ports.apply(self.place):
+            self.withdraw(fault)
+        if self.place.world_size == 1:
+            if fault := ports.shortage(self.place, 1):
+                self.withdraw(fault)
+            return
+        try:
+            self._take_part()
+        except StartFailed as failure:
+            raise GuardError(self._end_roll_call(failure.incident, TIMING.startup_grace)) from None
+
+    def withdraw(self, fault: Incident, patience: float = TIMING.startup_grace) -> NoReturn:
+        """Report a fault of this process, tell the ranks that turn up within ``patience``, and raise GuardError.
+
+        It closes what it opens, so it needs no ``with`` block around it.
+        """
+        fault = self.stop(fault, patience)
+        if patience and self.place.world_size > 1:
+            # A member that checks in with a fault makes rank 0 stop the job.
+            self.me = dataclasses.replace(self.me, fault=fault)
+            self.waits.warn_after, self.waits.cutoff = math.inf, time.monotonic() + patience
+            with self:
+                with contextlib.suppress(StartFailed):  # which is how it ends
+                    self._take_part()
+                self._end_roll_call(fault, patience)
+        raise GuardError(fault)
+
+    def stop(
+        self, fault: Incident, patience: float, returned: Callable[[], bool] = lambda: True, may_notify: bool = True
+    ) -> Incident:
+        """Stop the job together with the other ranks, and return its verdict. ``Shutdown`` explains the arguments."""
+        fault = dataclasses.replace(fault, ranks=fault.ranks or states(self.members))
+        for_node = self.me.fault is None and first_on_node(f"incident {self.place.master}")
+        shutdown = Shutdown(self.rendezvous, self.coordinator, self._publisher, fault, patience, for_node, may_notify)
+        return shutdown.run(returned)
+
+    def _end_roll_call(self, fault: Incident, patience: float) -> Incident:
+        if self.ordered_to_stop:
+            patience = 2 * TIMING.startup_grace  # to outlast rank 0's
+        elif self.coordinator is None:
+            self.client.disconnect()
+        # Where rank 0 cannot be heard, rank 1 speaks for the job.
+        verdict = self.stop(fault, patience, may_notify=self.place.rank <= 1)
+        if self.ordered_to_stop and self._server:  # the other rank 0, which coordinates, may be using this store
+            time.sleep(TIMING.hang_up / 2)
+        return verdict
+
+    # Reaching the store
+
+    def _take_part(self) -> None:
+        """Return when the ranks are let go, or raise StartFailed."""
+        coordinates = self.place.rank == 0 and self._serve()
+        while True:
+            self._reach_master(coordinates)
+            try:
+                if coordinates:
+                    with contextlib.suppress(Replaced):
+                        return self._coordinate()
+                    coordinates, self.coordinator, self.rendezvous.round = False, None, ""
+                return self._follow()
+            except StoreError as error:
+                self.client.disconnect()
+                if self._in_open_round():
+                    raise StartFailed(verdicts.master_silent(self.place, f"left the roll call: {error}")) from None
+                self.rendezvous.round, self._started = "", None  # that store was an earlier job's: await this job's
+
+    def _serve(self) -> bool:
+        """Open the store. Returns False if another rank 0 has, and this process has checked in to its round."""
+        try:
+            if not server.agent_hosts_store():
+                self._server = server.serve(self.place.master_port)
+            return True
+        except RuntimeError as error:
+            if "in use" not in str(error):
+                raise
+        holder, same_script = server.port_holder(self.place.master_port)
+        with self.client.briefly(TIMING.startup_grace):
+            while same_script and self._connect() and not self._check_in():
+                self.client.pause()
+        if not self._in_open_round():
+            raise StartFailed(verdicts.port_taken(self.place, self.me, holder))
+        return False
+
+    def _reach_master(self, coordinates: bool) -> None:
+        def refused() -> bool:  # by a host that is up, as opposed to one that is unknown, silent or walled off
+            return isinstance(self._failure, ConnectionError | StoreError)
+
+        def explain() -> Incident:
+            return verdicts.master_unreachable(self.place, self.me, probes.describe(self._failure), refused())
+
+        with self.waits.explaining(explain, evident=lambda: coordinates or not refused()):
+            while not self._connect():
+                self.waits.pause()
+
+    def _connect(self) -> bool:
+        """Try once. A plain socket goes first: it tells why it failed, where the store would retry in silence."""
+        if self.client.connected:
+            return True
+        try:
+            address, master = self.client.run(lambda: probes.dial(self.place.master_address, self.place.master_port))
+            self.client.connect(master, self.place.master_port)
+        except OSError as error:
+            self._failure = error
+            return False
+        self.me = dataclasses.replace(self.me, address=address, master=master)
+        return True
+
+    # The round
+
+    def _coordinate(self) -> None:
+        self.coordinator = Coordinator(self.place, self.me, self.rendezvous, self.waits, self._host)
+        self.coordinator.gather()
+        if warning := verdicts.versions_differ(self.members):
+            self._publisher.warn(warning)
+        self.coordinator.release()
+
+    def _follow(self) -> None:
+        order = self._await_order(done=None)
+        while order.step is not Step.GO:
+            answer = self._host.carry_out(order, self.me)
+            with self.waits.explaining(self._why_waiting, TIMING.startup_grace):
+                self.rendezvous.post(order.reply_to, answer)
+            order = self._await_order(done=order)
+        self._host.carry_out(order, self.me)
+
+    def _await_order(self, done: Order | None) -> Order:
+        """Rank 0 holds the limit, and the grace lets its verdict arrive first. A new round restarts the wait."""
+        while True:
+            with self.waits.explaining(self._why_waiting, TIMING.startup_grace if self._in_open_round() else 0):
+                while (order := self._receive()) or not self._check_in():
+                    if order and order != done:
+                        return order
+                    if self._started and not server.agent_hosts_store() and self.waits.waited > TIMING.evident:
+                        raise StartFailed(verdicts.came_late(self.place, self.me))
+                    self.waits.pause()
+
+    def _receive(self) -> Order | None:
+        """The latest order, if any. One to stop raises StartFailed."""
+        order = self.rendezvous.receive(Order)
+        if order:
+            self._started = None  # whatever has become of the round, it is this attempt's
+            if order.step is Step.STOP and (verdict := self.rendezvous.get(Topic.VERDICT, Incident)):
+                self.ordered_to_stop = True
+                raise StartFailed(verdict)
+        return order
+
+    def _check_in(self) -> bool:
+        """Join the current round. Returns False if there is none that is new."""
+        joined = self.rendezvous.check_in(self.me)
+        if joined:
+            self._started = self.rendezvous.get(Topic.STARTED, bool)
+        return joined
+
+    def _in_open_round(self) -> bool:
+        return bool(self.rendezvous.round) and self._started is None
+
+    def _why_waiting(self) -> Incident:
+        """Rank 0's reason, if it counts this process among those who wait: otherwise it is an earlier attempt's."""
+        how = "does not answer"
+        with self.client.briefly(TIMING.startup_answer):
+            posted = self.rendezvous.get(Topic.WAITING, Incident)
+            how = "has not joined the job"
+            if posted and any((state.rank, state.pid) == (self.me.rank, self.me.pid) for state in posted.ranks):
+                return posted
+        return verdicts.master_silent(self.place, how)

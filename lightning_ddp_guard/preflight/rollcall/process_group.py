@@ -1,0 +1,99 @@
+"""Watch over ``init_process_group``, which blocks in C++ where no exception can reach it.
+
+A second thread looks at the store while the main thread is in there. If a peer fails or the limit passes, that thread
+stops the job, and ends the process unless the main thread comes out by itself. The main thread leaves the roll call
+alone until that thread has ended.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from lightning_ddp_guard._deadlines import Task
+from lightning_ddp_guard._errors import GuardError
+from lightning_ddp_guard._logging import log, tolerating
+from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard.preflight.network import ports
+from lightning_ddp_guard.preflight.records import Member, Topic
+from lightning_ddp_guard.preflight.rollcall import verdicts
+from lightning_ddp_guard.preflight.rollcall.participant import RollCall
+from lightning_ddp_guard.preflight.rollcall.waits import StartFailed
+from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.store.client import StoreError, StoreTimeout
+from lightning_ddp_guard.store.rendezvous import MEMBERS
+
+
+@contextlib.contextmanager
+def watching_init(call: RollCall, explain: Callable[[Exception], Incident | None] = lambda _: None) -> Iterator[None]:
+    """Make the process group in this block, after ``call.run()``. ``explain`` may know the cause of an error."""
+    returned = threading.Event()
+    watch = Task(lambda: _watch(call, returned), "init")
+    try:
+        try:
+            yield
+        finally:
+            returned.set()
+            watch.finished(wait=threading.TIMEOUT_MAX)
+    except Exception as error:
+        if verdict := watch.result() or _fail(call, error, ports.exhaustion(call.place) or explain(error)):
+            raise GuardError(verdict) from error
+        raise
+    if verdict := watch.result():
+        raise GuardError(verdict)
+    with call.client.briefly(TIMING.startup_answer):
+        call.rendezvous.post(Topic.INITIALIZED, call.place.rank)
+
+
+def _fail(call: RollCall, error: Exception, cause: Incident | None) -> Incident | None:
+    """Tell the ranks that wait for this one. An error that nobody can explain stays the script's to catch."""
+    with call.client.briefly(TIMING.startup_answer):
+        cause = call.rendezvous.get(Topic.VERDICT, Incident) or cause
+        if cause is None:
+            call.rendezvous.post(Topic.RAISED, verdicts.raised(call.me, error))
+    return call.stop(cause, TIMING.init_echo) if cause else None
+
+
+def _watch(call: RollCall, returned: threading.Event) -> Incident | None:
+    """Return once the main thread has ``returned``: with the verdict, if the job was stopped before that."""
+    try:
+        with call.waits.explaining(lambda: _census(call, returned)):
+            while call.client.connected and not returned.wait(TIMING.init_poll):
+                _look_for_fault(call, returned)
+                call.client.pause(0)  # where the wait is held against warn_after and the limit
+    except StartFailed as failure:
+        if not returned.is_set():
+            return call.stop(failure.incident, TIMING.init_echo, returned.is_set)
+    except Exception:
+        log.debug("The watch over init_process_group has failed", exc_info=True)
+    return None
+
+
+def _look_for_fault(call: RollCall, returned: threading.Event) -> None:
+    faults = []
+    try:
+        with tolerating(StoreTimeout, when="watching init_process_group"), call.client.deadline(TIMING.startup_answer):
+            if verdict := call.rendezvous.get(Topic.VERDICT, Incident):
+                raise StartFailed(verdict)
+            faults = call.rendezvous.read(Topic.RAISED, Incident)
+    except StoreError:
+        call.client.disconnect()
+        faults = [verdicts.master_silent(call.place, "left before the ranks connected")]
+    if faults:
+        # The backend may yet raise by itself, as it does when the same error strikes every rank.
+        returned.wait(TIMING.startup_grace)
+        raise StartFailed(faults[0])
+
+
+def _census(call: RollCall, returned: threading.Event) -> Incident:
+    """Find out who is missing. The ranks were let go together, so all that are alive come here at about one time."""
+    topic = "alive at the limit" if call.waits.waited > call.waits.limit else "alive at the warning"
+    incident = verdicts.master_silent(call.place, "does not answer")
+    with call.client.briefly(3 * TIMING.census):
+        call.rendezvous.post(topic, call.place.rank)
+        returned.wait(TIMING.census)
+        alive = {*call.rendezvous.read(topic, int), *call.rendezvous.read(Topic.INITIALIZED, int)}
+        members = call.rendezvous.read(MEMBERS, Member)[: call.place.world_size]
+        incident = verdicts.not_connected(call.place, members, alive)
+    if returned.is_set():
+        raise StartFailed(incident)  # ends the watch, with no warning of a wait that is over
+    return incident

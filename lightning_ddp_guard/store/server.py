@@ -1,0 +1,33 @@
+"""Serving the job's store before there is a process group.
+
+It is the store that ``init_process_group`` will use: rank 0 opens the server first, and torch then shares it.
+"""
+
+import os
+
+import psutil
+from torch.distributed import TCPStore
+
+from lightning_ddp_guard._logging import tolerating
+
+
+def agent_hosts_store() -> bool:
+    """Under torchrun the store is the agent's: it is there before rank 0, and may outlive a restart."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def serve(port: int) -> TCPStore:
+    """Open the server, which lasts while the result or torch holds it. Raises RuntimeError if the port is taken."""
+    libuv = os.environ.get("USE_LIBUV", "0" if os.name == "nt" else "1") == "1"  # as torch will choose
+    return TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True, use_libuv=libuv)
+
+
+def port_holder(port: int) -> tuple[str, bool]:
+    """Describe the process that listens on ``port``, and say whether it runs the same script as this one."""
+    with tolerating(psutil.Error, OSError, when="looking for the holder of a port"):
+        for entry in psutil.net_connections("tcp"):
+            if entry.status == psutil.CONN_LISTEN and entry.laddr and entry.laddr.port == port and entry.pid:
+                holder = psutil.Process(entry.pid)
+                same_script = entry.pid != os.getpid() and holder.cmdline()[:2] == psutil.Process().cmdline()[:2]
+                return f"{holder.name()} (pid {entry.pid})", same_script
+    return "", False
