@@ -4,6 +4,7 @@ The hooks sit between Lightning's class and any subclass of the user's. So code 
 ``super().setup_distributed()``, such as setting the master's address, comes before the start-up checks too.
 """
 
+import abc
 import copy
 import functools
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from lightning_ddp_guard.strategies.adapter import Adapter
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
 else:
-    _Base = object
+    _Base = abc.ABC  # as Lightning's strategies are: `__class__` can be set only between classes of one layout
 
 
 def attach(strategy: Any, settings: Settings) -> None:
