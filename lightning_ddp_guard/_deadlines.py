@@ -1,4 +1,4 @@
-"""Waiting with a deadline.
+"""The one table of the guard's own deadlines, and the means of keeping one. Limits on the user's code are settings.
 
 A disk, a pipe or the store can block for ever, and Python cannot interrupt such a call. So the call runs on a daemon
 thread, which its caller may walk away from. ``ThreadPoolExecutor`` cannot serve: it joins its threads at exit.
@@ -7,11 +7,87 @@ thread, which its caller may walk away from. ``ThreadPoolExecutor`` cannot serve
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from lightning_ddp_guard._durations import format_duration
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Every value is in seconds. Those marked "grows" are the least, and grow with the number of nodes."""
+
+    # Start-up
+    dial: float = 3.0  # for a connection to the master's port
+    startup_grace: float = 5.0  # for the others to learn of a fault and print it: launchers kill all once one exits
+    lone_grace: float = 1.0  # the same, where the Trainer expects no other node
+    evident: float = 8.0  # before speaking, where the cause of a wait is all but certain
+    startup_answer: float = 2.0  # for the store to answer, where the start-up can do without the answer
+    probe_silence: float = 3.5  # for a probe to connect: long enough for two lost SYN packets to be sent again
+    probe_refusal: float = 1.0  # that a refusal must last, since the rules for a new container can lag behind it
+    init_poll: float = 0.5  # between looks at the store during init_process_group
+    census: float = 2.0  # for ranks that were let go together to all find a wait too long
+    init_echo: float = 1.5  # for the ranks in init_process_group to read a verdict
+    init_exit: float = 1.5  # after that, for a main thread to come out of there before its process is ended
+    hang_up: float = 1.0  # for the others to stop using the store, before its host leaves
+    driver: float = 30.0  # for the CUDA driver to answer
+    doctor_warning: float = 10.0  # the warn_after of ddp-guard doctor
+
+    # Heartbeats
+    tick: float = 0.1  # of a node leader's watchdog, and of every watchdog during a stop
+    follower_tick: float = 0.25  # of the other watchdogs
+    idle_tick: float = 0.7  # of every watchdog under idle()
+    longest_tick: float = 0.75  # more than this is not counted, so that a suspended job grows no older
+    missed_heartbeat: float = 0.35  # after this, ask the kernel whether the rank still exists
+    silence: float = 2.0  # without a heartbeat, after which a rank is silent and no longer leads its node
+
+    # Looking at the ranks
+    first_look: float = 0.4  # of stall before the first diagnosis; grows
+    idle_look: float = 5.0  # between diagnoses, and between snapshots, under idle()
+    alert: float = 6.0  # of diagnosing on every tick, after a rank has raised, died or made a call that did not pair
+    snapshot: float = 1.0  # between status snapshots; grows
+    gate_first_look: float = 0.01  # a rank at a gate looks for itself after this long, and then ever less often
+    gate_last_look: float = 1.0
+
+    # The store
+    store_connect: float = 10.0
+    store_poll: float = 0.2  # between a node's reads of the board; grows
+    store_idle_poll: float = 1.0  # under idle(), and after an error
+    store_lost: float = 4.0  # without an answer
+    briefing: float = 2.0  # between the states that a node publishes unasked; grows
+    survey: float = 1.5  # for the nodes to answer a survey
+    survey_abandoned: float = 6.0  # after this, another node may start a survey of its own
+
+    # Stopping a job, in the order of the phases that they end
+    doubt: float = 2.0  # for a verdict, when a signal follows the death of a peer
+    linger: float = 3.0  # for a verdict, after this rank has raised
+    linger_on_backend_error: float = 8.0  # the fault is then somebody else's, and takes longer to find
+    launcher_kill: float = 3.0  # for a verdict, before Lightning's launcher may kill the ranks
+    common_verdict: float = 20.0  # for node 0 to declare what every rank has found by itself
+    claim: float = 2.0  # to learn whether another node's verdict came first
+    stack_dump: float = 2.0  # for a silent rank to answer the signal for its stack
+    stacks: float = 2.0  # for halted ranks to publish their stacks
+    write: float = 5.0  # for the disk to take a report, or a listener an incident
+    task: float = 12.0  # for one step of the report, whatever it is made of
+    optimizer_step: float = 5.0  # for a step that is under way to end, before a rescue
+    rescue: float = 600.0  # to write the checkpoint, unless the user has set a limit for the checkpoint stage
+    report: float = 20.0  # for the reporter to finish, beside the rescue
+    echo: float = 2.0  # for a notice to reach the other nodes
+    node: float = 20.0  # for the node leader to print the ending
+    stuck_exit: float = 1.0  # a stuck rank goes first: that frees the ranks that are blocked in the backend
+    exit: float = 6.0  # for any other rank to raise GuardError
+    peers: float = 20.0  # that an exiting rank stays for the peers that still watch
+    stay: float = 3600.0  # the same in a stopped job, where the peers' watchdogs keep the real deadlines
+    interpreter_exit: float = 60.0  # of a stopped job: destroying a group with a call in flight can block for good
+
+    # Anywhere
+    output: float = 1.0  # for a pipe that nobody may be reading, or a source file on a network disk
+    tidy: float = 2.0  # for a thread to end, or a file to go
+
+
+TIMING = Timing()
 
 
 class Task(Generic[T]):

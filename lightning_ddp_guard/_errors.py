@@ -1,13 +1,21 @@
-"""The one error, the one warning class, and the wording of a rejected name."""
+"""The one error, the one warning class, and where the guard's own errors go when it carries on.
+
+Those go to the standard logger ``lightning_ddp_guard``, at DEBUG and with their tracebacks. A higher level would reach
+the user's handlers unasked, and Sentry would turn the records into events.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_ddp_guard.records.incident import Incident
+
+log = logging.getLogger("lightning_ddp_guard")
 
 
 class GuardError(RuntimeError):
@@ -31,3 +39,12 @@ def not_one_of(what: str, given: object, valid: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(given).lower(), choices, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     return f"Unknown {what} {given!r}.{guess} Valid: {', '.join(choices)}."
+
+
+@contextlib.contextmanager
+def tolerating(*errors: type[BaseException], when: str) -> Iterator[None]:
+    """``contextlib.suppress`` that tells the logger. ``when`` says what the block does, as in "removing a file"."""
+    try:
+        yield
+    except errors:
+        log.debug("Carrying on after an error when %s", when, exc_info=True)

@@ -27,10 +27,6 @@ class Patches:
         _, _, original = wrapt.resolve_path(owner, name)
         self.set(owner, name, wrapt.FunctionWrapper(original, wrapper))
 
-    def replace(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
-        """Replace ``owner.name`` with ``wrapper(its present value)``."""
-        self.set(owner, name, wrapper(getattr(owner, name)))
-
     def undo(self) -> None:
         """Restore everything, except where somebody has since put a patch of their own over ours."""
         while self._applied:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from lightning_ddp_guard._durations import parse_duration
 from lightning_ddp_guard._errors import not_one_of
-from lightning_ddp_guard.records.names import STAGES
+from lightning_ddp_guard.records import STAGES
 
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _NO_LIMIT = ("none", "null", "never", "off", "inf")

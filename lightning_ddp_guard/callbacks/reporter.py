@@ -7,9 +7,7 @@ from typing import Any, NoReturn
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.monitor.current import halt
-from lightning_ddp_guard.records.findings import Finding
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Kind, Stage
+from lightning_ddp_guard.records import Finding, Incident, Kind, Stage
 from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.reporting.publishing import publish
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed

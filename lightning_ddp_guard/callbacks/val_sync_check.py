@@ -21,7 +21,7 @@ from lightning_ddp_guard.evaluation.call_state import CallState
 from lightning_ddp_guard.evaluation.checker import EvaluationChecker
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Requirements
-from lightning_ddp_guard.records.findings import CODES
+from lightning_ddp_guard.records import CODES
 from lightning_ddp_guard.syncing.exchange import is_distributed
 
 if TYPE_CHECKING:

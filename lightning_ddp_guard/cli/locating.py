@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.records.opening import Unreadable, opened
 from lightning_ddp_guard.records.reading import is_record
 from lightning_ddp_guard.reporting.overview import Overview, RunState, summarize

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from lightning_ddp_guard._logging import log
+from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.cli.group import Commands
 from lightning_ddp_guard.cli.output import refuse
 from lightning_ddp_guard.reporting.terminal import show

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from lightning_ddp_guard.records.names import Name, Status
-from lightning_ddp_guard.records.state import Call, RankState
+from lightning_ddp_guard.records import Call, Name, RankState, Status
 from lightning_ddp_guard.records.tables import group_by
 
 ABORTED = "Aborted"  # faulthandler's name for SIGABRT, with which gloo answers a message of the wrong size

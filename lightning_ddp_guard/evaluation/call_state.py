@@ -8,8 +8,7 @@ from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Requirements
 from lightning_ddp_guard.evaluation.replicas import ReplicaSample, sample_replica
-from lightning_ddp_guard.records.findings import Finding
-from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
 from lightning_ddp_guard.syncing.metrics import MetricSync

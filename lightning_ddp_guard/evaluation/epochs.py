@@ -10,8 +10,7 @@ from lightning_ddp_guard.compat.lightning.evaluation import Point
 from lightning_ddp_guard.evaluation.call_state import CallState
 from lightning_ddp_guard.evaluation.data.checksums import batch_size
 from lightning_ddp_guard.evaluation.replicas import ReplicaSample, replicas_differ
-from lightning_ddp_guard.records.findings import Finding
-from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.rules import order_differs
 
 

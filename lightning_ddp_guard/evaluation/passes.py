@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_ddp_guard._errors import GuardError, GuardWarning
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import GuardError, GuardWarning, tolerating
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.interception import Proceed
 from lightning_ddp_guard.compat.lightning.evaluation import Point

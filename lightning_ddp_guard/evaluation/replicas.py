@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records import Finding
 from lightning_ddp_guard.records.wording import name_ranks
 
 _MOST_PARAMETERS, _MOST_ELEMENTS = 32, 1024

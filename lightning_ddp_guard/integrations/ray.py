@@ -29,8 +29,7 @@ from lightning_ddp_guard.preflight.publisher import Publisher, first_on_node
 from lightning_ddp_guard.preflight.records import Endpoint, Library, Placement, PortRange
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.records import Incident, Stage
 from lightning_ddp_guard.reporting import folder
 from lightning_ddp_guard.reporting.publishing import stamp
 from lightning_ddp_guard.store.server import serve

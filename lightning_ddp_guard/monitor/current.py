@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from lightning_ddp_guard.monitor.guard import Guard
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.state import Call
+from lightning_ddp_guard.records import Call, Incident
 
 
 def named(name: str) -> contextlib.AbstractContextManager[None]:

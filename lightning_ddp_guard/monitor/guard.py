@@ -22,11 +22,10 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from lightning_ddp_guard._deadlines import polling
+from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard._timing import TIMING
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.monitor import process
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
@@ -44,9 +43,7 @@ from lightning_ddp_guard.monitor.shutdown.leaving import leave
 from lightning_ddp_guard.monitor.shutdown.running import Outlets
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
 from lightning_ddp_guard.monitor.watchdog.thread import Watchdog
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Stage
-from lightning_ddp_guard.records.state import Call
+from lightning_ddp_guard.records import Call, Incident, Stage
 
 __all__ = ["UNSET", "Callsites", "Guard", "Outlets", "Section"]
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.records.names import STAGES, Stage
+from lightning_ddp_guard.records import STAGES, Stage
 
 _FOREVER_S = 365 * 86400.0
 

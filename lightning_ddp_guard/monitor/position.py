@@ -7,7 +7,7 @@ from lightning_ddp_guard.monitor.limits import Limit, Limits
 from lightning_ddp_guard.monitor.node.memory import SharedMemory
 from lightning_ddp_guard.monitor.node.ordering import seal
 from lightning_ddp_guard.monitor.node.status import Place
-from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.records import Stage
 
 
 class Section(NamedTuple):

@@ -12,8 +12,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from lightning_ddp_guard._errors import GuardError, GuardWarning
-from lightning_ddp_guard._logging import log
+from lightning_ddp_guard._errors import GuardError, GuardWarning, log
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.diagnosis.rules.absence import never_met
 from lightning_ddp_guard.monitor.node import joining

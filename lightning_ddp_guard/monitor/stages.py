@@ -12,7 +12,7 @@ from lightning_ddp_guard._errors import GuardWarning
 from lightning_ddp_guard._settings import parse_limit
 from lightning_ddp_guard.monitor.guard import Guard, Section
 from lightning_ddp_guard.monitor.limits import Limit
-from lightning_ddp_guard.records.names import STAGES, Stage
+from lightning_ddp_guard.records import STAGES, Stage
 
 
 def stage(name: str, timeout: Duration | EllipsisType | None = ...) -> AbstractContextManager[None]:

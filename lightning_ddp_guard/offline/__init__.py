@@ -6,7 +6,7 @@ imports torch, and nothing here talks to another rank.
 Every Python process that an offline job starts imports ``activation``, and ``sentry.routing`` if it uses Sentry. That
 may be another installation of Python, without this package's dependencies, or a tool that runs for a tenth of a second,
 which is about what wrapt takes to import. So those two modules, and all that they import, need only the standard
-library and sentry-sdk: their records are named tuples and not msgspec's, and they patch without wrapt and ``Patches``.
+library and sentry-sdk: their records are named tuples, and they patch without wrapt and ``Patches``.
 """
 
 import os

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from lightning_ddp_guard._errors import log
 from lightning_ddp_guard._imports import Action, ImportWatch
-from lightning_ddp_guard._logging import log
 from lightning_ddp_guard._settings import disabled
 from lightning_ddp_guard.compat import sentry
 from lightning_ddp_guard.offline import children

@@ -11,8 +11,7 @@ from typing import Any
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat import sentry
 from lightning_ddp_guard.offline.hosts import spared
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.state import Frame
+from lightning_ddp_guard.records import Frame, Incident
 from lightning_ddp_guard.records.wording import name_ranks, name_site
 from lightning_ddp_guard.reporting.message import render
 

@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 from lightning_ddp_guard._errors import not_one_of
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.offline.hosts import parse_hosts, spared
-from lightning_ddp_guard.records.names import Name
+from lightning_ddp_guard.records import Name
+from lightning_ddp_guard.reporting.folder import report_dir
 
 SPOOL_NAME = "telemetry"
 
@@ -74,8 +75,6 @@ def spool_of(report_dir: str | None) -> str | None:
 
 def merge(earlier: Mode | None, request: Request, default_report_dir: str | None) -> Mode:
     """The mode after ``request``. Once forced offline, a process does not go back to ``"auto"``."""
-    from lightning_ddp_guard.reporting.folder import report_dir  # it needs msgspec, which a child process may lack
-
     mode = earlier or Mode(spool_of(default_report_dir) or os.path.join(report_dir(None), SPOOL_NAME), auto=True)
     if folder := spool_of(request.report_dir):
         mode = mode._replace(folder=folder, folder_chosen=not request.for_one_trainer)

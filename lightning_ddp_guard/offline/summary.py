@@ -1,7 +1,4 @@
-"""What offline mode tells the user: a table of what it switched, and later one line for each thing that changes.
-
-``align`` and ``say`` are imported on use, since their modules need msgspec, which a child process may lack.
-"""
+"""What offline mode tells the user: a table of what it switched, and later one line for each thing that changes."""
 
 import os
 import shlex
@@ -9,10 +6,11 @@ import textwrap
 from collections.abc import Container, Iterable
 from itertools import zip_longest
 
-from lightning_ddp_guard._logging import tolerating
 from lightning_ddp_guard.offline.mode import SentryPolicy
 from lightning_ddp_guard.offline.switches.plan import Plan
 from lightning_ddp_guard.offline.switches.services import SERVICES
+from lightning_ddp_guard.records.tables import align
+from lightning_ddp_guard.reporting.terminal import say
 
 REMEDY = "Call go_offline() at the top of the script, or start it with: ddp-guard offline -- COMMAND"
 _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK")
@@ -23,8 +21,6 @@ def summarise(plan: Plan, installed: Container[str], running: Iterable[str] = ()
 
     To stay short, it gives upload commands only for the libraries whose modules are ``installed``.
     """
-    from lightning_ddp_guard.records.tables import align
-
     mode = plan.mode
     title, events, verdicts = "offline mode", "events", {}
     if mode.auto:
@@ -56,10 +52,7 @@ def send_command(folder: str) -> str:
 
 def notify(text: str) -> None:
     """Print on the caller's thread: Sentry flushes at exit, when no thread can be started."""
-    with tolerating(ImportError, when=f"saying: {text}"):
-        from lightning_ddp_guard.reporting.terminal import say
-
-        say(f"ddp-guard: {text}", may_block=True)
+    say(f"ddp-guard: {text}", may_block=True)
 
 
 def say_once_per_job(text: str) -> None:

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import certifi
 import urllib3
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 
 _GATEWAY_FAILED = (407, 502, 503, 504, 511)
 

@@ -12,8 +12,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
-from lightning_ddp_guard._timing import TIMING
 from lightning_ddp_guard.compat.lightning.cluster import Launcher, slurm_master
 from lightning_ddp_guard.preflight.checks import gpus, launcher
 from lightning_ddp_guard.preflight.checks.launcher import number
@@ -24,7 +24,7 @@ from lightning_ddp_guard.preflight.records import GPU_CHECK, Check, CheckStatus,
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
 from lightning_ddp_guard.preflight.rollcall.verdicts import by_host, name_hosts
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.records.wording import name_ranks
 
 

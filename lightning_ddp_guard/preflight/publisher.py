@@ -9,7 +9,7 @@ import warnings
 from dataclasses import dataclass
 
 from lightning_ddp_guard._errors import GuardWarning
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.records.wording import printable
 from lightning_ddp_guard.reporting.publishing import Listener, publish
 

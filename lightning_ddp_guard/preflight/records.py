@@ -4,9 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightning_ddp_guard.records.incident import Incident, Row
-from lightning_ddp_guard.records.names import Kind, Name, Stage, Status
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import Incident, Kind, Name, RankState, Row, Stage, Status
 
 PortRange = tuple[int, int]
 

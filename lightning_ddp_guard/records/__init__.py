@@ -1,1 +1,11 @@
-"""What the layers pass to each other: incidents, rank states, findings, and the names that they agree on."""
+"""What the layers pass to each other: incidents, rank states, findings, and the names that they agree on.
+
+The records are plain frozen dataclasses, which msgspec validates as they are read (``codec``, ``reading``). They are
+not msgspec's own structs because users hold them, as ``GuardError.incident``, and because offline mode imports them in
+child processes, which may be another Python with no msgspec.
+"""
+
+from lightning_ddp_guard.records.findings import CODES, Finding
+from lightning_ddp_guard.records.incident import Incident, Location, Row, Snapshot
+from lightning_ddp_guard.records.names import STAGES, STRATEGY_CALLERS, Caller, Kind, Name, Stage, Status
+from lightning_ddp_guard.records.state import Call, Frame, RankState

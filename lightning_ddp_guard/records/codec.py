@@ -7,8 +7,6 @@ that stand for the odd bytes of a file name, and turns an infinite limit into nu
 import json
 from typing import Any, TypeVar
 
-import msgspec
-
 T = TypeVar("T")
 
 
@@ -19,6 +17,8 @@ def encode(value: object, indent: int | None = None) -> str:
 
 def decode(kind: type[T], text: str | bytes) -> T:
     """Build ``kind`` from JSON. Unknown fields are ignored; wrong or missing ones raise ValueError."""
+    import msgspec  # here, since offline mode's child processes import this module and may lack it
+
     return msgspec.convert(json.loads(text), kind)
 
 

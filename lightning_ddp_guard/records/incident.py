@@ -1,15 +1,11 @@
 """The verdict on a fault. Its fields are the format of ``incident.json``: add to them, never change them."""
 
 from dataclasses import dataclass
-from typing import Annotated
-
-from msgspec import Meta
 
 from lightning_ddp_guard.records.names import Kind
 from lightning_ddp_guard.records.state import RankState
 
 FORMAT = 1
-MOST_RANKS = 10**6  # a larger number in a file is damage
 
 
 @dataclass(frozen=True)
@@ -53,8 +49,8 @@ class Snapshot:
     """One node's ranks in a running job: the format of ``status-<node>.json``."""
 
     run: str
-    world_size: Annotated[int, Meta(gt=0, le=MOST_RANKS)]
-    written: Annotated[float, Meta(ge=0, lt=1e11)]  # seconds since the epoch
+    world_size: int
+    written: float  # seconds since the epoch
     period: float  # seconds between refreshes: a snapshot several periods old is of a job that has ended
     ranks: tuple[RankState, ...]
     format: int = FORMAT

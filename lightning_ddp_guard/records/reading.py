@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import convert
+from msgspec import Meta, Struct, convert
 
 from lightning_ddp_guard.records.incident import FORMAT, Incident, Snapshot
 from lightning_ddp_guard.records.opening import Source, Unreadable
@@ -13,6 +13,14 @@ from lightning_ddp_guard.records.opening import Source, Unreadable
 _LARGEST = 256 * 2**20  # about 10,000 ranks with full stacks
 _RECORD_NAME = re.compile(r"(incident|status-.*)\.json(\.\w+)?")
 _RECORD_START = re.compile(r'\s*\{(\s*"format"\s*:\s*\d|.*"culprits"\s*:|.*"written"\s*:[^,]*,\s*"period")', re.S)
+
+
+class _Ranges(Struct):
+    """A number outside its range is damage, and would make a page or a table endless."""
+
+    world_size: Annotated[int, Meta(gt=0, le=10**6)] = 1
+    written: Annotated[float, Meta(ge=0, lt=1e11)] = 0
+    stalled_for: Annotated[float, Meta(gt=-1e308, lt=1e308)] = 0
 
 
 def is_record(source: Source) -> bool:
@@ -31,6 +39,7 @@ def read_record(source: Source) -> tuple[Incident | Snapshot, dict[str, Any]]:
     try:
         entries = convert(data.get("ranks") or [], list[dict[str, Any]])
         ranks = [_with_defaults(entry, place) for place, entry in enumerate(entries)]
+        convert([data, *ranks], list[_Ranges])
         kind: type[Incident | Snapshot] = Snapshot if "period" in data else Incident
         return convert(data | {"ranks": ranks}, kind), data
     except (ValueError, OverflowError) as error:

@@ -1,9 +1,6 @@
 """What is known of one rank at one moment. These records are also the ``ranks`` of ``incident.json``."""
 
 from dataclasses import dataclass
-from typing import Annotated
-
-from msgspec import Meta
 
 from lightning_ddp_guard.records.names import Stage, Status
 
@@ -59,7 +56,7 @@ class RankState:
     eval_batches: int = 0  # in the last of them
     reached: int = 0  # world collectives entered so far: the ranks with the fewest are the awaited ones
     at_gate: bool = False
-    stalled_for: Annotated[float, Meta(gt=-1e308, lt=1e308)] = 0.0  # seconds without progress; finite
+    stalled_for: float = 0.0  # seconds without progress
     arrived_ago: float = 0.0  # seconds since `reached` changed
     limit: float | None = None  # None: no limit
     limit_set: bool = False  # by the user, so that it applies even when nobody waits

@@ -3,8 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.state import Call, Frame
+from lightning_ddp_guard.records import Call, Frame, Incident
 from lightning_ddp_guard.records.tables import align
 from lightning_ddp_guard.records.wording import if_known, join_known, name_site
 from lightning_ddp_guard.reporting import grouping, message

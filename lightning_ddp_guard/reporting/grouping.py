@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby, takewhile
 
 from lightning_ddp_guard.diagnosis.pairing import signature
-from lightning_ddp_guard.records.names import Status
-from lightning_ddp_guard.records.state import Call, Frame, RankState
+from lightning_ddp_guard.records import Call, Frame, RankState, Status
 from lightning_ddp_guard.records.tables import group_by
 from lightning_ddp_guard.records.wording import if_known, join_known, name_ranks
 

@@ -4,9 +4,7 @@ import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from lightning_ddp_guard.records.incident import Incident, Row
-from lightning_ddp_guard.records.names import Kind
-from lightning_ddp_guard.records.state import Frame
+from lightning_ddp_guard.records import Frame, Incident, Kind, Row
 from lightning_ddp_guard.records.tables import align
 from lightning_ddp_guard.records.wording import name_ranks, name_site, printable
 

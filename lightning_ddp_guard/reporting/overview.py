@@ -8,9 +8,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lightning_ddp_guard.records.incident import Incident, Snapshot
-from lightning_ddp_guard.records.names import Name, Status
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import Incident, Name, RankState, Snapshot, Status
 
 _STALE_PERIODS = 3
 _STALE_SLACK = 5.0  # seconds, for a busy node and clocks that differ

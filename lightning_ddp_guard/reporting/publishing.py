@@ -7,17 +7,14 @@ import os
 from collections.abc import Callable
 from datetime import datetime
 
-from lightning_ddp_guard._deadlines import within
-from lightning_ddp_guard._logging import tolerating
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.state import Frame
+from lightning_ddp_guard._deadlines import TIMING, within
+from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.records import Frame, Incident
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, new_run_name, write_record
 from lightning_ddp_guard.reporting.message import render, render_ending
 from lightning_ddp_guard.reporting.terminal import say
 
 Listener = Callable[[Incident], None]
-
-_STEP_S = 5.0  # for writing the file, and again for the listener
 
 
 def stamp(incident: Incident, run: str) -> Incident:
@@ -29,7 +26,7 @@ def save(incident: Incident, report_dir: str) -> str | None:
     """Write ``incident.json`` and return the run's folder; or say why not and return None."""
     folder = os.path.join(report_dir, incident.run)
     try:
-        within(_STEP_S, lambda: write_record(os.path.join(folder, INCIDENT_FILE), incident))
+        within(TIMING.write, lambda: write_record(os.path.join(folder, INCIDENT_FILE), incident))
     except (OSError, ValueError) as failure:
         say(f"ddp-guard: warning: no report could be written to {folder}: {failure}. Set report_dir to a local folder.")
         return None
@@ -40,7 +37,7 @@ def notify(incident: Incident, listener: Listener | None) -> None:
     """Pass the incident on, as to Sentry. A listener that raises or hangs is left behind."""
     if listener is not None:
         with tolerating(Exception, when="passing an incident on"):
-            within(_STEP_S, lambda: listener(incident))
+            within(TIMING.write, lambda: listener(incident))
 
 
 def publish(
@@ -70,7 +67,7 @@ def with_source(incident: Incident) -> Incident:
         return dataclasses.replace(incident, ranks=ranks)
 
     with tolerating(Exception, when="reading source lines"):
-        return within(1.0, read)
+        return within(TIMING.output, read)
     return incident
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lightning_ddp_guard._logging import tolerating
-from lightning_ddp_guard.records.incident import Incident, Snapshot
+from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.records import Incident, Snapshot
 from lightning_ddp_guard.records.opening import Source, Unreadable, opened
 from lightning_ddp_guard.records.reading import read_record
 from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR, INCIDENT_FILE, STATUS_FILE

@@ -5,9 +5,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Stage, Status
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import Incident, RankState, Stage, Status
 from lightning_ddp_guard.records.tables import align
 from lightning_ddp_guard.records.wording import join_known, name_ranks, name_site, name_stage, plural
 from lightning_ddp_guard.reporting.grouping import Group, cut, group, name_span

@@ -3,11 +3,9 @@
 import sys
 from typing import TextIO
 
-from lightning_ddp_guard._deadlines import within
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._deadlines import TIMING, within
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.records.wording import printable
-
-_PATIENCE_S = 1.0
 
 
 def say(text: str, *, may_block: bool = False) -> None:
@@ -27,7 +25,7 @@ def say(text: str, *, may_block: bool = False) -> None:
         if may_block:
             write()
         else:
-            within(_PATIENCE_S, write)
+            within(TIMING.output, write)
 
 
 def show(text: str, file: TextIO | None = None) -> None:
@@ -44,4 +42,4 @@ def show(text: str, file: TextIO | None = None) -> None:
 def flush() -> None:
     """What the user has printed must not be lost to ``os._exit``."""
     with tolerating(Exception, when="flushing the standard streams"):
-        within(_PATIENCE_S, lambda: (sys.stdout.flush(), sys.stderr.flush()))
+        within(TIMING.output, lambda: (sys.stdout.flush(), sys.stderr.flush()))

@@ -14,9 +14,8 @@ from typing import TypeVar
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from lightning_ddp_guard._deadlines import within
-from lightning_ddp_guard._logging import tolerating
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING, within
+from lightning_ddp_guard._errors import tolerating
 
 T = TypeVar("T")
 

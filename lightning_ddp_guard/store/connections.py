@@ -3,7 +3,7 @@
 import psutil
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.store.client import StoreClient
 from lightning_ddp_guard.store.keepalive import Keepalive
 

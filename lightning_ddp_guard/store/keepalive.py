@@ -7,8 +7,8 @@ C++ stack trace into the log of a job that has merely ended.
 import select
 import socket
 
-from lightning_ddp_guard._logging import tolerating
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._errors import tolerating
 
 _ESTABLISHED = "01"
 

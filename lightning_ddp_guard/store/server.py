@@ -8,7 +8,7 @@ import os
 import psutil
 from torch.distributed import TCPStore
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 
 
 def agent_hosts_store() -> bool:

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard._timing import TIMING
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.lightning.strategy import launches_workers
 from lightning_ddp_guard.monitor.guard import Callsites, Guard, Outlets
 from lightning_ddp_guard.offline import incidents
-from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.strategies.rescue import Rescue
 from lightning_ddp_guard.strategies.signals import defer_to_guard
 from lightning_ddp_guard.strategies.tracker import Tracker

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from lightning_ddp_guard._deadlines import polling
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.strategies.tracker import Tracker
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.monitor.guard import Guard
 

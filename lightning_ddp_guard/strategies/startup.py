@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard._timing import TIMING
 from lightning_ddp_guard.compat.lightning import cluster
 from lightning_ddp_guard.compat.lightning.strategy import launches_workers
 from lightning_ddp_guard.preflight.checks import gpus, launcher
@@ -28,8 +28,7 @@ from lightning_ddp_guard.preflight.publisher import Publisher
 from lightning_ddp_guard.preflight.records import GPU_CHECK, Check, CheckStatus, Library, Placement, Problem, libraries
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.records import Incident, Stage
 from lightning_ddp_guard.reporting.publishing import Listener
 
 _STORELESS = ("mpi", "fake")  # backends that meet without a store, and so have no roll call

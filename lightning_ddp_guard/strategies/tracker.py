@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.monitor.guard import UNSET, Guard
-from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.records import Stage
 
 Function = Callable[..., Any]
 

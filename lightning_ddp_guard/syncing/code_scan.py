@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_ddp_guard.records.incident import Location
+from lightning_ddp_guard.records import Location
 
 _LIBRARIES = frozenset(
     {"torch", "torchmetrics", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "numpy"}

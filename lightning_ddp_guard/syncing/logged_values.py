@@ -16,8 +16,7 @@ import torch
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.lightning.results import Results
 from lightning_ddp_guard.compat.torch.metrics import clear_cache, is_cached, metrics_in, syncs_over_all_ranks
-from lightning_ddp_guard.records.findings import Finding
-from lightning_ddp_guard.records.incident import Location
+from lightning_ddp_guard.records import Finding, Location
 from lightning_ddp_guard.syncing import rules
 from lightning_ddp_guard.syncing.code_scan import users_frames
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_floats

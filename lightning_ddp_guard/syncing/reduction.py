@@ -6,8 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from lightning_ddp_guard.compat.lightning.results import LogCall
-from lightning_ddp_guard.records.incident import Location
-from lightning_ddp_guard.records.names import Name
+from lightning_ddp_guard.records import Location, Name
 
 _NAMES_A_RANK = re.compile(r"(?:rank|gpu|cuda|device|process)\W?_?(\d+)", re.IGNORECASE)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records import Finding
 from lightning_ddp_guard.records.wording import name_ranks
 from lightning_ddp_guard.syncing.reduction import ByRank, Span, ValueSpec
 

@@ -5,7 +5,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.monitor.shutdown.machine import State, step
 from lightning_ddp_guard.monitor.shutdown.vocabulary import SLOW_ACTIONS, Action, Event, Phase
 

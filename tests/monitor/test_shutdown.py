@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
 from lightning_ddp_guard.monitor.shutdown.machine import State, step
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase

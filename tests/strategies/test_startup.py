@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_ddp_guard import GuardedDDP, GuardError, GuardWarning
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.preflight.checks import gpus
 from lightning_ddp_guard.preflight.rollcall import waits
 from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator

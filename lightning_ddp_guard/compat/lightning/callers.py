@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from lightning_ddp_guard.records.names import Caller
+from lightning_ddp_guard.records import Caller
 
 
 class Role(NamedTuple):

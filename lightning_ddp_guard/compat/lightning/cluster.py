@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
-from lightning_ddp_guard.records.names import Name
+from lightning_ddp_guard.records import Name
 
 STARTUP_CHECKS = Feature(
     "the launcher and the network are not checked at start-up, and port_range is not applied",

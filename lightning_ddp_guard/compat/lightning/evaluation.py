@@ -15,7 +15,7 @@ from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.features import Feature, names_in
 from lightning_ddp_guard.compat.interception import Proceed, intercept
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
-from lightning_ddp_guard.records.names import Name
+from lightning_ddp_guard.records import Name
 
 
 class Point(Name):

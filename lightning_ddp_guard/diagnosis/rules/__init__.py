@@ -7,9 +7,7 @@ a mismatch before the abort that it leads to, a rank's own exception before the 
 from collections.abc import Sequence
 
 from lightning_ddp_guard.diagnosis.rules import departure, mismatch, stall
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Status
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import Incident, RankState, Status
 
 _RULES = (
     mismatch.calls_differ,

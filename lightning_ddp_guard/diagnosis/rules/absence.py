@@ -1,7 +1,6 @@
 """Ranks that are in the process group but never started the guard."""
 
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Kind, Stage
+from lightning_ddp_guard.records import Incident, Kind, Stage
 from lightning_ddp_guard.records.wording import name_ranks
 
 

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Field, Side, states_of
 from lightning_ddp_guard.diagnosis.rules.evidence import who
-from lightning_ddp_guard.records.names import Caller, Stage
-from lightning_ddp_guard.records.state import Call, RankState
+from lightning_ddp_guard.records import Call, Caller, RankState, Stage
 
 _EVALUATION = (Stage.SANITY, Stage.VALIDATION, Stage.TEST, Stage.PREDICT)
 _METRIC_CALLERS = (Caller.LOG, Caller.COMPUTE)

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 
 from lightning_ddp_guard.diagnosis.pairing import ABORTED
 from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, blame, is_held_up, who
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Kind, Stage, Status
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status
 from lightning_ddp_guard.records.wording import if_known, plural
 
 _LINK_GRACE_S = 2.0  # for the death behind a backend error to come to light

@@ -3,13 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from lightning_ddp_guard.records.incident import Incident, Location, Row
-from lightning_ddp_guard.records.names import Caller, Kind, Stage, Status
-from lightning_ddp_guard.records.state import Call, Frame, RankState
+from lightning_ddp_guard.records import Call, Caller, Frame, Incident, Kind, Location, RankState, Row, Status
 from lightning_ddp_guard.records.tables import group_by
 from lightning_ddp_guard.records.wording import join_known, name_position, name_ranks, name_site
 
-IDLE = Stage.IDLE
 ACTIVE = (Status.RUNNING, Status.WAITING, Status.SILENT)  # still in the guarded call, as far as is known
 
 # What a message's table says of a rank, where that is not its status itself.

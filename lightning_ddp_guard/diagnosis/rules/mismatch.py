@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Field, Side, first_divergence, first_slip, states_of
 from lightning_ddp_guard.diagnosis.rules import causes
 from lightning_ddp_guard.diagnosis.rules.evidence import blame, call_cells, is_held_up, locate, rows_of, who
-from lightning_ddp_guard.records.incident import Incident, Row
-from lightning_ddp_guard.records.names import Kind, Stage, Status
-from lightning_ddp_guard.records.state import Call, RankState
+from lightning_ddp_guard.records import Call, Incident, Kind, RankState, Row, Stage, Status
 from lightning_ddp_guard.records.wording import if_known, name_position
 
 _LATECOMER_S = 2.0  # how long a verdict waits for ranks that could tell who is the odd one

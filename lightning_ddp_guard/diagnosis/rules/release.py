@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from lightning_ddp_guard.diagnosis.pairing import first_divergence
 from lightning_ddp_guard.diagnosis.rules.evidence import is_held_up
-from lightning_ddp_guard.records.names import Stage, Status
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import RankState, Stage, Status
 
 _PASSED_S = 0.3  # for a peer that has the same sequence number to arrive at the gate too
 _DEADLOCK_S = 2.0  # for a peer that is blocked elsewhere to move on

@@ -1,7 +1,6 @@
 """Which rank writes the rescue checkpoint."""
 
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Kind, Stage, Status
+from lightning_ddp_guard.records import Incident, Kind, Stage, Status
 
 
 def choose_rescuer(incident: Incident) -> tuple[int | None, str]:

@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, blame, is_held_up, who
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Kind, Stage, Status
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status
 from lightning_ddp_guard.records.wording import plural
 
 _ADVICE: dict[str, str] = {

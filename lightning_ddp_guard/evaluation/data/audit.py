@@ -13,7 +13,7 @@ from lightning_ddp_guard.evaluation.loaders import LoaderSpec, describe_loader
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode, PaddingPlan, reasons_to_keep
 from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements, requirements_of_code
 from lightning_ddp_guard.evaluation.replicas import ReplicaSample, replicas_differ
-from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.records import Stage
 
 
 @dataclass

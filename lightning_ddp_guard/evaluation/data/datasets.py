@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, TensorDataset
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.compat.torch.data import wrapped_sampler
 from lightning_ddp_guard.evaluation.data.checksums import row_checksums
 from lightning_ddp_guard.evaluation.loaders import index_sampler

@@ -10,7 +10,7 @@ from lightning_ddp_guard.evaluation.data.counting import LoaderCounts
 from lightning_ddp_guard.evaluation.data.duplicates import find_copies
 from lightning_ddp_guard.evaluation.loaders import LoaderSpec
 from lightning_ddp_guard.evaluation.padding.requirements import Reason
-from lightning_ddp_guard.records.findings import Finding
+from lightning_ddp_guard.records import Finding
 from lightning_ddp_guard.records.tables import align
 from lightning_ddp_guard.records.wording import name_ranks
 

@@ -8,7 +8,7 @@ from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.evaluation.loaders import LoaderSpec
 from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements
 from lightning_ddp_guard.evaluation.padding.withholding import may_lose_a_step, withhold
-from lightning_ddp_guard.records.names import Name
+from lightning_ddp_guard.records import Name
 
 Specs = Sequence[Sequence[LoaderSpec]]  # for each loader, the spec of each rank
 

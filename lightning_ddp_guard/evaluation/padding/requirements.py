@@ -11,9 +11,7 @@ from typing import Any
 from torchmetrics import Metric
 
 from lightning_ddp_guard.compat.torch.metrics import has_unreduced_list, metrics_in, syncs_its_own_way
-from lightning_ddp_guard.records.incident import Location
-from lightning_ddp_guard.records.names import STRATEGY_CALLERS, Caller
-from lightning_ddp_guard.records.state import Call
+from lightning_ddp_guard.records import STRATEGY_CALLERS, Call, Caller, Location
 from lightning_ddp_guard.syncing.code_scan import GATHERS_OF_EQUAL_SHAPES, Use, reachable_uses, uses_in_callers
 
 _SCRIPTS_OWN = (Caller.DIRECT, Caller.LOG, Caller.MODULE_ALL_GATHER, *STRATEGY_CALLERS)

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from lightning_ddp_guard.compat.lightning.callers import Role, role_of
 from lightning_ddp_guard.compat.torch.c10d import WRAPPER_FILES
 from lightning_ddp_guard.monitor.collectives.descriptions import Site
-from lightning_ddp_guard.records.names import STRATEGY_CALLERS, Caller
-from lightning_ddp_guard.records.state import Frame
+from lightning_ddp_guard.records import STRATEGY_CALLERS, Caller, Frame
 
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "lightning_ddp_guard")
 _MOST_FRAMES = 48

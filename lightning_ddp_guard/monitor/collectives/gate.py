@@ -6,7 +6,7 @@ relay speaks for them. The gate itself never touches the store, so nothing can b
 
 from collections.abc import Callable
 
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.monitor.collectives.journal import Journal
 from lightning_ddp_guard.monitor.node.ordering import fence
 from lightning_ddp_guard.monitor.node.ranks import Node

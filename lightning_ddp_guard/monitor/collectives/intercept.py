@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_ddp_guard._logging import log
+from lightning_ddp_guard._errors import log
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.compat.torch.c10d import Arguments

@@ -11,7 +11,7 @@ from lightning_ddp_guard.monitor.collectives.descriptions import Description, re
 from lightning_ddp_guard.monitor.node.memory import JOURNAL_BYTES, SharedMemory
 from lightning_ddp_guard.monitor.node.ordering import read_sealed, write_sealed
 from lightning_ddp_guard.monitor.node.status import GENERATION_SHIFT, index_of
-from lightning_ddp_guard.records.state import Call
+from lightning_ddp_guard.records import Call
 
 RING = 256
 _ASIDE_RING = 8

@@ -17,8 +17,7 @@ from lightning_ddp_guard.monitor.collectives.journal import Journal
 from lightning_ddp_guard.monitor.node.ranks import Node
 from lightning_ddp_guard.monitor.node.status import GENERATION_SHIFT, UNSET
 from lightning_ddp_guard.monitor.position import Position
-from lightning_ddp_guard.records.names import Caller
-from lightning_ddp_guard.records.state import Call
+from lightning_ddp_guard.records import Call, Caller
 
 T = TypeVar("T")
 

@@ -6,9 +6,8 @@ nodes sees from the sum whether all digests were its own, and opens the gate or 
 
 from collections.abc import Callable
 
-from lightning_ddp_guard._deadlines import Task
-from lightning_ddp_guard._logging import log
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING, Task
+from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.monitor.collectives.journal import Journal
 from lightning_ddp_guard.monitor.node.ordering import fence
 from lightning_ddp_guard.monitor.node.ranks import Node

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.monitor.node.memory import SharedMemory
 from lightning_ddp_guard.monitor.node.ranks import LocalRank
 

@@ -10,9 +10,8 @@ from pathlib import Path
 import msgspec
 from torch.distributed import Store
 
-from lightning_ddp_guard._deadlines import polling
-from lightning_ddp_guard._logging import tolerating
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING, polling
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.monitor.node import reports
 from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
 from lightning_ddp_guard.records.codec import encode

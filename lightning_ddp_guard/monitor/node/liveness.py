@@ -6,11 +6,11 @@ No election is needed: every rank sees the same heartbeats, and the next takes o
 
 import time
 
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.monitor.node.processes import is_gone
 from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
 from lightning_ddp_guard.monitor.node.status import UNSET
-from lightning_ddp_guard.records.names import Stage
+from lightning_ddp_guard.records import Stage
 
 
 class _Track:

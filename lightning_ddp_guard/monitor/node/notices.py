@@ -7,7 +7,7 @@ import msgspec
 
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
-from lightning_ddp_guard.records.state import Frame
+from lightning_ddp_guard.records import Frame
 from lightning_ddp_guard.records.wording import printable
 
 

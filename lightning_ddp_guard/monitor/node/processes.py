@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import psutil
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.reporting.terminal import flush
 
 

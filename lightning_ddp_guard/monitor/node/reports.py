@@ -5,8 +5,8 @@ import zlib
 
 import msgspec
 
+from lightning_ddp_guard.records import RankState
 from lightning_ddp_guard.records.codec import decode, encode
-from lightning_ddp_guard.records.state import RankState
 from lightning_ddp_guard.store.client import StoreClient
 
 

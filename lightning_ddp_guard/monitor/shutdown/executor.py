@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Mapping, Set
 
-from lightning_ddp_guard._deadlines import Task
-from lightning_ddp_guard._logging import log, tolerating
-from lightning_ddp_guard._timing import Timing
+from lightning_ddp_guard._deadlines import Task, Timing
+from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.monitor.shutdown.machine import State, step
 from lightning_ddp_guard.monitor.shutdown.vocabulary import SLOW_ACTIONS, Action, Event, Phase
 

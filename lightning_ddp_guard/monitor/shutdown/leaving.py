@@ -8,8 +8,7 @@ import faulthandler
 import math
 import os
 
-from lightning_ddp_guard._deadlines import polling
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard.monitor.node import processes
 from lightning_ddp_guard.monitor.node.memory import Topic
 from lightning_ddp_guard.monitor.node.ranks import Node

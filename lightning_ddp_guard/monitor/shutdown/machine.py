@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 
-from lightning_ddp_guard._timing import Timing
+from lightning_ddp_guard._deadlines import Timing
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
 
 

@@ -7,8 +7,8 @@ import msgspec
 
 from lightning_ddp_guard.monitor.node.memory import Topic
 from lightning_ddp_guard.monitor.node.ranks import Node
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.records.codec import decode
-from lightning_ddp_guard.records.incident import Incident
 
 _MOST_ROWS = 32
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard._logging import log
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.node import processes
@@ -21,7 +21,7 @@ from lightning_ddp_guard.monitor.shutdown import stacks
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
 from lightning_ddp_guard.monitor.shutdown.notices import End, OtherNodes, Stop, abridged, forward
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting import publishing
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, RESCUE_FILE, replacing
 from lightning_ddp_guard.reporting.message import render, render_ending

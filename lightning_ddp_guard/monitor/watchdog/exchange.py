@@ -12,9 +12,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from lightning_ddp_guard._deadlines import Task
-from lightning_ddp_guard._logging import log
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING, Task
+from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.monitor.collectives.relay import Relay
 from lightning_ddp_guard.monitor.node import reports
 from lightning_ddp_guard.monitor.node.liveness import Liveness
@@ -24,8 +23,8 @@ from lightning_ddp_guard.monitor.node.reports import NodeReport, Sighting
 from lightning_ddp_guard.monitor.watchdog.board import Board, change_board, read_board
 from lightning_ddp_guard.monitor.watchdog.states import States
 from lightning_ddp_guard.monitor.watchdog.survey import Surveyor
+from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.records.codec import encode
-from lightning_ddp_guard.records.names import Stage
 from lightning_ddp_guard.store.client import StoreClient
 from lightning_ddp_guard.store.connections import Connections
 

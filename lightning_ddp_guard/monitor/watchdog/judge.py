@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard._timing import TIMING
 from lightning_ddp_guard.diagnosis.rules import diagnose
 from lightning_ddp_guard.diagnosis.rules.evidence import is_held_up
 from lightning_ddp_guard.diagnosis.rules.release import release
@@ -15,10 +15,8 @@ from lightning_ddp_guard.monitor.node.status import GENERATION_SHIFT, CallState
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.monitor.watchdog.stall_warning import StallWarning
 from lightning_ddp_guard.monitor.watchdog.states import States
+from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status
 from lightning_ddp_guard.records.codec import decode
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.names import Kind, Stage, Status
-from lightning_ddp_guard.records.state import RankState
 
 _RELEASE = "release"  # the board's topic for gates that must open
 _ENDED = (Status.FAILED, Status.LEFT, Status.INTERRUPTED)

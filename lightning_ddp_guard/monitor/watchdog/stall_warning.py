@@ -7,8 +7,7 @@ from lightning_ddp_guard.diagnosis.rules.stall import worth_a_warning
 from lightning_ddp_guard.monitor.node.liveness import Liveness
 from lightning_ddp_guard.monitor.node.ranks import Node
 from lightning_ddp_guard.monitor.node.status import CallState
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import Incident, RankState
 from lightning_ddp_guard.records.wording import name_ranks
 from lightning_ddp_guard.reporting.message import render
 from lightning_ddp_guard.reporting.publishing import with_source

@@ -12,8 +12,7 @@ from lightning_ddp_guard.monitor.node.notices import Failure, current_stack
 from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
 from lightning_ddp_guard.monitor.node.reports import Sighting
 from lightning_ddp_guard.monitor.node.status import UNSET, CallState, index_of, optional
-from lightning_ddp_guard.records.names import Stage, Status
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import RankState, Stage, Status
 
 _MOST_CALLS = 32
 _NO_FAILURE = Failure(UNSET, "", False, ())

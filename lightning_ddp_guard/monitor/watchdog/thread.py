@@ -3,10 +3,9 @@
 import threading
 import traceback
 
-from lightning_ddp_guard._deadlines import Task, within
-from lightning_ddp_guard._logging import log, tolerating
+from lightning_ddp_guard._deadlines import TIMING, Task, within
+from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard._timing import TIMING
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
 from lightning_ddp_guard.monitor.collectives.relay import Relay
@@ -22,7 +21,7 @@ from lightning_ddp_guard.monitor.watchdog.heartbeat import Heartbeat
 from lightning_ddp_guard.monitor.watchdog.judge import Judge
 from lightning_ddp_guard.monitor.watchdog.snapshots import Snapshots
 from lightning_ddp_guard.monitor.watchdog.states import States
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting.terminal import say
 
 _EVERY_GATE = 1 << 62

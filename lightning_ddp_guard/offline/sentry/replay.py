@@ -18,7 +18,7 @@ from lightning_ddp_guard.offline.sentry.envelopes import parse
 from lightning_ddp_guard.offline.sentry.inventory import REJECTED, Entry, set_aside
 from lightning_ddp_guard.offline.sentry.rate_limits import RateLimits
 from lightning_ddp_guard.offline.web import open_pool
-from lightning_ddp_guard.records.names import Name
+from lightning_ddp_guard.records import Name
 from lightning_ddp_guard.reporting.terminal import show
 
 _TIMEOUT_S = 30.0

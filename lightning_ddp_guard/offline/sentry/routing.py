@@ -6,7 +6,7 @@ from typing import Any
 
 from sentry_sdk.envelope import Envelope
 
-from lightning_ddp_guard._logging import log
+from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.offline.hosts import origin
 from lightning_ddp_guard.offline.mode import Mode, SentryPolicy
 from lightning_ddp_guard.offline.probe import probe

@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import secrets
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -17,9 +16,10 @@ from pathlib import Path
 
 from sentry_sdk.envelope import Envelope
 
-from lightning_ddp_guard._logging import log, tolerating
+from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.offline.sentry.envelopes import kind_of
 from lightning_ddp_guard.offline.summary import notify
+from lightning_ddp_guard.reporting.folder import replacing
 
 SUFFIX = ".envelope"
 TALLY_FILE = "dropped-{}.json"
@@ -122,15 +122,9 @@ def _measure(folder: Path) -> int:
 
 
 def _write_private(path: Path, data: bytes) -> None:
-    """Write atomically, for the owner's eyes only, since events hold local variables.
-
-    ``reporting.folder.replacing`` cannot serve: its module needs msgspec, which a child process may lack.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, scratch = tempfile.mkstemp(prefix=".", dir=path.parent)  # its mode is 0600
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(scratch, path)
-    finally:
-        Path(scratch).unlink(missing_ok=True)
+    """Write atomically, for the owner's eyes only, since events hold local variables."""
+    with (
+        replacing(str(path)) as scratch,
+        open(os.open(scratch, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file,
+    ):
+        file.write(data)

@@ -15,13 +15,12 @@ from pathlib import Path
 
 import torch
 
-from lightning_ddp_guard._logging import tolerating
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.checks.launcher import Environ, number
 from lightning_ddp_guard.preflight.records import Problem, startup_incident
+from lightning_ddp_guard.records import Finding, Incident
 from lightning_ddp_guard.records.codec import decode
-from lightning_ddp_guard.records.findings import Finding
-from lightning_ddp_guard.records.incident import Incident
 
 _NO_DEVICE, _NOT_READY, _MISMATCH = 100, 802, 803  # values of CUresult
 _ALLOCATIONS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")

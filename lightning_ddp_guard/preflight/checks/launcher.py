@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from lightning_ddp_guard.compat.lightning.cluster import Launcher
 from lightning_ddp_guard.preflight.records import Problem, startup_incident
-from lightning_ddp_guard.records.findings import Finding
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Finding, Incident
 
 Environ = Mapping[str, str]
 

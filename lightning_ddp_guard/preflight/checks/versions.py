@@ -4,7 +4,7 @@ from importlib import metadata
 
 import torch
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 
 
 def versions(lightning: str | None = None) -> str:

@@ -2,7 +2,7 @@
 
 import os
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
 from lightning_ddp_guard.preflight.records import (
     Answer,

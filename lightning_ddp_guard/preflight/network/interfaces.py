@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from lightning_ddp_guard._logging import tolerating
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.records import Library, Member
 
 VARIABLES = {Library.GLOO: "GLOO_SOCKET_IFNAME", Library.NCCL: "NCCL_SOCKET_IFNAME"}

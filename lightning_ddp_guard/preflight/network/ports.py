@@ -12,7 +12,7 @@ from importlib import import_module
 from types import ModuleType
 
 from lightning_ddp_guard.preflight.records import Library, Placement, PortRange, libraries, startup_incident
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 
 # The fewest that a rank can start with. NCCL keeps a bootstrap and a proxy listener, and opens more as it connects.
 _PER_RANK = {Library.GLOO: 1, Library.NCCL: 2}

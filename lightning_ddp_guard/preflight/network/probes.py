@@ -12,8 +12,8 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from lightning_ddp_guard._logging import tolerating
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.records import Endpoint, Library
 
 

@@ -9,13 +9,13 @@ import secrets
 import time
 from collections.abc import Callable
 
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.preflight.network import paths
 from lightning_ddp_guard.preflight.network.host import HostNetwork
 from lightning_ddp_guard.preflight.records import Answer, Library, Member, Order, Placement, Step, Topic, libraries
 from lightning_ddp_guard.preflight.rollcall import verdicts
 from lightning_ddp_guard.preflight.rollcall.waits import StartFailed, Waits, after
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.store.rendezvous import MEMBERS, Rendezvous
 
 

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
-from lightning_ddp_guard._timing import TIMING
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
 from lightning_ddp_guard.preflight.network.host import HostNetwork
 from lightning_ddp_guard.preflight.publisher import Publisher, first_on_node
@@ -23,7 +23,7 @@ from lightning_ddp_guard.preflight.rollcall import verdicts
 from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator, Replaced
 from lightning_ddp_guard.preflight.rollcall.shutdown import Shutdown
 from lightning_ddp_guard.preflight.rollcall.waits import StartFailed, Waits
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.store import server
 from lightning_ddp_guard.store.client import StoreClient, StoreError
 from lightning_ddp_guard.store.rendezvous import Rendezvous

@@ -9,16 +9,14 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from lightning_ddp_guard._deadlines import Task
-from lightning_ddp_guard._errors import GuardError
-from lightning_ddp_guard._logging import log, tolerating
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING, Task
+from lightning_ddp_guard._errors import GuardError, log, tolerating
 from lightning_ddp_guard.preflight.network import ports
 from lightning_ddp_guard.preflight.records import Member, Topic
 from lightning_ddp_guard.preflight.rollcall import verdicts
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.waits import StartFailed
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.store.client import StoreError, StoreTimeout
 from lightning_ddp_guard.store.rendezvous import MEMBERS
 

@@ -18,15 +18,14 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
-from lightning_ddp_guard._deadlines import polling
-from lightning_ddp_guard._logging import log
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING, polling
+from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
 from lightning_ddp_guard.preflight.publisher import Publisher
 from lightning_ddp_guard.preflight.records import Topic
 from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting.folder import new_run_name
 from lightning_ddp_guard.reporting.publishing import notify, stamp
 from lightning_ddp_guard.reporting.terminal import flush

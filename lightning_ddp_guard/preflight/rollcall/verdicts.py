@@ -5,9 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from lightning_ddp_guard.preflight.records import GPU_CHECK, Member, Placement, libraries, startup_incident, states
-from lightning_ddp_guard.records.incident import Incident, Row
-from lightning_ddp_guard.records.names import Stage, Status
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import Incident, RankState, Row, Stage, Status
 from lightning_ddp_guard.records.wording import name_ranks
 
 _SRUN = (

@@ -6,11 +6,11 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard._timing import TIMING
 from lightning_ddp_guard.preflight.publisher import first_on_node, release
 from lightning_ddp_guard.preflight.records import Placement
-from lightning_ddp_guard.records.incident import Incident
+from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting.message import render
 from lightning_ddp_guard.reporting.terminal import say
 from lightning_ddp_guard.store.client import StoreClient

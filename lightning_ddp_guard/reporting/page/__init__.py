@@ -5,9 +5,7 @@ from typing import Any
 
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.log_analysis.verdict import Verdict
-from lightning_ddp_guard.records import wording
-from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records import Incident, RankState, wording
 from lightning_ddp_guard.reporting import grouping, overview, status, verdicts
 
 _MOST_GROUPS = 12

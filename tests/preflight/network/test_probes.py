@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from lightning_ddp_guard._timing import TIMING
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.preflight.network import probes
 from lightning_ddp_guard.preflight.records import Library
 
