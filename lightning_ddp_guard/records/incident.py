@@ -6,6 +6,7 @@ from lightning_ddp_guard.records.names import Kind
 from lightning_ddp_guard.records.state import RankState
 
 FORMAT = 1
+MOST_RANKS = 10**6  # a larger number in a file is damage
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, convert
 
-from lightning_ddp_guard.records.incident import FORMAT, Incident, Snapshot
+from lightning_ddp_guard.records.incident import FORMAT, MOST_RANKS, Incident, Snapshot
 from lightning_ddp_guard.records.opening import Source, Unreadable
 
 _LARGEST = 256 * 2**20  # about 10,000 ranks with full stacks
@@ -18,7 +18,7 @@ _RECORD_START = re.compile(r'\s*\{(\s*"format"\s*:\s*\d|.*"culprits"\s*:|.*"writ
 class _Ranges(Struct):
     """A number outside its range is damage, and would make a page or a table endless."""
 
-    world_size: Annotated[int, Meta(gt=0, le=10**6)] = 1
+    world_size: Annotated[int, Meta(gt=0, le=MOST_RANKS)] = 1
     written: Annotated[float, Meta(ge=0, lt=1e11)] = 0
     stalled_for: Annotated[float, Meta(gt=-1e308, lt=1e308)] = 0
 
