@@ -126,9 +126,13 @@ def _checked(
     settings: Settings, publisher: Publisher, master: Endpoint, rank: int, size: int, backend: str, timeout: float
 ) -> Iterator[None]:
     """The roll call, and then the watch over the block in which Ray makes the process group."""
+
+    def blame_gpus(error: Exception) -> Incident | None:
+        return gpus.blame(error, rank) if Library.NCCL in backend else None
+
     place = Placement(rank, size, master.address, master.port, backend, port_range=settings.port_range)
     with RollCall(place, publisher, settings.warn_after, settings.limit(Stage.STARTUP) or timeout, versions()) as call:
         call.run()
-        with watching_init(call, lambda error: gpus.blame(error, rank) if Library.NCCL in backend else None):
+        with watching_init(call, blame_gpus):
             yield
     _holders.clear()

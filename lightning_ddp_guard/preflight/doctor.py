@@ -161,11 +161,13 @@ def _placement(request: Request, backend: Library) -> Placement:
         per_node = math.ceil(size / (number(environ, "SLURM_NNODES") or 1))
         names, lacks_srun = launcher.node_names(environ), launcher.lacks_srun(environ)
         return Placement(rank, size, *slurm_master(), str(backend), per_node, request.port_range, names, lacks_srun)
-    # With no launcher, one doctor runs on each node, as one script would.
-    wanted = number(environ, "WORLD_SIZE") if "RANK" in environ else request.num_nodes
     address, port = environ.get("MASTER_ADDR", "127.0.0.1"), number(environ, "MASTER_PORT") or 0
-    rank, size = number(environ, "RANK", "NODE_RANK") or 0, wanted if wanted and port else 1
-    per_node = number(environ, "LOCAL_WORLD_SIZE") or 1
+    rank, per_node = number(environ, "RANK", "NODE_RANK") or 0, number(environ, "LOCAL_WORLD_SIZE") or 1
+    size = 1
+    if port and "RANK" in environ:
+        size = number(environ, "WORLD_SIZE") or 1
+    elif port:  # with no launcher, one doctor runs on each node, as one script would
+        size = request.num_nodes or 1
     return Placement(rank, size, address, port, str(backend), per_node, request.port_range)
 
 

@@ -213,7 +213,7 @@ def unused(given: int, used: int, cause: Problem | None) -> Finding | None:
     """``given`` GPUs were allocated on this node, and the Trainer uses ``used`` of them."""
     if used >= given:
         return None
-    have = f"{given} GPU{'s were' if given > 1 else ' was'} allocated on this node"
+    have = f"{given} {'GPUs were' if given > 1 else 'GPU was'} allocated on this node"
     if used:
         return Finding("gpu-unused", f"{have}, but the Trainer uses {used}", f"Set devices={given}, or ask for fewer.")
     if cause:

@@ -33,6 +33,10 @@ class Choice:
     error: str = ""  # what is wrong with the user's setting
 
 
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address.partition("%")[0]).is_loopback
 
@@ -69,8 +73,7 @@ def route_interface(me: Member, peer: Member, interfaces: Interfaces) -> str:
 
 
 def _source_towards(address: str) -> str:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with tolerating(OSError, when="looking up a route"), socket.socket(family, socket.SOCK_DGRAM) as unsent:
+    with tolerating(OSError, when="looking up a route"), socket.socket(family_of(address), socket.SOCK_DGRAM) as unsent:
         unsent.connect((address, 9))  # only looks up the route
         return str(unsent.getsockname()[0])
     return ""
@@ -103,8 +106,8 @@ def choose_gloo(
         return Choice(Library.GLOO)
     resolved = resolve()
     if not resolved or is_loopback(resolved):
-        cause = f"resolves to {resolved}" if resolved else "resolves to none of its addresses"
-        return Choice(Library.GLOO, interfaces[route][0], route, forced=f"the host name {cause}")
+        forced = f"the host name resolves to {resolved or 'none of its addresses'}"
+        return Choice(Library.GLOO, interfaces[route][0], route, forced)
     return Choice(Library.GLOO, resolved, route if interfaces[route][0] != resolved else "")
 
 
@@ -112,12 +115,12 @@ def choose_nccl(settings: Mapping[str, str], interfaces: Interfaces, route: str)
     """NCCL ignores the host name: it takes the first interface that matches a list of prefixes."""
     if settings.get("NCCL_COMM_ID"):
         return Choice(Library.NCCL)
-    family = settings.get("NCCL_SOCKET_FAMILY")
+    excluded = {"AF_INET": socket.AF_INET6, "AF_INET6": socket.AF_INET}.get(settings.get("NCCL_SOCKET_FAMILY", ""))
     usable = [
         (name, address)
         for name, addresses in interfaces.items()
         for address in addresses
-        if address != "::1" and family != ("AF_INET" if ":" in address else "AF_INET6")
+        if address != "::1" and family_of(address) != excluded
     ]
     given = settings.get(VARIABLES[Library.NCCL], "")
     patterns: tuple[str, ...] = _NCCL_PREFERENCES
@@ -127,7 +130,9 @@ def choose_nccl(settings: Mapping[str, str], interfaces: Interfaces, route: str)
         for name, address in usable:
             if _matches(name, pattern):
                 return Choice(Library.NCCL, address, "" if name == route else route)
-    return Choice(Library.NCCL, error=f"NCCL_SOCKET_IFNAME is {given!r}, which matches no interface" if given else "")
+    if given:
+        return Choice(Library.NCCL, error=f"NCCL_SOCKET_IFNAME is {given!r}, which matches no interface")
+    return Choice(Library.NCCL)
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -83,10 +83,10 @@ def master_blocked(master: Endpoint, calls: Sequence[tuple[str, str, str]], port
 
 
 def _summary(host: str, address: str, target: Endpoint, ports: PortRange | None) -> str:
-    where = f"a port of port_range {name_range(ports)}" if ports else "a random port, since no port_range is set"
-    return (
-        f"{host} ({address}) cannot reach {target.host} ({target.address}) where {target.library} will listen: {where}"
-    )
+    blocked = f"{host} ({address}) cannot reach {target.host} ({target.address}) where {target.library} will listen"
+    if ports:
+        return f"{blocked}: a port of port_range {name_range(ports)}"
+    return f"{blocked}: a random port, since no port_range is set"
 
 
 def _row(ranks: Sequence[int], address: str, target: Endpoint, why: str) -> Row:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
 
+from lightning_ddp_guard.preflight.network.interfaces import family_of
 from lightning_ddp_guard.preflight.records import Library, Placement, PortRange, libraries, startup_incident
 from lightning_ddp_guard.records import Incident
 
@@ -75,10 +76,10 @@ def is_confined(ports: PortRange) -> bool:
 
 def listeners(address: str, ports: PortRange | None) -> Iterator[socket.socket]:
     """Open one listener after another on the ports that a backend would get."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    for port in range(ports[0], ports[1] + 1) if ports else (0,):
+    low, high = ports or (0, 0)  # for port 0 the kernel picks one
+    for port in range(low, high + 1):
         try:
-            yield socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+            yield socket.create_server((address, port), family=family_of(address), backlog=socket.SOMAXCONN)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise

@@ -99,4 +99,6 @@ def _call(target: Endpoint) -> str:
                 return ""  # the path is open; the other process may only be busy
     except OSError as error:
         return describe(error)
-    return "" if greeting and target.token.encode().startswith(greeting) else "something else answers at that address"
+    if greeting and target.token.encode().startswith(greeting):
+        return ""
+    return "something else answers at that address"

@@ -48,7 +48,9 @@ def _fail(call: RollCall, error: Exception, cause: Incident | None) -> Incident 
         cause = call.rendezvous.get(Topic.VERDICT, Incident) or cause
         if cause is None:
             call.rendezvous.post(Topic.RAISED, verdicts.raised(call.me, error))
-    return call.stop(cause, TIMING.init_echo) if cause else None
+    if cause is None:
+        return None
+    return call.stop(cause, TIMING.init_echo)
 
 
 def _watch(call: RollCall, returned: threading.Event) -> Incident | None:
@@ -84,7 +86,7 @@ def _look_for_fault(call: RollCall, returned: threading.Event) -> None:
 
 def _census(call: RollCall, returned: threading.Event) -> Incident:
     """Find out who is missing. The ranks were let go together, so all that are alive come here at about one time."""
-    topic = "alive at the limit" if call.waits.waited > call.waits.limit else "alive at the warning"
+    topic = f"alive/at limit={call.waits.waited > call.waits.limit}"  # the warning's census is a list of its own
     incident = verdicts.master_silent(call.place, "does not answer")
     with call.client.briefly(3 * TIMING.census):
         call.rendezvous.post(topic, call.place.rank)

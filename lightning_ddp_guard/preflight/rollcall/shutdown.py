@@ -48,7 +48,7 @@ class Shutdown:
     def __post_init__(self) -> None:
         self._events = {Event.FAULT, Event.LEADS_NODE, Event.END}
         self._is_new = not self.incident.run
-        self._reporting_took: float | None = None  # left off the machine's clock: a slow disk must cost no patience
+        self._reporting_took: float | None = None  # left off the machine's clock, so a slow disk costs no patience
         if self._is_new:
             self.incident = stamp(self.incident, new_run_name())
         elif self.coordinator is None:
@@ -60,6 +60,7 @@ class Shutdown:
             Action.CLAIM: self._claim,
             Action.PRINT: self._report,
             Action.FINISH_REPORT: self._notify,
+            Action.PRINT_ENDING: self._acknowledge,
             Action.POST_OVER: self._leave_store,
             Action.EXIT: _exit,
         }
@@ -99,8 +100,11 @@ class Shutdown:
             self._reporting_took, start = 0, time.monotonic()
             self.incident = self.publisher.report(self.incident, for_node=self.for_node)
             self._reporting_took = time.monotonic() - start
-            with self._using_store():
-                self.rendezvous.post(Topic.PRINTED, self.rendezvous.token)
+
+    def _acknowledge(self) -> None:
+        """It comes after the listener, since from here on the job may be killed at any moment."""
+        with self._using_store():
+            self.rendezvous.post(Topic.PRINTED, self.rendezvous.token)
 
     def _notify(self) -> None:
         """Runs on a thread of the executor's. With no store to pick one process for the job, one per node does it."""

@@ -70,7 +70,9 @@ class Waits:
     def _warn(self, incident: Incident) -> None:
         if first_on_node(f"waiting {self._place.master}"):
             body = render(incident).partition("\n")[2]
-            ending = "There is no limit" if math.isinf(self.limit) else f"The limit is {format_duration(self.limit)}"
+            ending = "There is no limit"
+            if math.isfinite(self.limit):
+                ending = f"The limit is {format_duration(self.limit)}"
             say(f"\nddp-guard: warning: {incident.summary}\n{body}\n  Still waiting. {ending}.")
 
 

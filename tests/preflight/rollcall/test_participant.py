@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -111,6 +112,22 @@ def test_ranks_that_all_fail_in_init_process_group_agree_on_one_verdict(port):
     first, *others = job.attempt([0, 1, 2, 3], part)
     assert (len(first), others) == (1, [first] * 3)
     job.assert_one_verdict(nodes=4)
+
+
+def test_rank_0_stays_until_another_ranks_listener_is_done(port):
+    job, started, order = Job(port, 2), threading.Barrier(2), []
+    job.listener = lambda incident: (time.sleep(0.2), order.append("listener"))
+
+    def part(call):
+        call.run()
+        started.wait(60)
+        if call.place.rank == 0:
+            job.has_reported.wait(60)
+        call.stop(fault_of(call), patience=60)
+        order.append("left")
+
+    job.attempt([0, 1], part)
+    assert order == ["listener", "left", "left"]
 
 
 def test_an_error_that_nobody_can_explain_stays_the_scripts(port):
