@@ -9,6 +9,7 @@ import logging
 import statistics
 import time
 import warnings
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,12 +22,22 @@ from lightning_ddp_guard import GuardedDDP, ValSyncCheck
 from tests.harness import run_ranks, trainer
 
 BATCH = 32
-# name: (steps, synced keys, gathers, goal)
+
+
+class Workload(NamedTuple):
+    steps: int
+    keys: int  # synced in each validation step; with none, it trains
+    goal: float
+    gathers: bool = False
+    with_callback: bool = True
+
+
 WORKLOADS = {
-    "training, 400 steps": (400, 0, False, 1.03),
-    "validation, 600 steps, 2 synced keys": (600, 2, False, 1.05),
-    "validation, 20 steps, 50 synced keys": (20, 50, False, 0.85),
-    "validation with an all_gather in every step": (300, 2, True, 1.30),
+    "training, 400 steps, the strategy alone": Workload(400, 0, 1.09, with_callback=False),
+    "training, 400 steps": Workload(400, 0, 1.03),
+    "validation, 600 steps, 2 synced keys": Workload(600, 2, 1.05),
+    "validation, 20 steps, 50 synced keys": Workload(20, 50, 0.85),
+    "validation with an all_gather in every step": Workload(300, 2, 1.30, gathers=True),
 }
 
 
@@ -59,12 +70,13 @@ class GatheringModel(Model):
 
 
 def one_call(workload: str, guarded: bool, data: torch.Tensor) -> float:
-    _, keys, gathers, _ = WORKLOADS[workload]
+    _, keys, _, gathers, with_callback = WORKLOADS[workload]
     model, loader = (GatheringModel if gathers else Model)(keys), DataLoader(data, batch_size=BATCH)
     if dist.is_initialized():
         dist.barrier()
     start = time.perf_counter()
-    run = trainer(strategy=GuardedDDP() if guarded else DDPStrategy(), callbacks=[ValSyncCheck()] if guarded else [])
+    callbacks = [ValSyncCheck()] if guarded and with_callback else []
+    run = trainer(strategy=GuardedDDP() if guarded else DDPStrategy(), callbacks=callbacks)
     if keys:
         run.validate(model, loader, verbose=False)
     else:
@@ -76,7 +88,7 @@ def rounds(workload: str, count: int) -> list[list[float]]:
     """Per round: the seconds of stock, stock again, and guarded."""
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    data = torch.randn(WORKLOADS[workload][0] * BATCH * 2, 64)
+    data = torch.randn(WORKLOADS[workload].steps * BATCH * 2, 64)
     one_call(workload, True, data)
     times = [[0.0] * 3 for _ in range(count)]
     for number, row in enumerate(times):
@@ -92,7 +104,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the workloads whose name holds this text")
     args = parser.parse_args()
     print("| Workload | Stock, ms a step | Guarded / stock | Stock / stock | Goal |\n|---|---|---|---|---|")
-    for name, (steps, _, _, goal) in WORKLOADS.items():
+    for name, (steps, _, goal, _, _) in WORKLOADS.items():
         if args.only in name:
             times = run_ranks(rounds, name, args.rounds, timeout=3600).values[0]
             step = statistics.median(stock for stock, _, _ in times) / steps * 1000

@@ -32,7 +32,7 @@ from torch.distributed import TCPStore
 from lightning_ddp_guard import GuardError
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.torch.c10d import Arguments
-from lightning_ddp_guard.monitor.guard import Callsites, Guard, Outlets
+from lightning_ddp_guard.monitor.guard import Config, Guard
 from lightning_ddp_guard.monitor.node.joining import join
 
 PER_NODE, GATES, REST_S = 8, 40, 2.0
@@ -77,7 +77,8 @@ def _rank(rank: int, ranks: int, store: TCPStore, folder: Path, raised: Any) -> 
     notes: dict[str, Any] = {"plain": _plain_gates(store.port, rank, ranks)}
     count = [0]
     node = join(store, rank, ranks, PATIENCE.total_seconds())
-    guard = Guard(node, lambda: count[0], Settings(), 1800, Outlets(str(folder)), Callsites(), "validation")
+    guard = Guard(node, lambda: count[0], Config(Settings(), 1800, str(folder)))
+    guard.enter("validation")
 
     def enqueue() -> None:
         count[0] += 1

@@ -11,7 +11,7 @@ from lightning_ddp_guard._durations import Duration, parse_duration
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings, disabled
 from lightning_ddp_guard.compat.torch import c10d
-from lightning_ddp_guard.monitor.guard import Guard, Outlets
+from lightning_ddp_guard.monitor.guard import Config, Guard
 from lightning_ddp_guard.offline import go_offline, incidents
 from lightning_ddp_guard.reporting import folder
 
@@ -44,7 +44,7 @@ def _guarding(settings: Settings, timeout: float | None) -> Iterator[None]:
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1:
         raise RuntimeError("guard() needs the process group: enter it after init_process_group() or Fabric.launch().")
     limit = timeout or (c10d.group_timeout(dist.group.WORLD) or c10d.STOCK_TIMEOUT).total_seconds()
-    running = Guard.start(settings, limit, Outlets(folder.report_dir(settings.report_dir), incidents.report_incident))
+    running = Guard.start(Config(settings, limit, folder.report_dir(settings.report_dir), incidents.report_incident))
     if running is None:
         yield
         return

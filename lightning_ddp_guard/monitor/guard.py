@@ -3,7 +3,7 @@
 It owns the threads, patches and files of that call, and takes them all away in ``close``. The strategies' adapter,
 ``guard()`` and the tests talk to it, and to nothing behind it::
 
-    guard = Guard.start(settings, limit, outlets)      # None where no guard can run
+    guard = Guard.start(config)                        # None where no guard can run
     try:
         guard.enter(Stage.TRAIN)
         guard.move(Stage.TRAIN, "training_step")       # progress
@@ -25,84 +25,64 @@ import torch.distributed as dist
 from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.monitor import process
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.collectives.intercept import Interceptor
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
+from lightning_ddp_guard.monitor.config import Config
 from lightning_ddp_guard.monitor.limits import Limits
+from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, CallState, Node, Topic, fence
 from lightning_ddp_guard.monitor.node.dumps import dumping_to
-from lightning_ddp_guard.monitor.node.memory import Topic
 from lightning_ddp_guard.monitor.node.notices import Failure
-from lightning_ddp_guard.monitor.node.ordering import fence
-from lightning_ddp_guard.monitor.node.ranks import Node
-from lightning_ddp_guard.monitor.node.status import GENERATION_SHIFT, UNSET, CallState
 from lightning_ddp_guard.monitor.position import Position, Section
 from lightning_ddp_guard.monitor.shutdown.leaving import leave
-from lightning_ddp_guard.monitor.shutdown.running import Outlets
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
 from lightning_ddp_guard.monitor.watchdog.thread import Watchdog
 from lightning_ddp_guard.records import Call, Incident, Stage
 
-__all__ = ["UNSET", "Callsites", "Guard", "Outlets", "Section"]
+__all__ = ["UNSET", "Callsites", "Config", "Guard", "Section"]
 
 
 class Guard:
     """The thread that makes it is the rank's *main thread*, and only that one may use it, signal handlers included.
     ``is_halted``, ``hold`` and ``await_verdict`` are for any thread.
 
-    ``counter`` reads the backend's count of operations. ``default_limit`` is that of stages which have none.
+    ``counter`` reads the backend's count of operations.
     """
 
     running: "Guard | None" = None  # the one that `start` has given this process
 
-    def __init__(
-        self,
-        node: Node,
-        counter: Callable[[], int],
-        settings: Settings,
-        default_limit: float,
-        outlets: Outlets,
-        callsites: Callsites,
-        stage: str,
-    ) -> None:
+    def __init__(self, node: Node, counter: Callable[[], int], config: Config) -> None:
         node.generation += 1
-        limits = Limits(settings, default_limit)
+        limits = Limits(config.settings, config.default_limit)
         self.thread: int | None = threading.get_ident()  # None once closed, and in a forked child
         self.backstop = limits.backstop
         self.patches = Patches()  # undone by `close`
         self.counts = node.me.memory.counts  # for the caller to keep up to date
-        self._node, self._main, self._callsites = node, node.me.memory.main, callsites
+        self._node, self._main, self._callsites = node, node.me.memory.main, config.callsites
         self._cleanup = contextlib.ExitStack()
         self._interceptor: Interceptor | None = None
         self._position = Position(node.me.memory, limits)
-        self._recorder = Recorder(node, self._position, callsites, counter, self.hold)
-        self._watchdog = Watchdog(node, self._recorder, callsites, settings, default_limit, outlets)
+        self._recorder = Recorder(node, self._position, config.callsites, counter, self.hold)
+        self._watchdog = Watchdog(node, self._recorder, config)
         # These run in every training step, so they are bound here, and cost no further call.
         self.move, self.set_hot, self.is_halted = self._position.move, self._position.set_hot, node.is_halted
         self.start_backward, self.end_backward = self._recorder.start_backward, self._recorder.end_backward
         self.collective = self._recorder.collective  # for a backend that is no ProcessGroup, as in a simulation
-        self._open(stage)
+        self._open()
 
     @classmethod
-    def start(
-        cls,
-        settings: Settings,
-        default_limit: float,
-        outlets: Outlets,
-        callsites: Callsites | None = None,
-        stage: str = Stage.OTHER,
-    ) -> "Guard | None":
+    def start(cls, config: Config) -> "Guard | None":
         """Guard the default process group. Returns None where a guard runs already, or none can: the job goes on."""
         if cls.running is not None:
             return None
-        found = process.find_node(settings.limit(Stage.STARTUP) or default_limit, outlets.report_dir)
+        found = process.find_node(config.settings.limit(Stage.STARTUP) or config.default_limit, config.report_dir)
         if found is None:
             return None
-        cls.running = guard = cls(*found, settings, default_limit, outlets, callsites or Callsites(), stage)
+        cls.running = guard = cls(*found, config)
         guard._cleanup.enter_context(dumping_to(guard._node.me.memory))
-        if dist.is_initialized() and dist.group.WORLD is not None:
+        if dist.group.WORLD is not None:
             guard._interceptor = Interceptor(guard._recorder, dist.group.WORLD)
             guard._interceptor.install(guard.patches)
         return guard
@@ -159,8 +139,7 @@ class Guard:
 
     def outlast_backend(self) -> None:
         """Until ``close``, put the group's own timeout off to the backstop, so that the guard speaks first."""
-        if dist.is_initialized():
-            self._cleanup.enter_context(c10d.longer_timeout(dist.group.WORLD, timedelta(seconds=self.backstop)))
+        self._cleanup.enter_context(c10d.longer_timeout(dist.group.WORLD, timedelta(seconds=self.backstop)))
 
     # Stopping
 
@@ -209,13 +188,13 @@ class Guard:
 
     # Opening and closing
 
-    def _open(self, stage: str) -> None:
+    def _open(self) -> None:
         counts, main = self.counts, self._main
         counts.epoch = counts.batch = UNSET
         counts.batches = counts.train_passes = counts.train_batches = counts.eval_passes = counts.eval_batches = 0
         counts.can_rescue = False
         main.thread, main.native_thread = threading.get_ident(), threading.get_native_id()
-        self.move(stage)
+        self.move(Stage.OTHER)
         main.state = CallState.OPEN
         fence()  # or a peer might see this generation as closed, and take the rank to have left it
         main.generation = self._node.generation
@@ -224,6 +203,8 @@ class Guard:
 
     def close(self, error: BaseException | None = None, interrupted: bool = False) -> None:
         """End the guarded call. Raises GuardError in place of ``error`` where that only echoes another rank's fault."""
+        if self.thread is None:  # a forked child that unwinds its parent's stack
+            return
         try:
             self._note_outcome(error, interrupted or isinstance(error, KeyboardInterrupt))
         finally:

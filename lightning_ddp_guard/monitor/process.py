@@ -15,9 +15,7 @@ import torch.distributed as dist
 from lightning_ddp_guard._errors import GuardError, GuardWarning, log
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.diagnosis.rules.absence import never_met
-from lightning_ddp_guard.monitor.node import joining
-from lightning_ddp_guard.monitor.node.memory import Topic
-from lightning_ddp_guard.monitor.node.ranks import Node
+from lightning_ddp_guard.monitor.node import Node, Topic, joining
 from lightning_ddp_guard.monitor.shutdown.leaving import leave
 from lightning_ddp_guard.monitor.shutdown.notices import Stop
 from lightning_ddp_guard.reporting.publishing import publish
@@ -30,7 +28,7 @@ def find_node(patience: float, report_dir: str) -> tuple[Node, Callable[[], int]
 
     Raises GuardError if some ranks never come, or if the job has been stopped already.
     """
-    world = dist.group.WORLD if dist.is_initialized() else None
+    world = dist.group.WORLD
     if world is None:
         return Node.alone(), int
     if not c10d.MONITORING.is_available():

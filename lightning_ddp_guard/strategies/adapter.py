@@ -34,10 +34,6 @@ class Adapter:
         self._startup = StartupChecks(strategy, settings, self._default_limit, incidents.report_incident)
         self._offline = OfflineMode(settings)
 
-    @property
-    def call(self) -> TrainerCall | None:
-        return TrainerCall.of(self._strategy)
-
     def look_for_trainer(self) -> None:
         """The Trainer's constructor may be on the stack, about to reject the GPUs or the launcher's settings."""
         if self._awaits_trainer and (arguments := frames.trainer_arguments()):
@@ -72,7 +68,7 @@ class Adapter:
         self._awaits_trainer = False
         with self._startup.making_process_group(self._report_dir()):
             yield
-        if (call := self.call) and (trainer := self._trainer()) is not None:
+        if (call := TrainerCall.of(self._strategy)) and (trainer := self._trainer()) is not None:
             call.start_guard(trainer, self.settings, self._default_limit, self._report_dir())
 
     def _trainer(self) -> Any:

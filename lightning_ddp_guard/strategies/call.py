@@ -14,7 +14,7 @@ from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.lightning.strategy import launches_workers
-from lightning_ddp_guard.monitor.guard import Callsites, Guard, Outlets
+from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.strategies.rescue import Rescue
@@ -50,9 +50,9 @@ class TrainerCall:
         if not tracks:  # a stage's limit would fall on the whole call
             settings = replace(settings, stage_timeouts={})
 
-        outlets = Outlets(report_dir, incidents.report_incident, rescue, rescue_limit)
         callsites = Callsites(self.root, trainer.lightning_module)
-        self.guard = Guard.start(settings, default_limit, outlets, callsites, Stage.STARTUP if tracks else Stage.OTHER)
+        config = Config(settings, default_limit, report_dir, incidents.report_incident, rescue, rescue_limit, callsites)
+        self.guard = Guard.start(config)
         if self.guard is None:
             return
         defer_to_guard(self.guard, trainer)

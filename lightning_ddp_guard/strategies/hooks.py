@@ -13,6 +13,7 @@ from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning.trees import stock_class_of
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.strategies.adapter import Adapter
+from lightning_ddp_guard.strategies.call import TrainerCall
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
@@ -73,12 +74,12 @@ class Hooks(_Base):
 
     def pre_backward(self, closure_loss: Any) -> None:
         super().pre_backward(closure_loss)
-        if self._guard_adapter is not None and (call := self._guard_adapter.call) and call.guard:
+        if (call := TrainerCall.of(self)) and call.guard:
             call.guard.start_backward()
 
     def post_backward(self, closure_loss: Any) -> None:
         super().post_backward(closure_loss)
-        if self._guard_adapter is not None and (call := self._guard_adapter.call) and call.guard:
+        if (call := TrainerCall.of(self)) and call.guard:
             call.guard.end_backward()
 
     def on_exception(self, exception: BaseException) -> None:
@@ -87,7 +88,7 @@ class Hooks(_Base):
         super().on_exception(exception)
 
     def teardown(self) -> None:
-        if self._guard_adapter is not None and (call := self._guard_adapter.call) and call.tracker:
+        if (call := TrainerCall.of(self)) and call.tracker:
             call.tracker.start_teardown()
         super().teardown()
 

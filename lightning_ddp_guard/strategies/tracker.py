@@ -48,6 +48,7 @@ class Tracker:
         private.wrap_training_batch(guard.patches, trainer, self._run_training_batch)
         private.wrap_evaluation(guard.patches, trainer, self._run_evaluation)
         self._wrap_save_checkpoint()
+        guard.enter(self._stage)
 
     @property
     def is_between_steps(self) -> bool:

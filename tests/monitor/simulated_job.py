@@ -97,6 +97,7 @@ class Job:
         notices, now, leads = rank.node.notices, self.now, self._leads(rank)
         reporter, rescuer = notices.get("stop", (None, None))
         store_lost = len(self.nodes) > 1 and leads and now > self.store_lost_at + 1
+        neighbours = [each.number for each in (rank, *self.peers(rank))]
         released = rank.state.phase is Phase.RELEASED
 
         def is_lost(number):
@@ -120,9 +121,7 @@ class Job:
             Event.REPORTS: reporter == rank.number,
             Event.RESCUES: rescuer == rank.number,
             Event.RESCUE_PLANNED: rescuer is not None,
-            Event.REPORTER_HERE: reporter is not None
-            and self.ranks[reporter].node is rank.node
-            and not is_lost(reporter),
+            Event.REPORTER_HERE: reporter in neighbours and not is_lost(reporter),
             Event.REPORTER_LOST: reporter is not None and is_lost(reporter),
             Event.RESCUER_LOST: rescuer is not None and is_lost(rescuer),
             Event.PEER_DEAD: any(peer.dies_at <= now for peer in self.peers(rank)),

@@ -8,7 +8,7 @@ import pytest
 
 from lightning_ddp_guard import GuardError, stage
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.monitor.guard import Guard, Outlets
+from lightning_ddp_guard.monitor.guard import Config, Guard
 from lightning_ddp_guard.records.incident import Incident
 from lightning_ddp_guard.records.names import Kind
 from lightning_ddp_guard.records.state import RankState
@@ -27,7 +27,7 @@ class Checkpoint:
 
 
 def start(folder, **outlets):
-    return Guard.start(Settings(), 1800, Outlets(str(folder), **outlets))
+    return Guard.start(Config(Settings(), 1800, str(folder), **outlets))
 
 
 def test_close_takes_away_its_threads_patches_and_files(tmp_path):

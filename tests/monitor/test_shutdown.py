@@ -130,7 +130,7 @@ def test_the_executor_goes_on_past_an_action_that_fails_or_blocks(caplog):
         raise OSError("the pipe is gone")
 
     actions = {Action.PRINT: fails, Action.WRITE_REPORT: unblock.wait, Action.POST_OVER: lambda: done.append("over")}
-    executor = Executor(lambda: {Event.FAULT, Event.NO_STORE, Event.REPORTS}, actions, TIMING)
+    executor = Executor(lambda: dict.fromkeys([Event.FAULT, Event.NO_STORE, Event.REPORTS], True), actions, TIMING)
     with caplog.at_level("DEBUG", "lightning_ddp_guard"):
         executor.advance(0.0)
         assert (executor.phase, done) == (Phase.WRITING, [])

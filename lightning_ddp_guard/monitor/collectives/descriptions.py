@@ -5,7 +5,7 @@ import zlib
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from lightning_ddp_guard.monitor.node.status import optional
+from lightning_ddp_guard.monitor.node import optional
 from lightning_ddp_guard.records import Call, Frame
 
 _MOST_BYTES = 728  # what a slot of the journal has room for

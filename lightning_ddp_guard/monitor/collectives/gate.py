@@ -8,9 +8,7 @@ from collections.abc import Callable
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.monitor.collectives.journal import Journal
-from lightning_ddp_guard.monitor.node.ordering import fence
-from lightning_ddp_guard.monitor.node.ranks import Node
-from lightning_ddp_guard.monitor.node.status import CallState
+from lightning_ddp_guard.monitor.node import CallState, Node, fence
 
 
 class Gate:

@@ -8,9 +8,9 @@ import struct
 
 from lightning_ddp_guard.diagnosis.pairing import difference
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, read_call
+from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, index_of
 from lightning_ddp_guard.monitor.node.memory import JOURNAL_BYTES, SharedMemory
 from lightning_ddp_guard.monitor.node.ordering import read_sealed, write_sealed
-from lightning_ddp_guard.monitor.node.status import GENERATION_SHIFT, index_of
 from lightning_ddp_guard.records import Call
 
 RING = 256

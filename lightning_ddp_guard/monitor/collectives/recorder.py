@@ -14,8 +14,7 @@ from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, describe, read_call
 from lightning_ddp_guard.monitor.collectives.gate import Gate
 from lightning_ddp_guard.monitor.collectives.journal import Journal
-from lightning_ddp_guard.monitor.node.ranks import Node
-from lightning_ddp_guard.monitor.node.status import GENERATION_SHIFT, UNSET
+from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, Node
 from lightning_ddp_guard.monitor.position import Position
 from lightning_ddp_guard.records import Call, Caller
 

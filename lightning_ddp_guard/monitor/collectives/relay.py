@@ -9,9 +9,7 @@ from collections.abc import Callable
 from lightning_ddp_guard._deadlines import TIMING, Task
 from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.monitor.collectives.journal import Journal
-from lightning_ddp_guard.monitor.node.ordering import fence
-from lightning_ddp_guard.monitor.node.ranks import Node
-from lightning_ddp_guard.monitor.node.status import UNSET
+from lightning_ddp_guard.monitor.node import UNSET, Node, fence
 from lightning_ddp_guard.store.client import StoreClient, StoreError
 from lightning_ddp_guard.store.connections import Connections
 

@@ -1,6 +1,6 @@
 """Runs the shutdown machine: it gathers the events, takes the steps and carries out their actions."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
 
 from lightning_ddp_guard._deadlines import Task, Timing
 from lightning_ddp_guard._errors import log, tolerating
@@ -11,13 +11,13 @@ from lightning_ddp_guard.monitor.shutdown.vocabulary import SLOW_ACTIONS, Action
 class Executor:
     """One thread calls ``advance``. Any thread may read ``phase``, which changes once a move's actions have begun.
 
-    ``events`` says what holds now, and ``actions`` how each action is done; one that it lacks needs no doing. An action
-    that fails or blocks holds nothing up: the stop goes on without it.
+    ``events`` says of each event whether it holds now, and ``actions`` how each action is done; one that it lacks
+    needs no doing. An action that fails or blocks holds nothing up: the stop goes on without it.
     """
 
     def __init__(
         self,
-        events: Callable[[], Set[Event]],
+        events: Callable[[], Mapping[Event, object]],
         actions: Mapping[Action, Callable[[], object]],
         timing: Timing,
         phase: Phase = Phase.WATCHING,
@@ -33,7 +33,7 @@ class Executor:
     def advance(self, now: float) -> None:
         """Take steps until the rank has to wait."""
         while True:
-            events = set(self._events())
+            events = {event for event, holds in self._events().items() if holds}
             if self._task is None or self._task.finished():
                 events.add(Event.TASK_DONE)
             state, actions = step(self._state, events, now, self._timing)

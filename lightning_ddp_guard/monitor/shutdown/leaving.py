@@ -9,10 +9,7 @@ import math
 import os
 
 from lightning_ddp_guard._deadlines import TIMING, polling
-from lightning_ddp_guard.monitor.node import processes
-from lightning_ddp_guard.monitor.node.memory import Topic
-from lightning_ddp_guard.monitor.node.ranks import Node
-from lightning_ddp_guard.monitor.node.status import CallState
+from lightning_ddp_guard.monitor.node import CallState, Node, Topic, processes
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
 
@@ -23,16 +20,15 @@ def leave(node: Node, uncaught_error: bool) -> None:
     if uncaught_error and main.state == CallState.FAILED:
         main.exiting = True
 
-    def events() -> set[Event]:
-        holds = {
+    def events() -> dict[Event, object]:
+        return {
             Event.EXITING: True,
             Event.SIGNAL: main.state == CallState.INTERRUPTED,
             Event.ENDED_WELL: main.state == CallState.CLOSED,
             Event.STOP: node.is_halted(),
-            Event.OVER: node.notice(Topic.OVER, bool) is not None,
+            Event.OVER: node.notice(Topic.OVER, bool),
             Event.ALONE: all(not peer.has_watchdog or processes.is_gone(peer.pid) for peer in node.peers),
         }
-        return {event for event, it_holds in holds.items() if it_holds}
 
     actions = {Action.ARM_TIMER: _arm_timer, Action.EXIT: lambda: processes.exit_now(node.pids)}
     executor = Executor(events, actions, TIMING, Phase.CLOSED)

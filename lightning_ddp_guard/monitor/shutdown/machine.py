@@ -4,241 +4,127 @@ A launcher kills every rank as soon as one exits. So no rank may go until the me
 the checkpoint saved; and yet every rank must go, whoever dies or freezes meanwhile. Each rank runs this machine for
 itself, and every phase in which it waits for another has a deadline.
 
-There is one rule for each phase. It sees the events and whether the phase is overdue, and returns a move or None.
+``_RULES`` lists the ways out of each phase, of which the first that applies is taken. ``_allowed`` has the deadlines.
 """
 
 import math
-from collections.abc import Callable, Set
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
+from typing import NamedTuple
 
 from lightning_ddp_guard._deadlines import Timing
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
 
+A, E, P = Action, Event, Phase
 
-@dataclass(frozen=True)
-class State:
+
+class State(NamedTuple):
     phase: Phase = Phase.WATCHING
     deadline: float = math.inf
 
 
-@dataclass(frozen=True)
-class _Move:
-    phase: Phase
-    allowed: float = math.inf  # seconds in the new phase
-    actions: tuple[Action, ...] = ()
+class Rule(NamedTuple):
+    """Go ``to`` a phase and ``do`` some actions, if the events fit. A condition that is left out always holds."""
+
+    to: Phase
+    all_of: Set[Event] = frozenset()
+    any_of: Set[Event] = frozenset()
+    none_of: Set[Event] = frozenset()
+    do: Sequence[Action] = ()
+
+    def applies(self, events: Set[Event]) -> bool:
+        return self.all_of <= events and not self.none_of & events and bool(not self.any_of or self.any_of & events)
 
 
-def step(state: State, events: Set[Event], now: float, timing: Timing) -> tuple[State, tuple[Action, ...]]:
+def step(state: State, events: Set[Event], now: float, timing: Timing) -> tuple[State, Sequence[Action]]:
     """Make at most one move. The state comes back unchanged where the rank has to wait."""
-    move = _RULES[state.phase](events, now > state.deadline, timing)
-    if move is None:
-        return state, ()
-    return State(move.phase, now + move.allowed), move.actions
+    if now > state.deadline:
+        events = events | {E.OVERDUE}
+    for rule in _RULES[state.phase]:
+        if rule.applies(events):
+            return State(rule.to, now + _allowed(rule.to, events, timing)), rule.do
+    return state, ()
 
 
-# Before a verdict
+def _allowed(phase: Phase, events: Set[Event], timing: Timing) -> float:
+    """Seconds until a phase that is entered now is overdue."""
+    waits_for_rescuer = E.RESCUE_PLANNED in events and E.RESCUES not in events
+    return {
+        P.DOUBTING: timing.doubt,
+        P.LINGERING: timing.linger_on_backend_error if E.BACKEND_ERROR in events else timing.linger,
+        P.CLAIMING: timing.claim,
+        P.COLLECTING: timing.task,
+        P.WRITING: timing.task,
+        P.SAVING: timing.rescue,
+        P.AWAITING_RESCUE: timing.rescue + timing.echo,
+        P.CONCLUDING: timing.task,
+        P.FOLLOWING: timing.report + timing.rescue if waits_for_rescuer else timing.report,
+        P.AWAITING_NODE: timing.node,
+        P.INFORMING: timing.echo,
+        P.RELEASED: timing.stuck_exit if E.STUCK in events else timing.exit,
+        P.LEAVING: timing.peers,
+        P.STAYING: timing.stay,
+    }.get(phase, math.inf)
 
 
-def _watching(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if move := _on_verdict(events, timing):
-        return move
-    if Event.BACKEND_ERROR in events:
-        return _Move(Phase.LINGERING, timing.linger_on_backend_error)
-    if Event.RAISED in events:
-        return _Move(Phase.LINGERING, timing.linger)
-    if Event.RETURNED in events:
-        return _Move(Phase.CLOSED)
-    if {Event.SIGNAL, Event.PEER_DEAD} <= events:
-        return _Move(Phase.DOUBTING, timing.doubt)
-    if Event.SIGNAL in events:
-        return _Move(Phase.STANDING_ASIDE)
-    return None
+_TASK_OVER = {E.TASK_DONE, E.OVERDUE}
+_NO_NEED_TO_STAY = {E.OVER, E.ALONE, E.SIGNAL, E.OVERDUE}
+_PRINT_ALL = [A.PRINT, A.PRINT_ENDING]
 
+# Another rank's verdict. On the reporter's own node it is the reporter that prints, since it knows more.
+_FOLLOW = [
+    Rule(P.HALTED, {E.STOP, E.LEADS_NODE}, none_of={E.REPORTS, E.REPORTER_HERE}, do=[A.HALT, A.PRINT]),
+    Rule(P.HALTED, {E.STOP}, none_of={E.REPORTS}, do=[A.HALT]),
+]
+_ON_VERDICT = [*_FOLLOW, Rule(P.CLAIMING, {E.FAULT}, do=[A.CLAIM])]
+_SAVE = Rule(P.SAVING, {E.RESCUES}, do=[A.SAVE_CHECKPOINT])
 
-def _doubting(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if move := _on_verdict(events, timing):
-        return move
-    if overdue:
-        return _Move(Phase.STANDING_ASIDE)
-    return None
-
-
-def _standing_aside(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if Event.STOP in events:
-        return _follow(events, timing)
-    if Event.RETURNED in events:
-        return _Move(Phase.CLOSED)
-    return None
-
-
-def _lingering(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if move := _on_verdict(events, timing):
-        return move
-    if overdue or Event.ALL_ENDED in events:
-        return _Move(Phase.CLOSED)
-    return None
-
-
-def _on_verdict(events: Set[Event], timing: Timing) -> _Move | None:
-    if Event.STOP in events:
-        return _follow(events, timing)
-    if Event.FAULT in events:
-        return _Move(Phase.CLAIMING, timing.claim, (Action.CLAIM,))
-    return None
-
-
-# The reporter
-
-
-def _claiming(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if Event.STOP in events and Event.REPORTS not in events:
-        return _follow(events, timing)
-    if overdue or events & {Event.STOP, Event.NO_STORE}:
-        return _Move(Phase.COLLECTING, timing.task, (Action.HALT, Action.COLLECT_STACKS))
-    return None
-
-
-def _collecting(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if overdue or Event.TASK_DONE in events:
-        return _Move(Phase.WRITING, timing.task, (Action.PRINT, Action.WRITE_REPORT))
-    return None
-
-
-def _writing(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if not overdue and Event.TASK_DONE not in events:
-        return None
-    if Event.RESCUES in events:
-        return _Move(Phase.SAVING, timing.rescue, (Action.SAVE_CHECKPOINT,))
-    return _await_rescue(timing)
-
-
-def _saving(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if not overdue and Event.TASK_DONE not in events:
-        return None
-    if Event.REPORTS in events:
-        return _conclude(timing, Action.POST_RESCUED)
-    return _Move(Phase.FOLLOWING, timing.report, (Action.POST_RESCUED,))
-
-
-def _awaiting_rescue(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if overdue or Event.RESCUE_PLANNED not in events or events & {Event.RESCUED, Event.RESCUER_LOST, Event.END}:
-        return _conclude(timing)
-    return None
-
-
-def _concluding(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if overdue or Event.TASK_DONE in events:
-        return _inform(timing, Action.POST_END)
-    return None
-
-
-def _await_rescue(timing: Timing) -> _Move:
-    return _Move(Phase.AWAITING_RESCUE, timing.rescue + timing.echo)
-
-
-def _conclude(timing: Timing, *first: Action) -> _Move:
-    return _Move(Phase.CONCLUDING, timing.task, (*first, Action.FINISH_REPORT))
-
-
-# The other ranks
-
-
-def _follow(events: Set[Event], timing: Timing) -> _Move:
-    actions: tuple[Action, ...] = (Action.HALT,)
-    if Event.LEADS_NODE in events and Event.REPORTER_HERE not in events:
-        actions += (Action.PRINT,)
-    if Event.RESCUES in events:
-        return _Move(Phase.SAVING, timing.rescue, (*actions, Action.SAVE_CHECKPOINT))
-    if Event.RESCUE_PLANNED in events:
-        return _Move(Phase.FOLLOWING, timing.report + timing.rescue, actions)
-    return _Move(Phase.FOLLOWING, timing.report, actions)
-
-
-def _following(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if overdue or Event.END in events:
-        return _Move(Phase.AWAITING_NODE, timing.node)
-    if {Event.LEADS_NODE, Event.REPORTER_LOST} <= events:
-        return _await_rescue(timing)
-    return None
-
-
-def _awaiting_node(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if Event.OVER in events:
-        return _release(events, timing)
-    if Event.LEADS_NODE in events and Event.END not in events:
-        return _conclude(timing)
-    if overdue or (Event.LEADS_NODE in events and Event.REPORTER_HERE not in events):
-        return _inform(timing)
-    return None
-
-
-# Letting go
-
-
-def _inform(timing: Timing, *first: Action) -> _Move:
-    return _Move(Phase.INFORMING, timing.echo, (*first, Action.PRINT, Action.PRINT_ENDING))
-
-
-def _informing(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if overdue or events & {Event.ALL_INFORMED, Event.NO_STORE}:
-        return _release(events, timing, Action.KILL_SILENT, Action.POST_OVER)
-    return None
-
-
-def _release(events: Set[Event], timing: Timing, *first: Action) -> _Move:
-    return _Move(Phase.RELEASED, timing.stuck_exit if Event.STUCK in events else timing.exit, first)
-
-
-def _released(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if Event.RETURNED in events:
-        return _Move(Phase.CLOSED)
-    if overdue:
-        return _Move(Phase.GONE, actions=(Action.EXIT,))
-    return None
-
-
-# After the guarded call
-
-
-def _closed(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if Event.EXITING in events:
-        return _Move(Phase.LEAVING, timing.peers)
-    return None
-
-
-def _leaving(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if Event.STOP in events:
-        return _Move(Phase.STAYING, timing.stay)
-    if overdue or events & {Event.ALONE, Event.SIGNAL}:
-        return _Move(Phase.GONE)
-    return None
-
-
-def _staying(events: Set[Event], overdue: bool, timing: Timing) -> _Move | None:
-    if not overdue and not events & {Event.OVER, Event.ALONE, Event.SIGNAL}:
-        return None
-    if Event.ENDED_WELL in events:  # a launcher may take the status of the whole job from this rank
-        return _Move(Phase.GONE, actions=(Action.EXIT,))
-    return _Move(Phase.GONE, actions=(Action.ARM_TIMER,))
-
-
-_RULES: dict[Phase, Callable[[Set[Event], bool, Timing], _Move | None]] = {
-    Phase.WATCHING: _watching,
-    Phase.DOUBTING: _doubting,
-    Phase.STANDING_ASIDE: _standing_aside,
-    Phase.LINGERING: _lingering,
-    Phase.CLAIMING: _claiming,
-    Phase.COLLECTING: _collecting,
-    Phase.WRITING: _writing,
-    Phase.SAVING: _saving,
-    Phase.AWAITING_RESCUE: _awaiting_rescue,
-    Phase.CONCLUDING: _concluding,
-    Phase.FOLLOWING: _following,
-    Phase.AWAITING_NODE: _awaiting_node,
-    Phase.INFORMING: _informing,
-    Phase.RELEASED: _released,
-    Phase.CLOSED: _closed,
-    Phase.LEAVING: _leaving,
-    Phase.STAYING: _staying,
-    Phase.GONE: lambda events, overdue, timing: None,
+_RULES: dict[Phase, list[Rule]] = {
+    # Before a verdict
+    P.WATCHING: [
+        *_ON_VERDICT,
+        Rule(P.LINGERING, any_of={E.RAISED, E.BACKEND_ERROR}),
+        Rule(P.CLOSED, {E.RETURNED}),
+        Rule(P.DOUBTING, {E.SIGNAL, E.PEER_DEAD}),
+        Rule(P.STANDING_ASIDE, {E.SIGNAL}),
+    ],
+    P.DOUBTING: [*_ON_VERDICT, Rule(P.STANDING_ASIDE, {E.OVERDUE})],
+    P.STANDING_ASIDE: [*_FOLLOW, Rule(P.CLOSED, {E.RETURNED})],
+    P.LINGERING: [*_ON_VERDICT, Rule(P.CLOSED, any_of={E.ALL_ENDED, E.OVERDUE})],
+    # The reporter
+    P.CLAIMING: [*_FOLLOW, Rule(P.COLLECTING, any_of={E.STOP, E.NO_STORE, E.OVERDUE}, do=[A.HALT, A.COLLECT_STACKS])],
+    P.COLLECTING: [Rule(P.WRITING, any_of=_TASK_OVER, do=[A.PRINT, A.WRITE_REPORT])],
+    P.WRITING: [_SAVE._replace(any_of=_TASK_OVER), Rule(P.AWAITING_RESCUE, any_of=_TASK_OVER)],
+    P.AWAITING_RESCUE: [
+        Rule(P.CONCLUDING, none_of={E.RESCUE_PLANNED}, do=[A.FINISH_REPORT]),
+        Rule(P.CONCLUDING, any_of={E.RESCUED, E.RESCUER_LOST, E.END, E.OVERDUE}, do=[A.FINISH_REPORT]),
+    ],
+    P.CONCLUDING: [Rule(P.INFORMING, any_of=_TASK_OVER, do=[A.POST_END, *_PRINT_ALL])],
+    # The rescuer
+    P.SAVING: [
+        Rule(P.CONCLUDING, {E.REPORTS}, any_of=_TASK_OVER, do=[A.POST_RESCUED, A.FINISH_REPORT]),
+        Rule(P.FOLLOWING, any_of=_TASK_OVER, do=[A.POST_RESCUED]),
+    ],
+    # The other ranks. A node leader stands in for a reporter that is lost, or that never gets to the end.
+    P.HALTED: [_SAVE, Rule(P.FOLLOWING)],
+    P.FOLLOWING: [
+        Rule(P.AWAITING_NODE, any_of={E.END, E.OVERDUE}),
+        Rule(P.AWAITING_RESCUE, {E.LEADS_NODE, E.REPORTER_LOST}),
+    ],
+    P.AWAITING_NODE: [
+        Rule(P.RELEASED, {E.OVER}),
+        Rule(P.CONCLUDING, {E.LEADS_NODE}, none_of={E.END}, do=[A.FINISH_REPORT]),
+        Rule(P.INFORMING, {E.LEADS_NODE}, none_of={E.REPORTER_HERE}, do=_PRINT_ALL),
+        Rule(P.INFORMING, {E.OVERDUE}, do=_PRINT_ALL),
+    ],
+    # Letting go
+    P.INFORMING: [Rule(P.RELEASED, any_of={E.ALL_INFORMED, E.NO_STORE, E.OVERDUE}, do=[A.KILL_SILENT, A.POST_OVER])],
+    P.RELEASED: [Rule(P.CLOSED, {E.RETURNED}), Rule(P.GONE, {E.OVERDUE}, do=[A.EXIT])],
+    # After the guarded call. A launcher may take the status of the whole job from a rank that ended well.
+    P.CLOSED: [Rule(P.LEAVING, {E.EXITING})],
+    P.LEAVING: [Rule(P.STAYING, {E.STOP}), Rule(P.GONE, any_of=_NO_NEED_TO_STAY)],
+    P.STAYING: [
+        Rule(P.GONE, {E.ENDED_WELL}, any_of=_NO_NEED_TO_STAY, do=[A.EXIT]),
+        Rule(P.GONE, any_of=_NO_NEED_TO_STAY, do=[A.ARM_TIMER]),
+    ],
+    P.GONE: [],
 }

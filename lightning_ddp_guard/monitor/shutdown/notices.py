@@ -1,12 +1,11 @@
 """The notices of a stop, and how they travel: within a node in shared memory, and between nodes on the board."""
 
 import dataclasses
-from typing import Protocol
 
 import msgspec
 
-from lightning_ddp_guard.monitor.node.memory import Topic
-from lightning_ddp_guard.monitor.node.ranks import Node
+from lightning_ddp_guard.monitor.node import Node, Topic
+from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.records.codec import decode
 
@@ -23,33 +22,18 @@ class End(msgspec.Struct, frozen=True):
     folder: str | None  # of the report, or None if none could be written
 
 
-class OtherNodes(Protocol):
-    """The node leader's way to the board. Nothing here blocks."""
-
-    @property
-    def notices(self) -> dict[str, str]: ...
-
-    @property
-    def lost(self) -> bool: ...
-
-    @property
-    def all_informed(self) -> bool: ...
-
-    def post(self, topic: str, notice: object) -> None: ...
-
-
 _JOB_WIDE: dict[Topic, type] = {Topic.STOP: Stop, Topic.RESCUED: str, Topic.END: End}
 
 
-def forward(node: Node, others: OtherNodes, posted: set[Topic]) -> None:
+def forward(node: Node, exchange: Exchange, posted: set[Topic]) -> None:
     """On a node leader: give the board what only this node knows, and this node what only the board knows."""
-    on_board = others.notices
+    on_board = exchange.notices
     for topic, kind in _JOB_WIDE.items():
         if topic in posted:
             continue
         local = node.notice(topic, kind)
         if local is not None:
-            others.post(topic, local)
+            exchange.post(topic, local)
             posted.add(topic)
         elif topic in on_board:
             node.me.memory.write_notice(topic, decode(kind, on_board[topic]))

@@ -1,26 +1,21 @@
-"""The shutdown machine's eyes and hands in a running job: what each event means there, and how each action is done."""
+"""The shutdown machine in a running job: what each event means there, and how each action is done."""
 
 import dataclasses
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer
-from lightning_ddp_guard.monitor.collectives.callsites import Callsites
-from lightning_ddp_guard.monitor.node import processes
-from lightning_ddp_guard.monitor.node.liveness import Liveness
-from lightning_ddp_guard.monitor.node.memory import Topic
-from lightning_ddp_guard.monitor.node.ranks import Node
-from lightning_ddp_guard.monitor.node.status import CallState
+from lightning_ddp_guard.monitor.config import Config
+from lightning_ddp_guard.monitor.node import CallState, Liveness, Node, Topic, processes
 from lightning_ddp_guard.monitor.shutdown import stacks
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
-from lightning_ddp_guard.monitor.shutdown.notices import End, OtherNodes, Stop, abridged, forward
+from lightning_ddp_guard.monitor.shutdown.notices import End, Stop, abridged, forward
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
+from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting import publishing
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, RESCUE_FILE, replacing
@@ -28,53 +23,27 @@ from lightning_ddp_guard.reporting.message import render, render_ending
 from lightning_ddp_guard.reporting.terminal import say
 
 
-class Rescue(Protocol):
-    def is_wanted(self) -> bool:
-        """Whether there is training to lose."""
-
-    def save(self, path: str) -> None:
-        """Write a checkpoint, or raise an error that says why not."""
-
-
-@dataclass(frozen=True)
-class Outlets:
-    """Where an incident goes."""
-
-    report_dir: str
-    listener: Callable[[Incident], None] | None = None
-    rescue: Rescue | None = None
-    rescue_limit: float = TIMING.rescue
-
-
 class Shutdown:
     """The watchdog calls ``advance`` and sets ``verdict``. The main thread sets ``told`` and ``is_holding``, and may
     read the rest. The slow actions run on threads of their own, and leave the writing of notices to the watchdog.
 
-    ``other_nodes`` gives the way to the board, if there is one and this rank leads its node.
+    ``exchange`` gives the way to the board, if there is one and this rank leads its node.
     """
 
-    def __init__(
-        self,
-        node: Node,
-        liveness: Liveness,
-        callsites: Callsites,
-        outlets: Outlets,
-        other_nodes: Callable[[], OtherNodes | None],
-    ) -> None:
+    def __init__(self, node: Node, liveness: Liveness, config: Config, exchange: Callable[[], Exchange | None]) -> None:
         self.told: frozenset[Event] = frozenset()
         self.is_holding = False  # the main thread waits for the stop, so it is not stuck
         self.verdict: Incident | None = None  # this rank's own
         self.rescue_thread: int | None = None
-        self._node, self._liveness, self._callsites, self._outlets = node, liveness, callsites, outlets
-        self._other_nodes = other_nodes
+        self._node, self._liveness, self._config, self._exchange = node, liveness, config, exchange
         self._local = {rank.rank: rank for rank in node.ranks}
-        self._run_folder = os.path.join(outlets.report_dir, node.run)
+        self._run_folder = os.path.join(config.report_dir, node.run)
         self._all_ended = False
         self._forwarded: set[Topic] = set()
         self._claim: Stop | None = None  # what this rank has offered
         self._stop: Stop | None = None  # what the job follows
         self._folder: str | None = None  # as shown, once the report is in it
-        self._rescue_outcome = _no_rescue(f"it did not finish within {format_duration(outlets.rescue_limit)}")
+        self._rescue_outcome = _no_rescue(f"it did not finish within {format_duration(config.rescue_limit)}")
         actions: dict[Action, Callable[[], object]] = {
             Action.CLAIM: self._offer_verdict,
             Action.HALT: self._halt,
@@ -90,7 +59,7 @@ class Shutdown:
             Action.POST_OVER: lambda: self._post(Topic.OVER, True),
             Action.EXIT: lambda: processes.exit_now(node.pids),
         }
-        self._executor = Executor(self._events, actions, dataclasses.replace(TIMING, rescue=outlets.rescue_limit))
+        self._executor = Executor(self._events, actions, dataclasses.replace(TIMING, rescue=config.rescue_limit))
 
     @property
     def phase(self) -> Phase:
@@ -107,36 +76,34 @@ class Shutdown:
 
     # Events
 
-    def _events(self) -> set[Event]:
-        node, others = self._node, self._other_nodes()
-        if others is not None:
-            forward(node, others, self._forwarded)
+    def _events(self) -> dict[Event, object]:
+        node, me, exchange = self._node, self._node.me, self._exchange()
+        if exchange is not None:
+            forward(node, exchange, self._forwarded)
         self._stop = self._stop or node.notice(Topic.STOP, Stop)
-        store_lost = others is not None and others.lost
-        holds = {
-            Event.FAULT: self.verdict is not None,
-            Event.ALL_ENDED: self._all_ended,
-            Event.PEER_DEAD: Event.SIGNAL in self.told and self._a_peer_is_dead(),
-            Event.NO_STORE: node.store is None or store_lost,
+        store_lost = exchange is not None and exchange.lost
+        events: dict[Event, object] = dict.fromkeys(self.told, True)
+        events[Event.FAULT] = self.verdict
+        events[Event.ALL_ENDED] = self._all_ended
+        events[Event.PEER_DEAD] = Event.SIGNAL in self.told and self._a_peer_is_dead()
+        events[Event.NO_STORE] = node.store is None or store_lost
+        if (stop := self._stop) is None:
+            return events
+        return events | {
+            Event.STOP: True,
+            Event.RESCUED: node.notice(Topic.RESCUED, str),
+            Event.END: node.notice(Topic.END, End),
+            Event.OVER: node.notice(Topic.OVER, bool),
+            Event.LEADS_NODE: self._liveness.leads(),
+            Event.REPORTS: self._reports(),
+            Event.RESCUES: stop.rescuer == me.rank,
+            Event.RESCUE_PLANNED: stop.rescuer is not None,
+            Event.REPORTER_HERE: stop.reporter in self._local and not self._is_lost(stop.reporter, store_lost),
+            Event.REPORTER_LOST: self._is_lost(stop.reporter, store_lost),
+            Event.RESCUER_LOST: stop.rescuer is not None and self._is_lost(stop.rescuer, store_lost),
+            Event.ALL_INFORMED: exchange and exchange.all_informed,
+            Event.STUCK: me.rank in stop.incident.culprits and not (me.memory.watchdog.blocked or self.is_holding),
         }
-        if (stop := self._stop) is not None:
-            me = node.me
-            holds |= {
-                Event.STOP: True,
-                Event.RESCUED: node.notice(Topic.RESCUED, str) is not None,
-                Event.END: node.notice(Topic.END, End) is not None,
-                Event.OVER: node.notice(Topic.OVER, bool) is not None,
-                Event.LEADS_NODE: self._liveness.leads(),
-                Event.REPORTS: stop.reporter == me.rank,
-                Event.RESCUES: stop.rescuer == me.rank,
-                Event.RESCUE_PLANNED: stop.rescuer is not None,
-                Event.REPORTER_HERE: stop.reporter in self._local and not self._is_lost(stop.reporter, store_lost),
-                Event.REPORTER_LOST: self._is_lost(stop.reporter, store_lost),
-                Event.RESCUER_LOST: stop.rescuer is not None and self._is_lost(stop.rescuer, store_lost),
-                Event.ALL_INFORMED: others is not None and others.all_informed,
-                Event.STUCK: me.rank in stop.incident.culprits and not (me.memory.watchdog.blocked or self.is_holding),
-            }
-        return {event for event, it_holds in holds.items() if it_holds} | self.told
 
     def _is_lost(self, rank: int, store_lost: bool) -> bool:
         return self._liveness.is_gone(self._local[rank]) if rank in self._local else store_lost
@@ -154,14 +121,14 @@ class Shutdown:
 
     def _offer_verdict(self) -> None:
         assert self.verdict is not None
-        rescue, rescuer, refusal = self._outlets.rescue, None, ""
+        rescue, rescuer, refusal = self._config.rescue, None, ""
         if rescue is not None and rescue.is_wanted():
             rescuer, refusal = choose_rescuer(self.verdict)
         stamped = publishing.stamp(dataclasses.replace(self.verdict, rescue=refusal), self._node.run)
         self.verdict = publishing.with_source(stamped)
         self._claim = Stop(abridged(self.verdict), self._node.me.rank, rescuer)
-        if others := self._other_nodes():
-            others.post(Topic.STOP, self._claim)
+        if exchange := self._exchange():
+            exchange.post(Topic.STOP, self._claim)
 
     def _halt(self) -> None:
         if self._stop is None:
@@ -171,7 +138,7 @@ class Shutdown:
         self._node.wake_gates()
 
     def _collect_stacks(self) -> None:
-        self.verdict = stacks.with_silent_stacks(self._known_incident(), self._node, self._callsites)
+        self.verdict = stacks.with_silent_stacks(self._known_incident(), self._node, self._config.callsites)
 
     def _print(self) -> None:
         if not self._node.notice(Topic.PRINTED, bool):
@@ -180,16 +147,16 @@ class Shutdown:
 
     def _write_report(self) -> None:
         self.verdict = stacks.with_late_stacks(self._known_incident(), self._node)
-        self._folder = publishing.save(self.verdict, self._outlets.report_dir)
+        self._folder = publishing.save(self.verdict, self._config.report_dir)
 
     def _save_checkpoint(self) -> None:
         self.rescue_thread = threading.get_ident()
         path = os.path.join(self._run_folder, RESCUE_FILE)
         try:
-            if self._outlets.rescue is None:
+            if self._config.rescue is None:
                 raise RuntimeError(f"rank {self._node.me.rank} has no rescue")
             with replacing(path) as scratch:
-                self._outlets.rescue.save(scratch)
+                self._config.rescue.save(scratch)
             self._rescue_outcome = f"Training state saved: {publishing.shown(path)}"
         except Exception as error:
             log.debug("The rescue failed", exc_info=True)
@@ -197,7 +164,7 @@ class Shutdown:
 
     def _finish_report(self) -> None:
         """A rank that stands in for a lost reporter knows less, so it writes only if there is no report."""
-        incident, report_dir = self._final_incident(), self._outlets.report_dir
+        incident, report_dir = self._final_incident(), self._config.report_dir
         if self._reports():
             if self._folder and incident != self.verdict:
                 self._folder = publishing.save(incident, report_dir)
@@ -206,7 +173,7 @@ class Shutdown:
             return
         else:
             self._folder = publishing.save(incident, report_dir)
-        publishing.notify(incident, self._outlets.listener)
+        publishing.notify(incident, self._config.listener)
 
     def _print_ending(self) -> None:
         end = self._node.notice(Topic.END, End) or End(None)

@@ -5,9 +5,9 @@ import dataclasses
 from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard.diagnosis.rules.evidence import locate, rows_of
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
+from lightning_ddp_guard.monitor.node import Node
 from lightning_ddp_guard.monitor.node.dumps import read_dump, request_dump
 from lightning_ddp_guard.monitor.node.notices import current_stack
-from lightning_ddp_guard.monitor.node.ranks import Node
 from lightning_ddp_guard.records import Frame, Incident, Status
 from lightning_ddp_guard.reporting.publishing import with_source
 

@@ -14,7 +14,7 @@ class Phase(Enum):
     The reporter goes
         WATCHING > CLAIMING > COLLECTING > WRITING > [SAVING or AWAITING_RESCUE] > CONCLUDING > INFORMING > RELEASED.
     Any other rank goes
-        WATCHING > [SAVING] > FOLLOWING > AWAITING_NODE > [INFORMING, if it leads its node] > RELEASED.
+        WATCHING > HALTED > [SAVING] > FOLLOWING > AWAITING_NODE > [INFORMING, if it leads its node] > RELEASED.
     A node leader that loses the reporter takes its place, at AWAITING_RESCUE or CONCLUDING.
     With no verdict a rank goes
         WATCHING > [DOUBTING] > STANDING_ASIDE > CLOSED after a signal, and WATCHING > [LINGERING] > CLOSED otherwise.
@@ -32,6 +32,7 @@ class Phase(Enum):
     SAVING = auto()
     AWAITING_RESCUE = auto()
     CONCLUDING = auto()
+    HALTED = auto()  # by another rank's verdict
     FOLLOWING = auto()
     AWAITING_NODE = auto()
     INFORMING = auto()  # the store may live on this node, so the other nodes must read the end before it goes
@@ -55,6 +56,7 @@ class Event(Enum):
     ENDED_WELL = auto()  # it would exit with status 0
     STUCK = auto()  # it is a culprit, and its main thread waits neither for the stop nor for a peer
     TASK_DONE = auto()  # the slow action that it began last has ended
+    OVERDUE = auto()  # the deadline of its phase has passed
 
     # Notices that have reached it
     STOP = auto()

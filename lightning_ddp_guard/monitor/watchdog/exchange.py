@@ -8,18 +8,13 @@ linear in nodes, and a healthy job has almost none.
 import queue
 import time
 import zlib
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from lightning_ddp_guard._deadlines import TIMING, Task
 from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.monitor.collectives.relay import Relay
-from lightning_ddp_guard.monitor.node import reports
-from lightning_ddp_guard.monitor.node.liveness import Liveness
-from lightning_ddp_guard.monitor.node.memory import Topic
-from lightning_ddp_guard.monitor.node.ranks import Node
-from lightning_ddp_guard.monitor.node.reports import NodeReport, Sighting
+from lightning_ddp_guard.monitor.node import Liveness, Node, NodeReport, Sighting, Topic, reports
 from lightning_ddp_guard.monitor.watchdog.board import Board, change_board, read_board
 from lightning_ddp_guard.monitor.watchdog.states import States
 from lightning_ddp_guard.monitor.watchdog.survey import Surveyor
@@ -32,24 +27,16 @@ from lightning_ddp_guard.store.connections import Connections
 class Exchange:
     """The public methods and attributes are for other threads, and never block. The rest runs on its own thread.
 
-    ``on_news`` is called there when a notice or the result of a survey has arrived.
+    It wakes the watchdog when a notice or the result of a survey has arrived.
     """
 
-    def __init__(
-        self,
-        node: Node,
-        store: Connections,
-        liveness: Liveness,
-        states: States,
-        relay: Relay | None,
-        on_news: Callable[[], None],
-    ) -> None:
+    def __init__(self, node: Node, store: Connections, liveness: Liveness, states: States, relay: Relay | None) -> None:
         self.store = store
         self.notices: dict[str, str] = {}  # as the board last had them
         self.surveys: queue.SimpleQueue[tuple[list[Sighting], bool]] = queue.SimpleQueue()  # and whether in full
         self.surveyed_at = -TIMING.survey_abandoned  # when any node last asked
         self.server_gone = False
-        self._node, self._liveness, self._states, self._relay, self._on_news = node, liveness, states, relay, on_news
+        self._node, self._liveness, self._states, self._relay = node, liveness, states, relay
         self._surveyor = Surveyor(node.count, liveness)
         self._period = max(TIMING.store_poll, node.count / 1000)
         self._outbox: queue.SimpleQueue[tuple[str, str, bool]] = queue.SimpleQueue()
@@ -60,7 +47,6 @@ class Exchange:
         self._heard_at = liveness.now
         self._briefed_at = 0.0
         self._briefed_places: list[object] = []
-        self._wakeup = node.exchange_wakeup
         self.task = Task(self._run, "exchange")
 
     @property
@@ -89,7 +75,7 @@ class Exchange:
         self.wake()
 
     def wake(self) -> None:
-        self._wakeup.wake()
+        self._node.exchange_wakeup.wake()
 
     def stop(self) -> None:
         self._stopping = True
@@ -97,7 +83,7 @@ class Exchange:
 
     def _run(self) -> None:
         while not self._stopping:
-            self._wakeup.wait(TIMING.store_idle_poll if self._liveness.is_idle() else self._period)
+            self._node.exchange_wakeup.wait(TIMING.store_idle_poll if self._liveness.is_idle() else self._period)
             if self._stopping:
                 break
             if self._liveness.leads():
@@ -119,7 +105,7 @@ class Exchange:
             log.debug("An exchange with the store failed", exc_info=True)
             self.store.forget("exchange")
             if not self._stopping:
-                self._wakeup.wait(TIMING.store_idle_poll)
+                self._node.exchange_wakeup.wait(TIMING.store_idle_poll)
 
     def _exchange(self, client: StoreClient) -> None:
         if self._relay:
@@ -145,7 +131,7 @@ class Exchange:
         board = read_board(client)
         if board.notices != self.notices:
             self.notices = board.notices
-            self._on_news()
+            self._node.watchdog_wakeup.wake()
         return board
 
     def _places(self) -> list[object]:
@@ -196,7 +182,7 @@ class Exchange:
             change_board(client, lambda board: replace(board, is_asking=False) if board.survey == survey else None)
         self._read_board(client)  # first, since it may hold another node's verdict by now
         self.surveys.put((sightings, in_full))
-        self._on_news()
+        self._node.watchdog_wakeup.wake()
 
 
 def _pin(client: StoreClient, topic: str, text: str, overwrite: bool) -> None:

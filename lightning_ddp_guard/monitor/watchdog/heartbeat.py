@@ -5,10 +5,8 @@ import sys
 from lightning_ddp_guard.compat.torch.c10d import C10D_FILE
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
-from lightning_ddp_guard.monitor.node.liveness import Liveness
-from lightning_ddp_guard.monitor.node.memory import Topic
+from lightning_ddp_guard.monitor.node import Liveness, Node, Topic
 from lightning_ddp_guard.monitor.node.notices import Stack
-from lightning_ddp_guard.monitor.node.ranks import Node
 
 
 class Heartbeat:

@@ -9,9 +9,7 @@ from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.diagnosis.rules import diagnose
 from lightning_ddp_guard.diagnosis.rules.evidence import is_held_up
 from lightning_ddp_guard.diagnosis.rules.release import release
-from lightning_ddp_guard.monitor.node.liveness import Liveness
-from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
-from lightning_ddp_guard.monitor.node.status import GENERATION_SHIFT, CallState
+from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, CallState, Liveness, LocalRank, Node
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.monitor.watchdog.stall_warning import StallWarning
 from lightning_ddp_guard.monitor.watchdog.states import States

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from lightning_ddp_guard._deadlines import TIMING, Task, within
 from lightning_ddp_guard._errors import log, tolerating
-from lightning_ddp_guard.monitor.node.liveness import Liveness
-from lightning_ddp_guard.monitor.node.ranks import Node
+from lightning_ddp_guard.monitor.node import Liveness, Node
 from lightning_ddp_guard.monitor.watchdog.states import States
 from lightning_ddp_guard.records import Snapshot
 from lightning_ddp_guard.reporting.folder import STATUS_FILE, write_record

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.diagnosis.rules.stall import worth_a_warning
-from lightning_ddp_guard.monitor.node.liveness import Liveness
-from lightning_ddp_guard.monitor.node.ranks import Node
-from lightning_ddp_guard.monitor.node.status import CallState
+from lightning_ddp_guard.monitor.node import CallState, Liveness, Node
 from lightning_ddp_guard.records import Incident, RankState
 from lightning_ddp_guard.records.wording import name_ranks
 from lightning_ddp_guard.reporting.message import render

@@ -3,14 +3,11 @@
 import dataclasses
 import math
 
-from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.collectives.journal import Journal
+from lightning_ddp_guard.monitor.config import Config
+from lightning_ddp_guard.monitor.node import Liveness, LocalRank, Node, Sighting, Topic
 from lightning_ddp_guard.monitor.node.dumps import read_dump
-from lightning_ddp_guard.monitor.node.liveness import Liveness
-from lightning_ddp_guard.monitor.node.memory import Topic
 from lightning_ddp_guard.monitor.node.notices import Failure, current_stack
-from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
-from lightning_ddp_guard.monitor.node.reports import Sighting
 from lightning_ddp_guard.monitor.node.status import UNSET, CallState, index_of, optional
 from lightning_ddp_guard.records import RankState, Stage, Status
 
@@ -26,8 +23,8 @@ _ENDED: dict[int, Status] = {
 class States:
     """It only reads, so any thread may use it."""
 
-    def __init__(self, node: Node, liveness: Liveness, callsites: Callsites, default_limit: float) -> None:
-        self._node, self._liveness, self._callsites, self._default_limit = node, liveness, callsites, default_limit
+    def __init__(self, node: Node, liveness: Liveness, config: Config) -> None:
+        self._node, self._liveness, self._config = node, liveness, config
 
     def in_full(self, calls: int = _MOST_CALLS) -> list[Sighting]:
         return [self._sight(rank, calls, with_stack=True) for rank in self._node.ranks]
@@ -39,7 +36,7 @@ class States:
     def align(self, sightings: list[Sighting]) -> tuple[int, list[RankState]]:
         """See every rank from the earliest generation that is still open, and return that generation too."""
         focus = min((each.generation for each in sightings if each.is_open), default=self._node.generation)
-        states = [_seen_from(focus, each, self._default_limit) for each in sightings]
+        states = [_seen_from(focus, each, self._config.default_limit) for each in sightings]
         return focus, sorted(states, key=lambda state: state.rank)
 
     def _sight(self, rank: LocalRank, calls: int, with_stack: bool) -> Sighting:
@@ -53,7 +50,7 @@ class States:
             stack = failure.frames
         elif status in (Status.DEAD, Status.SILENT):
             error, places = read_dump(memory)
-            stack = self._callsites.frames(places) or stack
+            stack = self._config.callsites.frames(places) or stack
         # A dead rank could not publish that it had entered backward's all_reduce; its entry there is the best guess.
         below = reached + 1 if status is Status.DEAD else reached
         state = RankState(
@@ -75,7 +72,7 @@ class States:
             at_gate=main.at_gate and status is Status.WAITING,
             stalled_for=round(liveness.stalled_for(rank), 2),
             arrived_ago=round(liveness.arrived_ago(rank), 2),
-            limit=None if math.isinf(place.limit) else place.limit or self._default_limit,
+            limit=None if math.isinf(place.limit) else place.limit or self._config.default_limit,
             limit_set=place.limit_set,
             exited=main.exiting or (liveness.is_gone(rank) and status is not Status.FAILED),
             can_rescue=counts.can_rescue and liveness.is_watching(rank),

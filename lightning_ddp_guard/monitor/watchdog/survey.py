@@ -7,10 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard.monitor.node import reports
-from lightning_ddp_guard.monitor.node.liveness import Liveness
-from lightning_ddp_guard.monitor.node.reports import Sighting
-from lightning_ddp_guard.monitor.node.status import UNSET
+from lightning_ddp_guard.monitor.node import UNSET, Liveness, Sighting, reports
 from lightning_ddp_guard.records import RankState, Status
 from lightning_ddp_guard.records.codec import decode
 from lightning_ddp_guard.store.client import StoreClient

@@ -5,16 +5,11 @@ import traceback
 
 from lightning_ddp_guard._deadlines import TIMING, Task, within
 from lightning_ddp_guard._errors import log, tolerating
-from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
 from lightning_ddp_guard.monitor.collectives.relay import Relay
-from lightning_ddp_guard.monitor.node import reports
-from lightning_ddp_guard.monitor.node.liveness import Liveness
-from lightning_ddp_guard.monitor.node.ordering import fence
-from lightning_ddp_guard.monitor.node.ranks import Node
-from lightning_ddp_guard.monitor.node.status import CallState
-from lightning_ddp_guard.monitor.shutdown.running import Outlets, Shutdown
+from lightning_ddp_guard.monitor.config import Config
+from lightning_ddp_guard.monitor.node import CallState, Liveness, Node, NodeReport, fence, reports
+from lightning_ddp_guard.monitor.shutdown.running import Shutdown
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.monitor.watchdog.heartbeat import Heartbeat
@@ -31,25 +26,16 @@ _JUDGING = (Phase.WATCHING, Phase.DOUBTING, Phase.LINGERING)
 class Watchdog:
     """The main thread calls ``start``, ``tell`` and ``stop``. Any thread may call ``wake``, and wait for ``done``."""
 
-    def __init__(
-        self,
-        node: Node,
-        recorder: Recorder,
-        callsites: Callsites,
-        settings: Settings,
-        default_limit: float,
-        outlets: Outlets,
-    ) -> None:
+    def __init__(self, node: Node, recorder: Recorder, config: Config) -> None:
         self.done = threading.Event()  # an incident has been dealt with, or the thread has ended
         self.proposal: Incident | None = None  # an incident that the main thread wants declared
         self._node, self._recorder = node, recorder
         self._liveness = liveness = Liveness(node)
-        self._states = States(node, liveness, callsites, default_limit)
-        self._heartbeat = Heartbeat(node, liveness, recorder, callsites)
-        self._judge = Judge(node, liveness, self._states, settings)
-        self._snapshots = Snapshots(node, liveness, self._states, outlets.report_dir)
-        self.shutdown = Shutdown(node, liveness, callsites, outlets, self._leaders_exchange)
-        self._wakeup = node.watchdog_wakeup
+        self._states = States(node, liveness, config)
+        self._heartbeat = Heartbeat(node, liveness, recorder, config.callsites)
+        self._judge = Judge(node, liveness, self._states, config.settings)
+        self._snapshots = Snapshots(node, liveness, self._states, config.report_dir)
+        self.shutdown = Shutdown(node, liveness, config, self._leaders_exchange)
         self._relay: Relay | None = None
         self._exchange: Exchange | None = None
         self._task: Task[None] | None = None
@@ -68,7 +54,7 @@ class Watchdog:
         self.wake()
 
     def wake(self) -> None:
-        self._wakeup.wake()
+        self._node.watchdog_wakeup.wake()
 
     def announce(self) -> None:
         """The stage has changed: let the other nodes know soon."""
@@ -77,8 +63,8 @@ class Watchdog:
 
     def await_end(self) -> None:
         """After ``tell(RETURNED)``: wait until the rank has lingered, and any incident has been dealt with."""
-        while self._task is not None and not self._task.finished(wait=TIMING.tidy):
-            pass
+        if self._task is not None:
+            self._task.finished(wait=threading.TIMEOUT_MAX)
 
     def stop(self) -> None:
         """End the other threads, and leave behind what a closed call should."""
@@ -102,7 +88,7 @@ class Watchdog:
         store = self._node.store
         if store is not None and not store.keepalive.server_is_gone():
             self._liveness.look()
-            report = reports.NodeReport(store.keepalive.address, self._states.in_full())
+            report = NodeReport(store.keepalive.address, self._states.in_full())
             reports.publish(store.shared(), self._node.index, report)
 
     def _run(self) -> None:
@@ -110,7 +96,7 @@ class Watchdog:
         fields.blocked = fields.no_store = fields.failed = False
         try:
             while self.shutdown.phase is not Phase.CLOSED:
-                self._wakeup.wait(self._period())
+                self._node.watchdog_wakeup.wait(self._period())
                 self._tick()
         except Exception:
             log.debug("The watchdog failed", exc_info=True)
@@ -160,5 +146,5 @@ class Watchdog:
         if node.store is None or not self._liveness.leads():
             return None
         if self._exchange is None:
-            self._exchange = Exchange(node, node.store, self._liveness, self._states, self._relay, self.wake)
+            self._exchange = Exchange(node, node.store, self._liveness, self._states, self._relay)
         return self._exchange

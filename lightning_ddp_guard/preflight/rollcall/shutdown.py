@@ -74,12 +74,12 @@ class Shutdown:
                 break
         return self.incident
 
-    def _look(self) -> set[Event]:
+    def _look(self) -> dict[Event, bool]:
         if Event.STOP in self._events and not self._events & {Event.NO_STORE, Event.ALL_INFORMED}:
             with self._using_store():
                 if self._all_informed():
                     self._events.add(Event.ALL_INFORMED)
-        return self._events
+        return dict.fromkeys(self._events, True)
 
     def _all_informed(self) -> bool:
         if self.coordinator:

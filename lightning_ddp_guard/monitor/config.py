@@ -1,0 +1,29 @@
+"""What a guard is given: the user's settings, and where an incident goes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.monitor.collectives.callsites import Callsites
+from lightning_ddp_guard.records import Incident
+
+
+class Rescue(Protocol):
+    def is_wanted(self) -> bool:
+        """Whether there is training to lose. The watchdog asks."""
+
+    def save(self, path: str) -> None:
+        """Write a checkpoint, or raise an error that says why not. It runs on a thread of its own."""
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    default_limit: float  # of the stages for which the user has set none
+    report_dir: str
+    listener: Callable[[Incident], None] | None = None  # told once for the job
+    rescue: Rescue | None = None
+    rescue_limit: float = TIMING.rescue
+    callsites: Callsites = field(default_factory=Callsites)
