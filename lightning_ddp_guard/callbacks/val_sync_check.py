@@ -1,7 +1,7 @@
 """ValSyncCheck: audits each evaluation pass and, under GuardedDDP, makes it give the one-process number.
 
 The callback holds only its options and its report, so it can be pickled or copied at any moment. The work of each
-Trainer call is done by an ``EvaluationChecker``.
+Trainer call is done by a ``PassChecker`` and an ``EpochChecker``.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 from lightning_ddp_guard._errors import not_one_of
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard._settings import disabled, parse_switch
-from lightning_ddp_guard.callbacks.reporter import Reporter
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.interception import Proceed
-from lightning_ddp_guard.compat.lightning import evaluation, results
+from lightning_ddp_guard.compat.lightning.evaluation import AUDIT, REPAIR, around_loops
 from lightning_ddp_guard.compat.lightning.trees import in_each_tree
-from lightning_ddp_guard.compat.torch import metrics
 from lightning_ddp_guard.evaluation.call_state import CallState
-from lightning_ddp_guard.evaluation.checker import EvaluationChecker
+from lightning_ddp_guard.evaluation.epochs import EpochChecker
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Requirements
+from lightning_ddp_guard.evaluation.passes import PassChecker
+from lightning_ddp_guard.evaluation.reporter import Reporter
 from lightning_ddp_guard.records import CODES
 from lightning_ddp_guard.syncing.exchange import is_distributed
 
@@ -34,7 +34,7 @@ else:
 
 _OPTIONS = ("repair", "padding", "strict", "ignore")
 
-_checkers: dict[int, EvaluationChecker] = {}  # of the Trainer calls in progress, by the Trainer's id
+_checkers: dict[int, EpochChecker] = {}  # of the Trainer calls in progress, by the Trainer's id
 
 
 class ValSyncCheck(_Base):
@@ -83,14 +83,13 @@ class ValSyncCheck(_Base):
         first = next((callback for callback in trainer.callbacks if isinstance(callback, ValSyncCheck)), self)
         if disabled() or stage == "predict" or first is not self:
             return
-        if self._has(trainer, evaluation.AUDIT, results.AUDIT, metrics.AUDIT):
+        if self._has(trainer, AUDIT):
             # Lightning has no hook that is sure to run after an error, so all patching happens around the loops.
-            evaluation.around_loops(self._entry, trainer, self._run)
+            around_loops(self._entry, trainer, self._run)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        checker = _checkers.get(id(trainer))
-        if checker and checker.epochs:
-            checker.epochs.count(batch)
+        if epochs := _checkers.get(id(trainer)):
+            epochs.count(batch)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._entry.undo()
@@ -99,23 +98,28 @@ class ValSyncCheck(_Base):
         self._entry.undo()
 
     def _run(self, trainer: Any, proceed: Proceed) -> Any:
+        """Run the loops, which ``proceed`` starts. Nothing that the checkers patch outlives them."""
         self._entry.undo()
         if id(trainer) in _checkers:  # a hook has called the Trainer again
             return proceed()
         may_repair = self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)
-        repairing = may_repair and self._has(trainer, evaluation.REPAIR, results.REPAIR, metrics.REPAIR)
+        repairing = may_repair and self._has(trainer, REPAIR)
         reporter = Reporter(trainer, self._ignore, self._strict, self)
         observed = self._observed.setdefault(type(trainer.lightning_module).__qualname__, {})
-        _checkers[id(trainer)] = EvaluationChecker(CallState(trainer, repairing, self._padding, reporter, observed))
+        state, patches = CallState(trainer, repairing, self._padding, reporter, observed), Patches()
+        _checkers[id(trainer)] = epochs = EpochChecker(state)
         try:
-            return _checkers[id(trainer)].run(proceed)
+            PassChecker(state).install(patches)
+            if trainer.state.fn == "fit":
+                epochs.install(patches)
+            return proceed()
         finally:
+            patches.undo()
             del _checkers[id(trainer)]
 
-    def _has(self, trainer: Any, *features: Feature) -> bool:
-        """Whether the installed libraries allow all the features. Rank 0 is told once if they do not."""
-        warn = trainer.is_global_zero and not self._warned_of_missing
-        available = all(feature.is_available(trainer, warn=warn) for feature in features)
+    def _has(self, trainer: Any, feature: Feature) -> bool:
+        """Whether the installed libraries allow the feature. Rank 0 is told once if they do not."""
+        available = feature.is_available(trainer, warn=trainer.is_global_zero and not self._warned_of_missing)
         self._warned_of_missing |= not available
         return available
 

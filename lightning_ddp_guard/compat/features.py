@@ -16,9 +16,8 @@ class Feature:
     """Something that the guard does, and the upstream names without which it is turned off.
 
     A name is ``"module:attribute.path"``, where ``{tree}`` stands for ``lightning.pytorch`` or ``pytorch_lightning``,
-    or ``"Trainer.attribute.path"`` for what hangs on the Trainer, or on another object that is given.
-    A path that ends at an attribute of a class
-    may also name one that only its instances have.
+    or ``"Trainer.attribute.path"`` for what hangs on the Trainer, or on another object that is given. A path that ends
+    at an attribute of a class may also name one that only its instances have.
     """
 
     without: str  # completes "…, so": what the user loses

@@ -1,6 +1,7 @@
 """Make an evaluation give the number that one process gives, or find out why it cannot.
 
-A *pass* is one run of the evaluation loop over its loaders. ``checker`` follows a Trainer call, and hands each pass to
-``passes`` and the end of each training epoch to ``epochs``. They draw on ``data`` to audit the batches, on ``padding``
-to withhold the samples that a sampler repeats, and on the ``syncing`` package for the logged values.
+A *pass* is one run of the evaluation loop over its loaders. During a Trainer call, ``passes`` follows each pass and
+``epochs`` the end of each training epoch. They draw on ``data`` to audit the batches, on ``padding`` to withhold the
+samples that a sampler repeats, and on the ``syncing`` package for the logged values. What they find goes to the
+``reporter``.
 """

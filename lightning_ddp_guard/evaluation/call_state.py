@@ -1,27 +1,18 @@
 """What the parts of ValSyncCheck share during one Trainer call."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Requirements
 from lightning_ddp_guard.evaluation.replicas import ReplicaSample, sample_replica
-from lightning_ddp_guard.records import Finding, Stage
+from lightning_ddp_guard.evaluation.reporter import Reporter
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
 from lightning_ddp_guard.syncing.metrics import MetricSync
 
 T = TypeVar("T")
-
-
-class Reporter(Protocol):
-    """Where the audit's results go. Every rank makes the same calls."""
-
-    def counts(self, stage: Stage, loaders: list[dict[str, Any]]) -> None: ...
-
-    def findings(self, stage: Stage, findings: Iterable[Finding]) -> None: ...
 
 
 @dataclass
@@ -33,6 +24,7 @@ class CallState:
     padding: PaddingMode
     reporter: Reporter
     observed: dict[str, Requirements]  # by stage: what the collectives that the script made have shown
+    validated: bool = False  # whether the training epoch in progress has had an evaluation pass
 
     def __post_init__(self) -> None:
         self.loops = Loops(self.trainer)

@@ -1,7 +1,6 @@
 """The end of each training epoch: sync its values, and check that it validated and that the replicas agree."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches
@@ -9,19 +8,9 @@ from lightning_ddp_guard.compat.interception import Proceed
 from lightning_ddp_guard.compat.lightning.evaluation import Point
 from lightning_ddp_guard.evaluation.call_state import CallState
 from lightning_ddp_guard.evaluation.data.checksums import batch_size
-from lightning_ddp_guard.evaluation.replicas import ReplicaSample, replicas_differ
+from lightning_ddp_guard.evaluation.replicas import replicas_differ
 from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.rules import order_differs
-
-
-@dataclass(frozen=True)
-class _EndMessage:
-    """What each rank tells the others at an epoch's end."""
-
-    batches: int
-    skipped: Finding | None
-    replica: ReplicaSample | None
-    order: list[str]  # in which Lightning synced the values; empty with repair
 
 
 class EpochChecker:
@@ -30,7 +19,7 @@ class EpochChecker:
     def __init__(self, state: CallState) -> None:
         self._state, self._loops = state, state.loops
         self._values = state.value_sync("training", training=True)
-        self.validated = state.trainer.ckpt_path is not None  # a resumed epoch may have validated before it stopped
+        state.validated = state.trainer.ckpt_path is not None  # a resumed epoch may have validated before it stopped
 
     def install(self, patches: Patches) -> None:
         self._loops.intercept(patches, Point.EPOCH_END, self._end)
@@ -49,17 +38,17 @@ class EpochChecker:
     def _end(self, proceed: Proceed) -> None:
         trainer, loops, patches = self._state.trainer, self._loops, Patches()
         skipped = None
-        if not self.validated and loops.epoch_owed_validation():
+        if not self._state.validated and loops.epoch_owed_validation():
             skipped = _validation_skipped(trainer.current_epoch, loops.training_batches(), trainer.val_check_batch)
-        self.validated = False
+        self._state.validated = False
         try:
             loops.intercept(patches, Point.RESULTS_END, lambda proceed: self._end_results(proceed, skipped))
             if self._state.repairing:
                 # The progress bar reads on rank 0 alone, before the module's hook and whatever that gathers.
                 loops.end_training_batches()
-                self._values.sync(None, after_batches=True)
+                self._values.sync(after_batches=True)
                 loops.intercept(patches, Point.PROGRESS_BAR, self._values.read_quietly)
-                loops.before_monitoring_callbacks(patches, lambda: self._values.sync(None))
+                loops.before_monitoring_callbacks(patches, self._values.sync)
             proceed()
         finally:
             patches.undo()
@@ -67,16 +56,17 @@ class EpochChecker:
 
     def _end_results(self, proceed: Proceed, skipped: Finding | None) -> None:
         """``proceed`` reads the values: after our sync with repair, and otherwise before it, with Lightning's syncs."""
-        state, order = self._state, []
+        state, order = self._state, []  # the order in which Lightning synced the values
         if not state.repairing:
             proceed()
             order = self._values.synced_order()
-        ends = self._values.sync(_EndMessage(self._loops.training_batches(), skipped, state.sample_replica(), order))
-        active = {rank for rank, end in enumerate(ends) if end.batches}
-        findings = [end.skipped for end in ends if end.skipped][:1]
+        mine = self._loops.training_batches(), skipped, state.sample_replica(), order
+        batches, skips, replicas, orders = self._values.sync(*mine)
+        active = {rank for rank, count in enumerate(batches) if count}
+        findings = [skip for skip in skips if skip][:1]
         findings += self._values.findings(lambda _: active)
-        findings += order_differs([end.order for end in ends])
-        findings += replicas_differ([end.replica for end in ends])
+        findings += order_differs(orders)
+        findings += replicas_differ(replicas)
         state.reporter.findings(Stage.TRAIN, findings)
         if state.repairing:
             proceed()

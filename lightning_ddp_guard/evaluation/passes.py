@@ -1,28 +1,86 @@
-"""One evaluation pass, from the moment its loaders are known until its last hook has run.
+"""Each evaluation pass, from the moment its loaders are known until its last hook has run.
 
 Lightning assumes that all ranks take the same steps, and syncs along the way. A ``RepairedPass`` puts off every such
 sync until the batches have ended, so that each rank can run through its own shard alone, however short. An
-``AuditedPass`` only watches.
+``AuditedPass`` only watches. The ``PassChecker`` starts one or the other whenever the evaluation loop runs.
 """
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from lightning_ddp_guard._errors import GuardError, GuardWarning, tolerating
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.interception import Proceed
 from lightning_ddp_guard.compat.lightning.evaluation import Point
+from lightning_ddp_guard.compat.lightning.results import skip_needless_moves
+from lightning_ddp_guard.compat.torch.metrics import on_sync
 from lightning_ddp_guard.evaluation.call_state import CallState
-from lightning_ddp_guard.evaluation.data.audit import DataAudit
-from lightning_ddp_guard.evaluation.data.counting import LoaderCounts
+from lightning_ddp_guard.evaluation.data.audit import DataAudit, History
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements, requirements_of_call
-from lightning_ddp_guard.evaluation.step_rows import Columns, StepRows
+from lightning_ddp_guard.evaluation.step_rows import StepRows
 from lightning_ddp_guard.monitor.current import observe
 from lightning_ddp_guard.records.wording import name_site
 from lightning_ddp_guard.syncing.rules import order_differs
+
+
+class PassChecker:
+    """Starts and ends the passes of one Trainer call, on the thread that runs its loops."""
+
+    def __init__(self, state: CallState) -> None:
+        self._state = state
+        self._history = History()
+        self._pass: AuditedPass | None = None
+        self._evaluating = False
+
+    def install(self, patches: Patches) -> None:
+        state = self._state
+        state.loops.intercept(patches, Point.PASS, self._evaluate)
+        if state.repairing:
+            on_sync(patches, state.metrics.merge)
+            state.loops.allow_empty_shards(patches)
+            state.loops.drop_one_device_advice(patches)
+            skip_needless_moves(patches, state.trainer)
+
+    def _evaluate(self, proceed: Proceed) -> Any:
+        state, loading = self._state, Patches()
+        if self._evaluating:  # a hook runs the loop inside the loop, as BatchSizeFinder does, and changes the loaders
+            if self._pass and state.trainer.is_global_zero:
+                message = "ddp-guard: a hook has restarted the evaluation loop, so ValSyncCheck leaves this pass alone."
+                warnings.warn(message, GuardWarning, stacklevel=2)
+            self._leave_pass()
+            return proceed()
+        state.validated |= not state.trainer.sanity_checking
+
+        def begin(load: Proceed) -> None:
+            """A pass begins once Lightning has made its loaders."""
+            loading.undo()
+            load()
+            data = DataAudit(state, self._history)
+            data.report_start()
+            if state.repairing and any(data.ranks_with_batches):
+                self._pass = RepairedPass(state, data)
+            else:
+                self._pass = AuditedPass(state, data)
+            self._pass.begin()
+
+        self._evaluating = True
+        try:
+            state.loops.intercept(loading, Point.LOAD, begin)
+            outputs = proceed()
+            if isinstance(self._pass, RepairedPass):
+                self._pass.finish()
+            return outputs
+        finally:
+            loading.undo()
+            self._leave_pass()
+            self._evaluating = False
+
+    def _leave_pass(self) -> None:
+        if self._pass:
+            self._pass.undo()
+        self._pass = None
 
 
 class AuditedPass:
@@ -38,8 +96,7 @@ class AuditedPass:
         self._values = state.value_sync(data.stage, training=False)
 
     def begin(self) -> None:
-        """Report what the ranks' first exchange has shown, and step into the loop."""
-        self._data.report_start()
+        """Step into the loop."""
         if all(self._data.ranks_with_batches):
             self._install()
         elif self._loops.combined_loader is not None:  # Lightning skips the pass on some ranks
@@ -56,31 +113,20 @@ class AuditedPass:
 
     def _end_results(self, proceed: Proceed) -> None:
         proceed()
-        counts, orders = zip(*self._values.sync((self._data.counts(), self._values.synced_order())), strict=True)
+        counts, orders = self._values.sync(self._data.counts(), self._values.synced_order())
         self._data.conclude(counts)
         self._report_values(orders)
 
     def _report_values(self, orders: Sequence[list[str]] = ()) -> None:
         if not self._data.sanity:
             self._state.reporter.findings(self._stage, self._values.findings(self._data.active_ranks))
-            self._state.reporter.findings(self._stage, order_differs(list(orders)))
-
-
-@dataclass(frozen=True)
-class _EndMessage:
-    """What each rank tells the others once its batches have ended."""
-
-    counts: list[LoaderCounts]
-    columns: Columns
-    step_numbers: dict[int, int]
-    syncs_buffers: bool  # whether DDP would broadcast the buffers in its next forward
+            self._state.reporter.findings(self._stage, order_differs(orders))
 
 
 class RepairedPass(AuditedPass):
     """Lets each rank run through its batches alone, and brings the ranks together afterwards."""
 
     def begin(self) -> None:
-        self._data.report_start()
         self._rows = StepRows()
         self._outputs: dict[int | None, dict[str, Any]] = {}  # what each loader gave on this rank, before any sync
         self._loader, self._in_step = 0, False
@@ -99,7 +145,7 @@ class RepairedPass(AuditedPass):
     def finish(self) -> None:
         """Called if the pass ended without an error."""
         if self._state.trainer.state.fn == "fit":
-            self._values.sync(None)  # for a `should_stop` set in on_validation_end
+            self._values.sync()  # for a `should_stop` set in on_validation_end
         self._values.close()
 
     def undo(self) -> None:
@@ -138,7 +184,7 @@ class RepairedPass(AuditedPass):
 
     def _end_loader(self, proceed: Proceed) -> None:
         proceed()  # quietly: the ranks get here at different times, and some never do
-        self._outputs[self._values.results.loader] = self._loops.outputs.pop()
+        self._outputs |= self._loops.take_output()
 
     def _end_batches(self, proceed: Proceed) -> Any:
         """Bring the ranks together, and then let ``proceed`` run the epoch-end hooks."""
@@ -146,18 +192,19 @@ class RepairedPass(AuditedPass):
         loops, values, counts = self._loops, self._values, self._data.counts()
         values.samples = [each.samples for each in counts]
         values.quiet = False
-        columns = self._rows.columns(values.step_reductions)
+        # The ranks also tell each other whether DDP would broadcast the buffers in its next forward.
         syncs_buffers = self._ddp_model is not None and self._ddp_model.require_forward_param_sync
-        ends = values.sync(_EndMessage(counts, columns, dict(loops.step_numbers), syncs_buffers), after_batches=True)
+        mine = counts, self._rows.columns(values.step_reductions), dict(loops.step_numbers), syncs_buffers
+        all_counts, columns, step_numbers, buffer_syncs = values.sync(*mine, after_batches=True)
         values.snapshots.clear()
         if self._ddp_model is not None:
-            self._ddp_model.require_forward_param_sync = any(end.syncs_buffers for end in ends)
-        for end in ends:
-            for loader, step in end.step_numbers.items():
+            self._ddp_model.require_forward_param_sync = any(buffer_syncs)
+        for of_one_rank in step_numbers:
+            for loader, step in of_one_rank.items():
                 loops.step_numbers[loader] = max(loops.step_numbers[loader], step)
-        for step, row in self._rows.merged([end.columns for end in ends]):
+        for step, row in self._rows.merged(columns):
             loops.log_row(row, step)
-        self._data.conclude([end.counts for end in ends])
+        self._data.conclude(all_counts)
         self._rebuild_outputs()
         try:
             return proceed()
@@ -176,13 +223,11 @@ class RepairedPass(AuditedPass):
         elif 0 not in loaders:
             loaders.insert(0, None)
         for loader in loaders:
-            self._values.results.loader = loader
-            self._loops.end_loader()
-            self._loops.outputs[-1] = self._outputs.get(loader, {}) | self._loops.outputs[-1]
+            self._loops.add_output(loader, self._outputs.get(loader, {}))
             self._values.publish()
 
     def _end_results(self, proceed: Proceed) -> None:
-        self._values.sync(None)
+        self._values.sync()
         self._report_values()
         proceed()
 

@@ -9,7 +9,7 @@ wait.
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -23,8 +23,6 @@ from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_fl
 from lightning_ddp_guard.syncing.metrics import MetricSync, Snapshot, compute_from, has_changed
 from lightning_ddp_guard.syncing.reduction import RankValue, Span, ValueSpec, merge, samples_behind, span_of
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class _Message:
@@ -35,7 +33,7 @@ class _Message:
     final: bool  # false if the rank only wants to read, and will exchange again
     should_stop: bool
     cached: set[str]  # the metrics that would not sync again; sent in the first `sync` after the batches
-    payload: Any
+    payload: tuple[Any, ...]
 
 
 class LoggedValueSync:
@@ -46,7 +44,6 @@ class LoggedValueSync:
 
     def __init__(self, trainer: Any, metrics: MetricSync, name: str, *, training: bool, repairing: bool) -> None:
         self.results = Results(trainer, training=training)
-        self.samples = [0]  # that this rank has seen, per loader
         self.quiet = False  # reads leave out what is not synced yet, and never start an exchange
         self.step_reductions: dict[str, str] = {}  # the synced per-step values of an evaluation, by their label
         self.snapshots: dict[int | None, Snapshot] = {}  # of the metrics, as each loader left them
@@ -58,6 +55,7 @@ class LoggedValueSync:
         self._reset()
 
     def _reset(self) -> None:
+        self.samples = [0]  # that this rank has seen, per loader
         # A key goes from _logged to _outbox when it is collected, to _received in an exchange, and is then resolved.
         self._calls: Counter[str] = Counter()
         self._logged: dict[str, None] = {}  # an ordered set
@@ -74,10 +72,13 @@ class LoggedValueSync:
         if self._repairing:
             self.results.on_read(patches, self._read)
 
-    def sync(self, payload: T, *, after_batches: bool = False) -> list[T]:
-        """Sync everything, together with every other rank. Returns each rank's ``payload``, which travels along."""
+    def sync(self, *payload: Any, after_batches: bool = False) -> list[tuple[Any, ...]]:
+        """Sync everything, together with every other rank.
+
+        The ``payload`` travels along. For each of its items, the result has a tuple of what every rank gave.
+        """
         if not is_distributed(self._trainer):
-            return [payload]
+            return [(item,) for item in payload]
         while True:
             messages = self._exchange(final=True, payload=payload, after_batches=after_batches)
             if all(message.final for message in messages):
@@ -86,7 +87,7 @@ class LoggedValueSync:
             if any(message.should_stop for message in messages):
                 self._trainer.should_stop = True
             self.publish()
-        return [message.payload for message in messages]
+        return list(zip(*(message.payload for message in messages), strict=True))
 
     def publish(self) -> None:
         """Show the other ranks' values on a rank that has logged nothing."""
@@ -101,16 +102,15 @@ class LoggedValueSync:
 
     def synced_order(self) -> list[str]:
         """The labels in the order in which Lightning syncs them."""
-        return [spec.call.label() for key in self.results if (spec := self._specs.get(key)) and spec.synced]
+        return [spec.call.label() for key in self.results.keys if (spec := self._specs.get(key)) and spec.synced]
 
     def close(self) -> None:
         """Start afresh, as Lightning does. It resets the metrics that this rank logged, but not the other ranks'."""
         for metric in self._metrics.logged_elsewhere[self.results.training].values():
             metric.reset()
         self._reset()
-        self.samples = [0]
 
-    def read_quietly(self, read: Callable[[], T]) -> T:
+    def read_quietly(self, read: Callable[[], Any]) -> Any:
         """For the progress bar, which reads on rank 0 alone and can do without a value."""
         before, self.quiet = self.quiet, True
         try:
@@ -171,12 +171,12 @@ class LoggedValueSync:
         }
         return self.results.read(waiting, self._extra_entries)
 
-    def _exchange(self, *, final: bool, payload: Any = None, after_batches: bool = False) -> list[_Message]:
+    def _exchange(self, *, final: bool, payload: tuple[Any, ...] = (), after_batches: bool = False) -> list[_Message]:
         cached = self._metrics.cached() if after_batches else set()
         self._collect()
         if self._left_to_lightning and self._repairing:
             # Lightning's own collectives go first, so that a rank that reads alone makes its calls in the same order.
-            self.results.read(set(self.results) - self._left_to_lightning, {})
+            self.results.read(self.results.keys - self._left_to_lightning, {})
         mine = _Message(self._outbox, self.samples, final, bool(self._trainer.should_stop), cached, payload)
         messages = exchange(self._name, mine)
         self._outbox = {}
@@ -228,7 +228,7 @@ class LoggedValueSync:
                 self._metrics.logged_elsewhere[self.results.training][id(metric)] = metric
             if metric is not None:
                 found[key] = metric
-                mine[key] = is_cached(metric), has_changed(metric, self.snapshots.get(spec.call.loader, {}))
+                mine[key] = is_cached(metric), has_changed(metric, self.snapshots.get(spec.call.dataloader_idx, {}))
         everyone = exchange(f"{self._name}: metrics", mine)
         for key, spec in specs.items():
             if absent := [rank for rank, theirs in enumerate(everyone) if key not in theirs]:
@@ -243,7 +243,7 @@ class LoggedValueSync:
             if not all(cached):
                 clear_cache(*metrics_in(found[key]).values())
             if any(changed):  # the next loader has updated it too
-                self._set(key, spec, compute_from(found[key], self.snapshots.get(spec.call.loader, {})))
+                self._set(key, spec, compute_from(found[key], self.snapshots.get(spec.call.dataloader_idx, {})))
             else:
                 self._set(key, spec, found[key].compute())
 

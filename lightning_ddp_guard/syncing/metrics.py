@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, PearsonCorrCoef
 
-from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.torch import metrics as compat
 from lightning_ddp_guard.syncing.code_scan import gathers_in_compute
 from lightning_ddp_guard.syncing.exchange import exchange
@@ -25,7 +24,7 @@ Snapshot = Mapping[int, tuple[dict[str, Any], int]]  # by the metric's id: its s
 class MetricSync:
     """Takes over the sync of every metric in the process, and knows them by names on which the ranks agree.
 
-    While ``leave_alone()`` is true, torchmetrics syncs as it does by itself.
+    ``merge`` is to be offered each sync. While ``leave_alone()`` is true, torchmetrics syncs as it does by itself.
     """
 
     def __init__(self, module: torch.nn.Module, leave_alone: Callable[[], bool]) -> None:
@@ -38,9 +37,6 @@ class MetricSync:
         self._unattached: weakref.WeakValueDictionary[str, Metric] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self._local = False
-
-    def install(self, patches: Patches) -> None:
-        compat.on_sync(patches, self._merge)
 
     def attached(self) -> dict[str, Metric]:
         """The module's metrics, by attribute. It looks afresh, since a hook may have made more."""
@@ -79,7 +75,7 @@ class MetricSync:
                 self._unattached[f"#{next(self._serials)}"] = metric
         return self._names.get(id(metric), type(metric).__name__)
 
-    def _merge(self, metric: Metric) -> bool:
+    def merge(self, metric: Metric) -> bool:
         """Give the metric the states of all ranks together. Returns false to leave the sync to torchmetrics."""
         if self._leave_alone():
             return False

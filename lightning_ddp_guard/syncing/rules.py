@@ -1,7 +1,7 @@
 """The findings on logged values: pure functions of what every rank logged."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lightning_ddp_guard.records import Finding
 from lightning_ddp_guard.records.wording import name_ranks
@@ -25,7 +25,7 @@ def keys_differ(
 ) -> Iterator[Finding]:
     """Some ranks lack a synced value. Only those in ``active(loader)`` count, since the others had no batches."""
     synced = [value for value in values if _spec(value).synced]
-    gaps = [(value, absent) for value in synced if (absent := active(_spec(value).call.loader) - value.keys())]
+    gaps = [(value, absent) for value in synced if (absent := active(_spec(value).call.dataloader_idx) - value.keys())]
     if not gaps:
         return
     value, absent = gaps[0]
@@ -42,7 +42,7 @@ def keys_differ(
     yield Finding("keys-differ", summary, fix, _detail(lines), repaired, _spec(value).location, tuple(sorted(absent)))
 
 
-def order_differs(orders: list[list[str]]) -> Iterator[Finding]:
+def order_differs(orders: Sequence[list[str]]) -> Iterator[Finding]:
     """Where Lightning does the syncing, the same names in another order are as bad as other names."""
     if ranks := [rank for rank, order in enumerate(orders) if order != orders[0] and set(order) == set(orders[0])]:
         ours, theirs = next(pair for pair in zip(orders[0], orders[ranks[0]], strict=False) if pair[0] != pair[1])

@@ -6,13 +6,13 @@ from torchmetrics import Metric
 
 from lightning_ddp_guard import GuardWarning
 from lightning_ddp_guard.compat.features import Feature, names_in
-from lightning_ddp_guard.compat.lightning import evaluation, results
-from lightning_ddp_guard.compat.torch import data, metrics
+from lightning_ddp_guard.compat.lightning import evaluation
+from lightning_ddp_guard.compat.torch import data
 from tests.callbacks.scripts import alone
 from tests.harness import trainer
 
 
-@pytest.mark.parametrize("module", [evaluation, results, data, metrics])
+@pytest.mark.parametrize("module", [evaluation, data])
 def test_the_installed_libraries_have_every_name(module):
     run = trainer(**alone())
     run.state.fn = TrainerFn.FITTING

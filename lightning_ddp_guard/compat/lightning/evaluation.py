@@ -14,7 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.features import Feature, names_in
 from lightning_ddp_guard.compat.interception import Proceed, intercept
+from lightning_ddp_guard.compat.lightning import results
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
+from lightning_ddp_guard.compat.torch import metrics
 from lightning_ddp_guard.records import Name
 
 
@@ -40,7 +42,7 @@ AUDIT = Feature(
     names_in("Trainer", "_run_stage", Point.PASS, Point.LOAD, Point.RESULTS_END, Point.EPOCH_END, Point.VALIDATION_DUE)
     + names_in("Trainer._evaluation_loop", "_combined_loader", "max_batches", "restarting")
     + names_in("Trainer.fit_loop", "_data_fetcher", "epoch_loop._should_check_val_epoch", "epoch_loop.batch_progress")
-    + ("{tree}.utilities.combined_loader:CombinedLoader._mode",),
+    + ("{tree}.utilities.combined_loader:CombinedLoader._mode", *results.AUDIT, *metrics.AUDIT),
 )
 REPAIR = Feature(
     "ValSyncCheck audits without repairing",
@@ -49,7 +51,8 @@ REPAIR = Feature(
     + names_in("Trainer._logger_connector", "_first_loop_iter", "epoch_end_reached", "log_metrics", "metrics")
     + names_in("torch.nn.parallel:DistributedDataParallel", "_sync_buffers", "will_sync_module_buffers")
     + ("torch.nn.parallel:DistributedDataParallel.require_forward_param_sync",)
-    + ("{tree}.trainer.call:_call_callback_hooks", "{tree}.loops.evaluation_loop:has_len_all_ranks"),
+    + ("{tree}.trainer.call:_call_callback_hooks", "{tree}.loops.evaluation_loop:has_len_all_ranks")
+    + (*results.REPAIR, *metrics.REPAIR),
 )
 _DROPPING_ADVICE = Feature(
     "Lightning may still advise testing on one device", ("{tree}.trainer.connectors.data_connector:rank_zero_warn",)
@@ -143,14 +146,15 @@ class Loops:
         """Lightning's own ``defaultdict``: for each loader, the step number that the logger will get next."""
         return self._loop._seen_batches_per_dataloader
 
-    @property
-    def outputs(self) -> Any:
-        """Lightning's own list of what the pass will return: one dict for each loader that has ended."""
-        return self._loop._logged_outputs
+    def take_output(self) -> dict[int | None, dict[str, Any]]:
+        """Take back the values of the loader that has just ended, which the pass would return, under its index."""
+        return {self._loop._results.dataloader_idx: self._loop._logged_outputs.pop()}
 
-    def end_loader(self) -> None:
-        """Read the epoch values of the current loader, and append them to ``outputs``."""
+    def add_output(self, loader: int | None, defaults: dict[str, Any]) -> None:
+        """Read a loader's epoch values, for the pass to return. None stands for those that belong to no loader."""
+        self._loop._results.dataloader_idx = loader
         self._loop._store_dataloader_outputs()
+        self._loop._logged_outputs[-1] = defaults | self._loop._logged_outputs[-1]
 
     def step_row(self) -> Any:
         """The values of this step that are meant for the logger, by name."""

@@ -4,7 +4,7 @@ Each loop has one collection. It holds an entry for every logged value, under a 
 An entry accumulates this rank's value, and Lightning syncs it when somebody first reads the epoch's values.
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -13,25 +13,27 @@ import torch
 from torch import Tensor
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.features import Feature, names_in
+from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.interception import Proceed, intercept
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
 
 _MODULE = "trainer.connectors.logger_connector.result"
 _IN = f"{{tree}}.{_MODULE}:"
 
-AUDIT = Feature(
-    "ValSyncCheck does nothing",
+# The names that ValSyncCheck needs to audit and to repair. They are checked together with those of the loops.
+AUDIT = (
     names_in("Trainer", "_evaluation_loop._results.update_metrics", "fit_loop.epoch_loop._results")
     + names_in(f"{_IN}_ResultMetric", "meta", "is_tensor", "has_reset", "_forward_cache")
-    + (f"{_IN}_Metadata.sync", f"{_IN}_Sync.no_op"),
+    + (f"{_IN}_Metadata.sync", f"{_IN}_Sync.no_op")
 )
-REPAIR = Feature(
-    "ValSyncCheck audits without repairing",
+REPAIR = (
     names_in(f"{_IN}_ResultCollection", "metrics", "valid_items", "_get_cache", "_forked_name", "dataloader_idx")
     + names_in("Trainer._logger_connector", "_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-    + (f"{_IN}_ResultMetric.to", f"{_IN}_Metadata.forked_name", f"{_IN}_Sync._fn"),
+    + (f"{_IN}_ResultMetric.to", f"{_IN}_Metadata.forked_name", f"{_IN}_Sync._fn")
 )
+
+# The fields of a LogCall that say how a value is shown. Lightning's _Metadata has them under the same names.
+_SHOWING = ("name", "dataloader_idx", "add_dataloader_idx", "on_step", "prog_bar", "logger")
 
 
 def skip_needless_moves(patches: Patches, trainer: Any) -> None:
@@ -51,8 +53,8 @@ class LogCall:
 
     hook: str
     name: str
-    loader: int | None
-    suffixed: bool  # add_dataloader_idx
+    dataloader_idx: int | None
+    add_dataloader_idx: bool
     on_step: bool
     on_epoch: bool
     prog_bar: bool
@@ -68,8 +70,8 @@ class LogCall:
         label = self.name
         if self.on_step and self.on_epoch:
             label += fork
-        if self.suffixed and self.loader is not None:
-            label += f"/dataloader_idx_{self.loader}"
+        if self.add_dataloader_idx and self.dataloader_idx is not None:
+            label += f"/dataloader_idx_{self.dataloader_idx}"
         return label
 
 
@@ -81,18 +83,7 @@ class Results:
         self._module, self._connector = lightning_module(trainer, _MODULE), trainer._logger_connector
         loop = trainer.fit_loop.epoch_loop if training else trainer._evaluation_loop
         self._entries = loop._results
-
-    def __iter__(self) -> Iterator[str]:
-        yield from self._entries
-
-    @property
-    def loader(self) -> int | None:
-        """The loader whose values a read returns; None for those that belong to no loader."""
-        return self._entries.dataloader_idx  # type: ignore[no-any-return]
-
-    @loader.setter
-    def loader(self, index: int | None) -> None:
-        self._entries.dataloader_idx = index
+        self.keys = self._entries.keys()  # a live view, in the order in which Lightning syncs
 
     def on_log(self, patches: Patches, note: Callable[[str], bool]) -> None:
         """Call ``note(key)`` for each logged value. Where it returns true, the step's value is not synced."""
@@ -121,14 +112,9 @@ class Results:
         if not entry.is_tensor:
             attribute = meta.metric_attribute or ""
         return LogCall(
+            **{field: getattr(meta, field) for field in _SHOWING},
             hook=meta.fx.partition(".")[0],
-            name=meta.name,
-            loader=meta.dataloader_idx,
-            suffixed=meta.add_dataloader_idx,
-            on_step=meta.on_step,
             on_epoch=meta.on_epoch,
-            prog_bar=meta.prog_bar,
-            logger=meta.logger,
             reduction=meta.reduce_fx.__name__,
             sync_dist=meta.sync.should,
             own_group=meta.sync.group is not None,
@@ -159,16 +145,8 @@ class Results:
 
     def extra_entry(self, call: LogCall, value: object) -> object:
         """An entry for an epoch value that Lightning does not hold on this rank. It stays out of the collection."""
-        meta = self._module._Metadata(
-            fx=call.hook,
-            name=call.name,
-            prog_bar=call.prog_bar,
-            logger=call.logger,
-            on_step=call.on_step,
-            reduce_fx=getattr(torch, call.reduction),
-            add_dataloader_idx=call.suffixed,
-            dataloader_idx=call.loader,
-        )
+        showing = {field: getattr(call, field) for field in _SHOWING}
+        meta = self._module._Metadata(fx=call.hook, reduce_fx=getattr(torch, call.reduction), **showing)
         return SimpleNamespace(meta=meta, _computed=value, has_reset=False, is_tensor=True)
 
     def read(self, hidden: Container[str], extra: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -179,7 +157,7 @@ class Results:
         # Of two values with one name the later wins, and that is the one from the epoch's end.
         early = {key: entry for key, entry in extra.items() if not entry.meta.fx.endswith("_epoch_end")}
         view = type(self._entries)(self.training)
-        view.dataloader_idx = self.loader
+        view.dataloader_idx = self._entries.dataloader_idx
         view.update((key, entry) for key, entry in {**early, **self._entries, **extra}.items() if key not in hidden)
         return view.metrics(False)  # type: ignore[no-any-return]
 

@@ -11,13 +11,11 @@ from torchmetrics.utilities import data
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.features import Feature, names_in
+from lightning_ddp_guard.compat.features import names_in
 
-AUDIT = Feature("ValSyncCheck does nothing", names_in("torchmetrics:Metric", "_defaults", "_to_sync"))
-REPAIR = Feature(
-    "ValSyncCheck audits without repairing",
-    names_in("torchmetrics:Metric", "_sync_dist", "_computed", "_reductions", "_should_unsync", "_update_count"),
-)
+# The names that ValSyncCheck needs to audit and to repair. They are checked together with those of Lightning's loops.
+AUDIT = names_in("torchmetrics:Metric", "_defaults", "_to_sync")
+REPAIR = names_in("torchmetrics:Metric", "_sync_dist", "_computed", "_reductions", "_should_unsync", "_update_count")
 
 _REDUCTIONS = {getattr(data, f"dim_zero_{name}"): name for name in ("sum", "mean", "min", "max", "cat")}
 _GATHERS_MASKS_ITSELF = ("torchmetrics.detection.mean_ap", "torchmetrics.detection._mean_ap")

@@ -1,7 +1,7 @@
 """Where findings go: into ``callback.report``, into a warning on rank 0, or, if strict, into an incident."""
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NoReturn
 
 from lightning_ddp_guard._errors import GuardError
@@ -12,6 +12,7 @@ from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.reporting.publishing import publish
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
 
+_LISTED = ("code", "summary", "fix", "repaired", "ranks", "location")  # the fields of a finding in the report
 _MOST_LISTED = 50  # a run that never validates would otherwise list every epoch's findings
 
 
@@ -48,16 +49,8 @@ class Reporter:
                 self._stop(stage, finding)
 
     def _list(self, finding: Finding) -> None:
-        entry: dict[str, Any] = {
-            "code": str(finding.code),
-            "summary": finding.summary,
-            "fix": finding.fix,
-            "repaired": finding.repaired,
-            "ranks": list(finding.ranks),
-            "location": None,
-        }
-        if finding.location:
-            entry["location"] = {"file": finding.location.file, "line": finding.location.line}
+        fields = asdict(finding) | {"ranks": list(finding.ranks)}
+        entry = {name: fields[name] for name in _LISTED}
         listed = self.callback.report["findings"]
         if entry not in listed:
             listed.append(entry)
