@@ -1,7 +1,7 @@
 """What can be told of an evaluation loader before a pass, without taking a batch from it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -19,7 +19,7 @@ class Sharding:
     rank: int
     per_rank: int  # indices, padding included
     standard: bool = True  # false if a subclass or a wrapper splits in its own way
-    seed: int | None = None  # None: not shuffled
+    seed: int | None = field(default=None, compare=False)  # None: not shuffled. It has no bearing on the sizes
 
     @property
     def padded(self) -> bool:

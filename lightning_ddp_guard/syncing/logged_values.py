@@ -21,7 +21,7 @@ from lightning_ddp_guard.syncing import rules
 from lightning_ddp_guard.syncing.code_scan import users_frames
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_floats
 from lightning_ddp_guard.syncing.metrics import MetricSync, Snapshot, compute_from, has_changed
-from lightning_ddp_guard.syncing.reduction import RankValue, Span, ValueSpec, merge, samples_behind, span_of
+from lightning_ddp_guard.syncing.reduction import RankValue, ValueSpec, merge, samples_behind
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,8 @@ class LoggedValueSync:
         if self._extra_entries:
             self.results.publish_if_empty(self._read)
 
-    def findings(self, active: Callable[[int | None], set[int]]) -> Iterator[Finding]:
-        """What the values exchanged so far show. ``active(loader)`` is the ranks that had batches of it."""
+    def findings(self, active: rules.ActiveRanks) -> Iterator[Finding]:
+        """What the values exchanged so far show."""
         yield from self._absent_metrics
         yield from rules.keys_differ(self._received.values(), active, self._repairing)
         yield from rules.unsynced_values(self._received.values(), self._repairing)
@@ -139,7 +139,7 @@ class LoggedValueSync:
         if call.own_group:
             self._left_to_lightning.add(key)
         elif call.on_epoch or (training and monitor and not call.sync_dist and call.attribute is None):
-            self._specs[key] = ValueSpec(call, span_of(call), training, monitor, location)
+            self._specs[key] = ValueSpec(call, training, monitor, location)
 
     def _collect(self) -> None:
         """Take this rank's values out of Lightning's entries, which it may reset when the next loader starts."""
@@ -148,7 +148,7 @@ class LoggedValueSync:
         totals = {}
         for key, spec in specs.items():
             if spec.call.attribute is None:
-                totals[key] = self.results.total(key, last_step=spec.span is Span.LAST_STEP)
+                totals[key] = self.results.total(key, last_step=not spec.call.on_epoch)
             elif syncs_over_all_ranks(self.results.metric(key)):
                 self._outbox[key] = RankValue(spec)
             else:
@@ -210,7 +210,7 @@ class LoggedValueSync:
             self._compute(metrics)
 
     def _set(self, key: str, spec: ValueSpec, value: object) -> None:
-        if spec.span is Span.LAST_STEP:  # for the callbacks alone: the logger has had the step's value
+        if not spec.call.on_epoch:  # the last step's value is for the callbacks alone: the logger has had it
             call = replace(spec.call, on_step=False, logger=False, prog_bar=False)
             self._extra_entries[key] = self.results.extra_entry(call, value)
         elif key in self._specs and self.results.holds(key):

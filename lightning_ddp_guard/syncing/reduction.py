@@ -6,39 +6,33 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from lightning_ddp_guard.compat.lightning.results import LogCall
-from lightning_ddp_guard.records import Location, Name
+from lightning_ddp_guard.records import Location
 
 _NAMES_A_RANK = re.compile(r"(?:rank|gpu|cuda|device|process)\W?_?(\d+)", re.IGNORECASE)
 
 
-class Span(Name):
-    """Which part of an epoch a value stands for."""
-
-    STEPS = "steps"  # accumulated over batches
-    END = "end"  # logged at the epoch's end, so presumably a summary of this rank's samples
-    START = "start"  # logged before any batch
-    LAST_STEP = "last step"  # of training: it has no epoch value, but something monitors it
-
-
-def span_of(call: LogCall) -> Span:
-    if not call.on_epoch:
-        return Span.LAST_STEP
-    if call.hook.endswith("_epoch_end"):
-        return Span.END
-    if call.hook.endswith("_start") and "batch" not in call.hook:
-        return Span.START
-    return Span.STEPS
-
-
 @dataclass(frozen=True)
 class ValueSpec:
-    """What stays the same of a logged value from step to step."""
+    """What stays the same of a logged value from step to step.
+
+    Most values accumulate over the batches. One without ``on_epoch`` has a spec only if something monitors it in
+    training, and then stands for the last step.
+    """
 
     call: LogCall
-    span: Span
     training: bool = False
     monitor: str = ""  # the class of the callback or scheduler that monitors it
     location: Location | None = None
+
+    @property
+    def from_start(self) -> bool:
+        """Whether it was logged before any batch."""
+        return self.call.on_epoch and self.call.hook.endswith("_start") and "batch" not in self.call.hook
+
+    @property
+    def from_end(self) -> bool:
+        """Whether it was logged at the epoch's end, and so presumably sums up this rank's samples."""
+        return self.call.on_epoch and self.call.hook.endswith("_epoch_end")
 
     @property
     def synced(self) -> bool:
@@ -49,7 +43,7 @@ class ValueSpec:
     def reducible(self) -> bool:
         """Whether it is reduced although it was logged without ``sync_dist``. A sum may have been summed already."""
         wanted = bool(self.monitor) or not self.training
-        return wanted and self.span in (Span.STEPS, Span.LAST_STEP) and self.call.reduction != "sum"
+        return wanted and not (self.from_start or self.from_end) and self.call.reduction != "sum"
 
 
 @dataclass(frozen=True)
@@ -88,7 +82,7 @@ def samples_behind(spec: ValueSpec, names: Container[str], samples: Sequence[Seq
     Lightning does not know its loader. But where ``names`` has ``loss_0`` and ``loss_1`` for two, it is plain.
     """
     name, loaders = spec.call.name, min(map(len, samples))
-    if spec.span is Span.END and loaders > 1:
+    if spec.from_end and loaders > 1:
         for number in re.finditer(r"\d+", name):
             siblings = [f"{name[: number.start()]}{n}{name[number.end() :]}" for n in range(loaders)]
             if name in siblings and all(sibling in names for sibling in siblings):
@@ -108,6 +102,6 @@ def merge(by_rank: ByRank, samples: Sequence[int]) -> float | None:
     if not spec.synced and not spec.monitor and ranks_in_name == list(by_rank):
         return None  # a figure such as memory_rank_3, of which the other ranks need not hear
     weights = [part.weight for part in by_rank.values()]
-    if spec.span is Span.END and not any(part.weighed for part in by_rank.values()):
+    if spec.from_end and not any(part.weighed for part in by_rank.values()):
         weights = [samples[rank] for rank in by_rank]
     return reduce(spec.call.reduction, [part.value for part in by_rank.values()], weights)

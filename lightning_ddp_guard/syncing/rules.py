@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lightning_ddp_guard.records import Finding
 from lightning_ddp_guard.records.wording import name_ranks
-from lightning_ddp_guard.syncing.reduction import ByRank, Span, ValueSpec
+from lightning_ddp_guard.syncing.reduction import ByRank, ValueSpec
+
+ActiveRanks = Callable[[int | None], set[int]]  # those that had batches of a loader, or for None of any
 
 _MOST_LINES = 5
 
@@ -20,18 +22,15 @@ def _detail(lines: list[str]) -> str:
     return "\n".join(lines)
 
 
-def keys_differ(
-    values: Iterable[ByRank], active: Callable[[int | None], set[int]], repaired: bool
-) -> Iterator[Finding]:
+def keys_differ(values: Iterable[ByRank], active: ActiveRanks, repaired: bool) -> Iterator[Finding]:
     """Some ranks lack a synced value. Only those in ``active(loader)`` count, since the others had no batches."""
     synced = [value for value in values if _spec(value).synced]
     gaps = [(value, absent) for value in synced if (absent := active(_spec(value).call.dataloader_idx) - value.keys())]
     if not gaps:
         return
     value, absent = gaps[0]
-    summary = (
-        f"{name_ranks(value)} logged {_spec(value).call.label()!r} to be synced, and {name_ranks(absent)} did not."
-    )
+    spec = _spec(value)
+    summary = f"{name_ranks(value)} logged {spec.call.label()!r} to be synced, and {name_ranks(absent)} did not."
     fix = "Each value was reduced by name, over the ranks that logged it."
     if not repaired:
         fix = (
@@ -39,7 +38,7 @@ def keys_differ(
             "on every rank, or use GuardedDDP with ValSyncCheck(repair=True)."
         )
     lines = [f"{_spec(each).call.label()!r}: not on {name_ranks(ranks)}" for each, ranks in gaps if len(gaps) > 1]
-    yield Finding("keys-differ", summary, fix, _detail(lines), repaired, _spec(value).location, tuple(sorted(absent)))
+    yield Finding("keys-differ", summary, fix, _detail(lines), repaired, spec.location, tuple(sorted(absent)))
 
 
 def order_differs(orders: Sequence[list[str]]) -> Iterator[Finding]:
@@ -69,7 +68,7 @@ def unsynced_values(values: Iterable[ByRank], repairing: bool) -> Iterator[Findi
         if spec.synced or spec.call.rank_zero_only or _agree(value):
             continue
         repaired = repairing and spec.reducible
-        if spec.monitor or not (repaired or spec.training or spec.span is Span.START):
+        if spec.monitor or not (repaired or spec.training or spec.from_start):
             groups[repaired].append(value)
     for repaired, group in groups.items():
         if group:

@@ -7,9 +7,8 @@ data is accused only if it also comes in the same irregular order.
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
-Reader = TypeVar("Reader")
+Reader = tuple[int, int]  # the rank and the worker
 
 _VARIED = 0.9  # the part of a reader's samples that must be distinct, and then shared, for the two to be copies
 _BEYOND_CHANCE = 16  # shared samples, where neither reader repeats one: real twins would turn up within a reader too

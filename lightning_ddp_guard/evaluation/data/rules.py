@@ -11,7 +11,7 @@ from lightning_ddp_guard.evaluation.data.duplicates import find_copies
 from lightning_ddp_guard.evaluation.loaders import LoaderSpec
 from lightning_ddp_guard.evaluation.padding.requirements import Reason
 from lightning_ddp_guard.records import Finding
-from lightning_ddp_guard.records.tables import align
+from lightning_ddp_guard.records.tables import align, group_by
 from lightning_ddp_guard.records.wording import name_ranks
 
 _MOST_ROWS = 8
@@ -36,10 +36,8 @@ class LoaderPass:
         self.samples = [counts.samples for counts in self.counts]
         self.padding = sum(spec.reaches_padding for spec in self.specs)  # repeated samples, scored or withheld
         self.withheld = 0 if self.kept else self.padding
-        # Whether limit_*_batches cut it short on some rank.
-        self.limited = any(
-            spec.limited or (spec.length is None and it.batches >= spec.limit) for spec, it in self.ranks
-        )
+        at_limit = any(spec.length is None and counts.batches >= spec.limit for spec, counts in self.ranks)
+        self.limited = at_limit or any(spec.limited for spec in self.specs)  # by limit_*_batches, on some rank
 
     @property
     def size(self) -> int | None:
@@ -64,9 +62,7 @@ def audit(read: LoaderPass) -> Iterator[Finding]:
 
 def _table(read: LoaderPass) -> str:
     """Batches and samples per rank; ranks with the same counts share a row."""
-    groups: dict[tuple[int, int], list[int]] = {}
-    for rank, counts in enumerate(read.counts):
-        groups.setdefault((counts.batches, counts.samples), []).append(rank)
+    groups = group_by(range(len(read.counts)), lambda rank: (read.batches[rank], read.samples[rank]))
     rows = [(name_ranks(ranks), f"{batches:7}", f"{samples:7}") for (batches, samples), ranks in groups.items()]
     if len(rows) > _MOST_ROWS:
         rows.sort(key=lambda row: -int(row[1]))
@@ -122,10 +118,8 @@ def same_data(read: LoaderPass) -> Iterator[Finding]:
     with_workers = sorted({one for one, other in pairs if one == other})
     who, split_by = name_ranks(ranks), "rank (trainer.global_rank)"
     if with_workers:
-        workers, by_worker = (
-            f"the {read.specs[with_workers[0]].workers} DataLoader workers",
-            "worker (get_worker_info())",
-        )
+        workers = f"the {read.specs[with_workers[0]].workers} DataLoader workers"
+        by_worker = "worker (get_worker_info())"
         if ranks:
             who, split_by = f"{who}, and {workers} of each,", f"{split_by} and by {by_worker}"
         else:
