@@ -51,6 +51,13 @@ class Timing:
     gate_first_look: float = 0.01  # a rank at a gate looks for itself after this long, and then ever less often
     gate_last_look: float = 1.0
 
+    # Diagnosis
+    gate_passed: float = 0.3  # for a peer that has the same sequence number to arrive at the gate too
+    gate_deadlock: float = 2.0  # for a peer that is blocked elsewhere to move on, before a gate opens
+    latecomer: float = 2.0  # that a verdict waits for ranks that could tell who is the odd one
+    after_return: float = 5.0  # that a rank in teardown may wait for ranks that have returned
+    link_grace: float = 2.0  # for the death behind a backend error to come to light
+
     # The store
     store_connect: float = 10.0
     store_poll: float = 0.2  # between a node's reads of the board; grows

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from lightning_ddp_guard.records import Call, Name, RankState, Status
-from lightning_ddp_guard.records.tables import group_by
+from lightning_ddp_guard.records import Call, Name, RankState, Status, tables
 
 ABORTED = "Aborted"  # faulthandler's name for SIGABRT, with which gloo answers a message of the wrong size
 
@@ -77,7 +76,7 @@ def first_divergence(states: Sequence[RankState]) -> Divergence | None:
     """The earliest collective on which the journals disagree."""
     aborted_in = {s.last_call.seq for s in states if s.status == Status.DEAD and s.error == ABORTED and s.last_call}
     for seq, calls in sorted(_by_seq(states).items()):
-        variants = list(group_by(calls, lambda made: signature(made[0])).values())
+        variants = list(tables.group_by(calls, lambda made: signature(made[0])).values())
         if len(variants) == 1:
             continue
         sides = _as_sides(_merged(variants))
@@ -101,7 +100,7 @@ def first_slip(divergence: Divergence) -> Divergence | None:
     slip = None
     for seq in reversed(range(divergence.seq)):
         calls = journals.get(seq, [])
-        places = group_by(calls, lambda made: place(made[0]))
+        places = tables.group_by(calls, lambda made: place(made[0]))
         if len(places) < 2 or len(calls) < len(states):
             break
         slip = Divergence(seq, Field.OP, _as_sides(places.values()))
@@ -111,7 +110,7 @@ def first_slip(divergence: Divergence) -> Divergence | None:
 def _by_seq(states: Sequence[RankState]) -> dict[int, _Calls]:
     """The calls of the world group, by sequence number."""
     calls = [(call, state) for state in states for call in state.collectives]
-    return {seq: made for seq, made in group_by(calls, lambda made: made[0].seq).items() if seq is not None}
+    return {seq: made for seq, made in tables.group_by(calls, lambda made: made[0].seq).items() if seq is not None}
 
 
 def _merged(variants: list[_Calls]) -> list[_Calls]:

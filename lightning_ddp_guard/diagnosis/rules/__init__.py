@@ -4,10 +4,9 @@ A rule is a function that returns an incident or None. The first to speak wins, 
 a mismatch before the abort that it leads to, a rank's own exception before the lost connections of its peers.
 """
 
-from collections.abc import Sequence
-
 from lightning_ddp_guard.diagnosis.rules import departure, mismatch, stall
-from lightning_ddp_guard.records import Incident, RankState, Status
+from lightning_ddp_guard.diagnosis.rules.evidence import States
+from lightning_ddp_guard.records import Incident, Status
 
 _RULES = (
     mismatch.calls_differ,
@@ -20,7 +19,7 @@ _RULES = (
 )
 
 
-def diagnose(states: Sequence[RankState]) -> Incident | None:
+def diagnose(states: States) -> Incident | None:
     """The incident that these states prove, if any."""
     # An interrupted job unravels in ways that look like faults. Only a death can have come before the signal.
     if any(state.status == Status.INTERRUPTED for state in states):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Field, Side, states_of
-from lightning_ddp_guard.diagnosis.rules.evidence import who
+from lightning_ddp_guard.diagnosis.rules.evidence import States, who
 from lightning_ddp_guard.records import Call, Caller, RankState, Stage
 
 _EVALUATION = (Stage.SANITY, Stage.VALIDATION, Stage.TEST, Stage.PREDICT)
@@ -29,11 +29,10 @@ _ONE_SIDED: dict[str, str] = {
 class Cause:
     """The part of an incident that depends on why the ranks disagree."""
 
-    culprits: Sequence[RankState]
+    culprits: States
     summary: str
     advice: str
-    stage: str = ""  # where the fault lies, if not where the culprit made its call
-    at: Call | None = None  # the call whose position the message gives, if not the culprit's
+    at: Call | None = None  # the call whose stage and position the message gives, if not the culprit's
 
 
 def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
@@ -44,7 +43,7 @@ def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
     return _extra_or_skipped(divergence, odd)
 
 
-def explain_absence(gone: Sequence[RankState], waiters: Sequence[RankState], waiter: RankState) -> Cause:
+def explain_absence(gone: States, waiters: States, waiter: RankState) -> Cause:
     """Why ``gone`` returned from the guarded call while ``waiter``, one of ``waiters``, is in a collective."""
     if call := waiter.last_call:
         if cause := _out_of_batches(gone, waiter, call) or _without_batches(gone, [waiter], call):
@@ -82,7 +81,7 @@ def ran_out(divergence: Divergence) -> Cause | None:
     return None
 
 
-def _out_of_batches(others: Sequence[RankState], waiter: RankState, call: Call) -> Cause | None:
+def _out_of_batches(others: States, waiter: RankState, call: Call) -> Cause | None:
     """``waiter`` is in a batch of a pass that some of ``others`` have finished."""
     if call.batch is None:
         return None
@@ -96,7 +95,7 @@ def _out_of_batches(others: Sequence[RankState], waiter: RankState, call: Call) 
             "limit_train_batches to the length of the shortest."
         )
         summary = f"{who(short)} ran out of training batches after {short[0].train_batches}, while others went on"
-        return Cause(short, summary, advice, Stage.TRAIN, call)
+        return Cause(short, summary, advice, at=call)
     short = [state for state in others if state.eval_passes > waiter.eval_passes]
     short = [state for state in short if state.eval_batches <= waiter.batches]
     if call.stage not in _EVALUATION or not short:
@@ -109,10 +108,10 @@ def _out_of_batches(others: Sequence[RankState], waiter: RankState, call: Call) 
             "gather_all() once at the end of the epoch, or make the shards equal."
         )
     summary = f"{who(short)} ran out of {call.stage} batches after {short[0].eval_batches}, while others went on"
-    return Cause(short, summary, advice, call.stage, call)
+    return Cause(short, summary, advice, at=call)
 
 
-def _without_batches(states: Sequence[RankState], fed: Sequence[RankState], call: Call) -> Cause | None:
+def _without_batches(states: States, fed: States, call: Call) -> Cause | None:
     """A rank with an empty shard logs nothing, so it has nothing to sync at the end of the pass."""
     if call.via != Caller.LOG or call.stage not in _EVALUATION or not any(state.eval_batches for state in fed):
         return None
@@ -120,7 +119,7 @@ def _without_batches(states: Sequence[RankState], fed: Sequence[RankState], call
     if not empty:
         return None
     summary = f"{who(empty)} had no {call.stage} batch, and so did not log {call.name!r}"
-    return Cause(empty, summary, f"Its shard is empty. {_REPAIR}", call.stage, call)
+    return Cause(empty, summary, f"Its shard is empty. {_REPAIR}", at=call)
 
 
 def _skipped_in_a_batch(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
@@ -148,7 +147,7 @@ def _stopped_alone(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
     return _stopped(states_of(done)) if going_on and done else None
 
 
-def _stopped(states: Sequence[RankState]) -> Cause:
+def _stopped(states: States) -> Cause:
     advice = f"Set trainer.should_stop on every rank, or on none. If it is set in validation, {_REPAIR}"
     return Cause(states, f"{who(states)} stopped training while the other ranks went on", advice)
 

@@ -4,14 +4,11 @@ When one rank goes, its peers soon get errors from the backend too. Those are ma
 waiting, so that the blame stays with the rank that went first.
 """
 
-from collections.abc import Sequence
-
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.diagnosis.pairing import ABORTED
-from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, blame, is_held_up, who
-from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status
-from lightning_ddp_guard.records.wording import if_known, plural
+from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, is_held_up, who
+from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, wording
 
-_LINK_GRACE_S = 2.0  # for the death behind a backend error to come to light
 _CRASH_ADVICE = {
     "Segmentation fault": "Native code crashed in the call shown. Look for a faulty extension, decoder or driver.",
     "Bus error": "Mapped memory went away. Check the free space in /dev/shm, and any memory-mapped file.",
@@ -19,18 +16,18 @@ _CRASH_ADVICE = {
 }
 
 
-def raised(states: Sequence[RankState]) -> Incident | None:
+def raised(states: States) -> Incident | None:
     """An exception is an incident once another rank waits for the rank that raised, or that rank is exiting."""
     return _failure([state for state in states if state.status == Status.FAILED and not state.link_error], states)
 
 
-def backend_failed(states: Sequence[RankState]) -> Incident | None:
+def backend_failed(states: States) -> Incident | None:
     """With no better cause in sight, a backend error is that rank's own failure."""
-    failed = [state for state in states if state.link_error and state.stalled_for >= _LINK_GRACE_S]
+    failed = [state for state in states if state.link_error and state.stalled_for >= TIMING.link_grace]
     return _failure(failed, states)
 
 
-def _failure(failed: Sequence[RankState], states: Sequence[RankState]) -> Incident | None:
+def _failure(failed: States, states: States) -> Incident | None:
     if not failed:
         return None
     reached, ranks = min(state.reached for state in failed), {state.rank for state in failed}
@@ -54,7 +51,7 @@ def _waits_unnumbered(state: RankState) -> bool:
     return state.link_error or (state.status == Status.WAITING and in_subgroup and state.stalled_for >= 1)
 
 
-def died(states: Sequence[RankState]) -> Incident | None:
+def died(states: States) -> Incident | None:
     """A process is gone and left no exception. If faulthandler saw it crash, ``error`` names the signal."""
     dead = [state for state in states if state.status == Status.DEAD]
     if not dead:
@@ -68,16 +65,16 @@ def died(states: Sequence[RankState]) -> Incident | None:
     call = next((state.last_call for state in states if state.link_error), None)
     if call and call.stage == Stage.TRAIN and not dead[0].collectives:
         advice += " If gloo printed `op.preamble.length <= op.nbytes`, the ranks' tensors differed in size."
-    return blame(Kind.RANK_LOST, dead, states, f"{who(dead)} died{if_known(' ({})', crash)}", advice)
+    return blame(Kind.RANK_LOST, dead, states, f"{who(dead)} died{wording.if_known(' ({})', crash)}", advice)
 
 
-def cut_off(states: Sequence[RankState]) -> Incident | None:
+def cut_off(states: States) -> Incident | None:
     """A silent rank may only be holding the GIL. Once the backend has lost a connection too, it is gone."""
     silent = [state for state in states if state.status == Status.SILENT]
     witness = next((state for state in states if state.link_error and is_held_up(state)), None)
     if not silent or witness is None:
         return None
-    verb, host = plural(len(silent), "is", "are"), silent[0].host or "that node"
+    verb, host = wording.plural(len(silent), "is", "are"), silent[0].host or "that node"
     summary = f"{who(silent)} {verb} gone: no heartbeat, and rank {witness.rank} lost its connection"
     advice = f"Read the log of {host}: the process was killed, or the node or its link is down."
     return blame(Kind.RANK_LOST, silent, states, summary, advice)

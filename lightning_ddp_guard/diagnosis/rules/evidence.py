@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from lightning_ddp_guard.records import Call, Caller, Frame, Incident, Kind, Location, RankState, Row, Status
-from lightning_ddp_guard.records.tables import group_by
+from lightning_ddp_guard.records import Call, Caller, Frame, Incident, Kind, Location, RankState, Row, Status, tables
 from lightning_ddp_guard.records.wording import join_known, name_position, name_ranks, name_site
+
+States = Sequence[RankState]  # of all ranks, or of some
 
 ACTIVE = (Status.RUNNING, Status.WAITING, Status.SILENT)  # still in the guarded call, as far as is known
 
@@ -23,7 +24,7 @@ def is_held_up(state: RankState) -> bool:
     return state.status == Status.WAITING or state.link_error
 
 
-def who(states: Sequence[RankState]) -> str:
+def who(states: States) -> str:
     """Return ``rank 3`` or ``ranks 0-2, 5``."""
     return name_ranks(state.rank for state in states)
 
@@ -54,9 +55,9 @@ def _activity(state: RankState, least: int) -> tuple[str, ...]:
     return _WORDS.get(state.status, state.status), place, name_site(state.site)
 
 
-def rows_of(states: Sequence[RankState], least: int = sys.maxsize) -> tuple[Row, ...]:
+def rows_of(states: States, least: int = sys.maxsize) -> tuple[Row, ...]:
     """One row for each set of ranks that are doing the same. One that has got beyond ``least`` is waiting."""
-    alike = group_by(states, lambda state: _activity(state, least))
+    alike = tables.group_by(states, lambda state: _activity(state, least))
     return tuple(Row(tuple(state.rank for state in members), cells) for cells, members in alike.items())
 
 
@@ -65,22 +66,14 @@ def locate(*sites: Frame | None) -> Location | None:
     return next((Location(site.file, site.line) for site in sites if site), None)
 
 
-def blame(
-    kind: Kind, culprits: Sequence[RankState], states: Sequence[RankState], summary: str, advice: str
-) -> Incident:
+def blame(kind: Kind, culprits: States, states: States, summary: str, advice: str) -> Incident:
     """An incident that takes its place and line from where the culprits are now."""
     first, blamed = culprits[0], {state.rank for state in culprits}
     others = [state for state in states if state.rank not in blamed]
     is_behind = any(state.reached > first.reached for state in others)
-    return Incident(
-        kind=kind,
-        culprits=sorted(blamed),
-        stage=first.stage,
-        summary=summary,
-        advice=advice,
-        location=locate(*(state.site for state in culprits)),
-        ranks=tuple(states),
-        where=name_position(first),
-        rows=rows_of(culprits) + rows_of(others, first.reached),
-        divergence=first.reached if is_behind else None,
-    )
+    location = locate(*(state.site for state in culprits))
+    ranks = tuple(states)
+    where = name_position(first)
+    rows = rows_of(culprits) + rows_of(others, first.reached)
+    divergence = first.reached if is_behind else None
+    return Incident(kind, sorted(blamed), first.stage, summary, advice, location, ranks, where, rows, divergence)

@@ -1,16 +1,13 @@
 """Ranks that disagree on a collective, or left before one."""
 
-import dataclasses
-from collections.abc import Sequence
+from dataclasses import replace
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Field, Side, first_divergence, first_slip, states_of
 from lightning_ddp_guard.diagnosis.rules import causes
-from lightning_ddp_guard.diagnosis.rules.evidence import blame, call_cells, is_held_up, locate, rows_of, who
-from lightning_ddp_guard.records import Call, Incident, Kind, RankState, Row, Stage, Status
-from lightning_ddp_guard.records.wording import if_known, name_position
+from lightning_ddp_guard.diagnosis.rules.evidence import States, blame, call_cells, is_held_up, locate, rows_of, who
+from lightning_ddp_guard.records import Call, Frame, Incident, Kind, RankState, Row, Stage, Status, wording
 
-_LATECOMER_S = 2.0  # how long a verdict waits for ranks that could tell who is the odd one
-_AFTER_RETURN_S = 5.0  # how long a rank in teardown may wait for ranks that have returned
 _DETAILS = {
     Field.COUNT: "of {0.count} elements",
     Field.DTYPE: "of {0.dtype}",
@@ -19,7 +16,7 @@ _DETAILS = {
 }
 
 
-def calls_differ(states: Sequence[RankState]) -> Incident | None:
+def calls_differ(states: States) -> Incident | None:
     """The journals hold calls that cannot pair."""
     divergence = first_divergence(states)
     if divergence is None or _latecomers_could_decide(divergence, states):
@@ -36,21 +33,17 @@ def calls_differ(states: Sequence[RankState]) -> Incident | None:
     arrived = {rank for side in divergence.sides for rank in side.ranks}
     sides = sorted(divergence.sides, key=lambda side: not blamed.intersection(side.ranks))
     rows = tuple(Row(side.ranks, call_cells(side.call, _detail(side.call, divergence))) for side in sides)
+    rows += rows_of([state for state in states if state.rank not in arrived])
     advice = cause.advice
     if dead := [state for state in states if state.status == Status.DEAD]:
         advice += f"\nThe backend aborted {who(dead)} on this call."
-    return Incident(
-        kind=Kind.MISMATCH,
-        culprits=sorted(blamed),
-        stage=cause.stage or call.stage,
-        summary=cause.summary,
-        advice=advice,
-        location=locate(call.site),
-        ranks=tuple(states),
-        where=name_position(cause.at or call),
-        rows=rows + rows_of([state for state in states if state.rank not in arrived]),
-        divergence=divergence.seq,
-    )
+    incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, advice)
+    return replace(_placed(incident, cause.at or call, call.site), rows=rows, divergence=divergence.seq)
+
+
+def _placed(incident: Incident, at: Call | RankState, site: Frame | None) -> Incident:
+    """A mismatch lies where the call was made, which need not be where the culprits are now."""
+    return replace(incident, stage=at.stage, where=wording.name_position(at), location=locate(site))
 
 
 def _makers(divergence: Divergence) -> list[tuple[object, ...]]:
@@ -58,14 +51,13 @@ def _makers(divergence: Divergence) -> list[tuple[object, ...]]:
     return [(side.ranks, side.call.via, side.call.site, side.call.batch) for side in divergence.sides]
 
 
-def _latecomers_could_decide(divergence: Divergence, states: Sequence[RankState]) -> bool:
+def _latecomers_could_decide(divergence: Divergence, states: States) -> bool:
     """The fault is proved by two ranks, but it takes the others to tell which is the odd one."""
     arrived = states_of(divergence.sides)
-    coming = any(
-        state.reached <= divergence.seq and state.status in (Status.RUNNING, Status.WAITING) for state in states
-    )
+    behind = [state for state in states if state.reached <= divergence.seq]
+    coming = any(state.status in (Status.RUNNING, Status.WAITING) for state in behind)
     intact = all(state.status != Status.DEAD for state in states)
-    return coming and intact and max(state.arrived_ago for state in arrived) < _LATECOMER_S
+    return coming and intact and max(state.arrived_ago for state in arrived) < TIMING.latecomer
 
 
 def _minority(divergence: Divergence) -> list[Side]:
@@ -77,13 +69,13 @@ def _minority(divergence: Divergence) -> list[Side]:
 def _detail(call: Call, divergence: Divergence) -> str:
     """What sets this side's call apart, where the operation's name does not show it."""
     if divergence.field == Field.OP and len({each.batch for each in divergence.calls}) > 1:
-        return if_known("in batch {}", call.batch)
+        return wording.if_known("in batch {}", call.batch)
     if divergence.field == Field.COUNT and call.shape is not None:
         return f"of shape {call.shape}"
     return _DETAILS.get(divergence.field, "").format(call)
 
 
-def left_early(states: Sequence[RankState]) -> Incident | None:
+def left_early(states: States) -> Incident | None:
     """Some ranks have returned from the guarded call, and another waits for them in a collective."""
     gone = [state for state in states if state.status == Status.LEFT]
     if not gone:
@@ -95,20 +87,19 @@ def left_early(states: Sequence[RankState]) -> Incident | None:
     gone = [state for state in gone if state.reached < waiter.reached]
     waiters = [state for state in states if state.reached > least and state.status != Status.LEFT]
     coming = any(state.reached <= least and state.status == Status.RUNNING for state in states)
-    if coming and waiter.arrived_ago < _LATECOMER_S:
+    if coming and waiter.arrived_ago < TIMING.latecomer:
         return None
     call = waiter.last_call
     cause = causes.explain_absence(gone, waiters, waiter)
     incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, cause.advice)
-    location = locate(call.site) if call and waiter in cause.culprits else None
-    at = call or waiter
-    return dataclasses.replace(incident, stage=at.stage, where=name_position(at), location=location, divergence=least)
+    site = call.site if call and waiter in cause.culprits else None
+    return replace(_placed(incident, call or waiter, site), divergence=least)
 
 
 def _needs_the_others(state: RankState) -> bool:
     """Whether the rank is waiting, in a call or unseen in backward."""
     if state.stage == Stage.TEARDOWN and not state.link_error:
         # Its call may pair with one that the others make after the Trainer has returned.
-        return state.status == Status.WAITING and state.stalled_for > _AFTER_RETURN_S
+        return state.status == Status.WAITING and state.stalled_for > TIMING.after_return
     stands_in_step = state.status == Status.RUNNING and state.stage == Stage.TRAIN and state.stalled_for > 1
     return is_held_up(state) or stands_in_step

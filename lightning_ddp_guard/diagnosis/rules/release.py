@@ -1,14 +1,11 @@
 """When a gate must open although its ranks did not all meet there. The guard may never be the cause of a wait."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.diagnosis.pairing import first_divergence
-from lightning_ddp_guard.diagnosis.rules.evidence import is_held_up
-from lightning_ddp_guard.records import RankState, Stage, Status
-
-_PASSED_S = 0.3  # for a peer that has the same sequence number to arrive at the gate too
-_DEADLOCK_S = 2.0  # for a peer that is blocked elsewhere to move on
+from lightning_ddp_guard.diagnosis.rules.evidence import States, is_held_up
+from lightning_ddp_guard.records import Stage, Status
 
 
 @dataclass(frozen=True)
@@ -19,7 +16,7 @@ class Release:
     for_good: bool = False  # a peer passes this call unseen, so do not wait at its line again
 
 
-def release(states: Sequence[RankState]) -> Release | None:
+def release(states: States) -> Release | None:
     """The gates to open, if any. They stay shut on a mismatch, and while a peer is merely slow.
 
     They open when the job is interrupted, when every peer has entered the call without passing its gate, when the peers
@@ -36,9 +33,9 @@ def release(states: Sequence[RankState]) -> Release | None:
     waited = min(state.stalled_for for state in gated if state.reached == below)
     behind = [state for state in states if state.reached < below]
     if not behind:
-        return Release(below, for_good=True) if waited >= _PASSED_S else None
+        return Release(below, for_good=True) if waited >= TIMING.gate_passed else None
     if all(state.status == Status.LEFT for state in behind) and all(state.stage == Stage.TEARDOWN for state in gated):
         return Release(below)
-    blocked = all(is_held_up(state) and not state.at_gate and state.stalled_for >= _DEADLOCK_S for state in behind)
+    blocked = all(is_held_up(s) and not s.at_gate and s.stalled_for >= TIMING.gate_deadlock for s in behind)
     all_idle = all(state.stage == Stage.IDLE for state in gated)
     return Release(below) if blocked and not all_idle else None

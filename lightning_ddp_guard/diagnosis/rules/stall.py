@@ -6,12 +6,11 @@ waits as long as a checkpoint may take.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, blame, is_held_up, who
-from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status
-from lightning_ddp_guard.records.wording import plural
+from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, is_held_up, who
+from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, wording
 
 _ADVICE: dict[str, str] = {
     Stage.DATA: "Its loader gave no batch. Look for a blocked read, a hung worker or a corrupt sample; with "
@@ -28,7 +27,7 @@ _DEADLOCK_ADVICE = (
 )
 
 
-def over_limit(states: Sequence[RankState]) -> Incident | None:
+def over_limit(states: States) -> Incident | None:
     """The awaited ranks that are past the limit of the stage that they are in."""
 
     def allowed(state: RankState, keeps_waiting: bool) -> float:
@@ -38,7 +37,7 @@ def over_limit(states: Sequence[RankState]) -> Incident | None:
     return _stall(states, allowed)
 
 
-def worth_a_warning(states: Sequence[RankState], warn_after: float) -> Incident | None:
+def worth_a_warning(states: States, warn_after: float) -> Incident | None:
     """The same explanation ahead of any limit. Waiting under ``idle()`` is as intended."""
     if any(state.status == Status.INTERRUPTED for state in states):
         return None
@@ -48,7 +47,7 @@ def worth_a_warning(states: Sequence[RankState], warn_after: float) -> Incident 
     return _stall(states, lambda state, _: math.inf if state.stage == Stage.IDLE else warn_after)
 
 
-def _stall(states: Sequence[RankState], allowed: Callable[[RankState, bool], float]) -> Incident | None:
+def _stall(states: States, allowed: Callable[[RankState, bool], float]) -> Incident | None:
     """``allowed`` gives a rank's limit, from its state and whether it keeps another rank waiting."""
     present = [state for state in states if state.status in ACTIVE or state.link_error]
     if not present:
@@ -72,7 +71,7 @@ def _stall(states: Sequence[RankState], allowed: Callable[[RankState, bool], flo
     if not awaited:
         summary = f"every rank has been waiting in a collective for {time}"
         return blame(Kind.STALL, late, states, summary, _DEADLOCK_ADVICE)
-    subject = f"{who(late)} {plural(len(late), 'has', 'have')}"
+    subject = f"{who(late)} {wording.plural(len(late), 'has', 'have')}"
     if first.stage == Stage.DATA and first.batch is not None:
         summary = f"{subject} been waiting for batch {first.batch} of the loader for {time}"
     else:
