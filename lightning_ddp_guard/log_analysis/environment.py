@@ -13,31 +13,23 @@ def guarded(evidence: Evidence) -> Verdict | None:
     """The log holds the guard's own message."""
     if (hit := evidence.first(Message.GUARDED)) is None:
         return None
-    return Verdict(
-        "guarded",
-        "this job was guarded, and left a report that knows more than its log",
-        meaning=(),
-        advice=(f"ddp-guard explain {hit.values['folder']}",),
-        cannot_tell=(),
-        seen_at=hit.place,
-    )
+    summary = "this job was guarded, and left a report that knows more than its log"
+    command = f"ddp-guard explain {hit.values['folder']}"
+    return Verdict("guarded", summary, meaning=[], advice=[command], cannot_tell=[], seen_at=hit.place)
 
 
 def no_gpu(evidence: Evidence) -> Verdict | None:
     if (hit := evidence.first(Message.NO_GPU)) is None:
         return None
-    return Verdict(
-        "no-gpu",
-        "the job asked for a GPU and found none that it could use",
-        meaning=(
-            "The usual causes: the job requested no GPU from the scheduler (--gres, --gpus), CUDA_VISIBLE_DEVICES is "
-            "empty, torch is a CPU build, the driver is older than torch needs, or the container has no devices.",
-        ),
-        advice=("Run `ddp-guard doctor` where the job runs, with the same allocation and launcher.",),
-        cannot_tell=("What the node's driver, devices and variables were. The doctor checks each of them.",),
-        seen_at=hit.place,
-        rows=tuple((example.text,) for example in evidence.examples[Message.NO_GPU][:4]),
-    )
+    summary = "the job asked for a GPU and found none that it could use"
+    meaning = [
+        "The usual causes: the job requested no GPU from the scheduler (--gres, --gpus), CUDA_VISIBLE_DEVICES is "
+        "empty, torch is a CPU build, the driver is older than torch needs, or the container has no devices.",
+    ]
+    advice = ["Run `ddp-guard doctor` where the job runs, with the same allocation and launcher."]
+    cannot_tell = ["What the node's driver, devices and variables were. The doctor checks each of them."]
+    rows = tuple((example.text,) for example in evidence.examples[Message.NO_GPU][:4])
+    return Verdict("no-gpu", summary, meaning, advice, cannot_tell, hit.place, rows)
 
 
 def unreachable_port(evidence: Evidence) -> Verdict | None:
@@ -64,18 +56,11 @@ def unreachable_port(evidence: Evidence) -> Verdict | None:
         advice.insert(0, f"On several nodes, take the host's name off that line of /etc/hosts, or set {variable}.")
     if hit.kind == Message.GLOO_CONNECT and "port" in hit.values:
         meaning.append(f"gloo prints ports with their two bytes swapped: its {hit.values['port']} is {_port(hit)}.")
-    rows = dict.fromkeys((_target(each), each.values.get("reason", "")) for each in hits)
-    return Verdict(
-        "unreachable-port",
-        f"{backend} could not connect to {_target(hit)}{if_known(': {}', reason)}",
-        meaning=tuple(meaning),
-        advice=tuple(advice),
-        cannot_tell=(
-            "Whether a firewall, a missing route or a peer that had already died turned the connection away.",
-        ),
-        seen_at=hit.place,
-        rows=tuple(rows)[:6] if len(rows) > 1 else (),
-    )
+    cannot_tell = ["Whether a firewall, a missing route or a peer that had already died turned the connection away."]
+    targets = dict.fromkeys((_target(each), each.values.get("reason", "")) for each in hits)
+    summary = f"{backend} could not connect to {_target(hit)}{if_known(': {}', reason)}"
+    rows = tuple(targets)[:6] if len(targets) > 1 else ()
+    return Verdict("unreachable-port", summary, meaning, advice, cannot_tell, hit.place, rows)
 
 
 def rendezvous(evidence: Evidence) -> Verdict | None:
@@ -86,21 +71,17 @@ def rendezvous(evidence: Evidence) -> Verdict | None:
         summary = f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
     else:
         return None
-    return Verdict(
-        "rendezvous",
-        summary,
-        meaning=(
-            "The ranks first meet at MASTER_ADDR and MASTER_PORT. Some never started, were given another address or "
-            "count, or were turned away by a firewall.",
-        ),
-        advice=(
-            "Check that num_nodes and devices match what the launcher starts, and that MASTER_PORT is open: "
-            "port_range covers the backend's ports, not this one.",
-            "`ddp-guard doctor` checks the launcher's settings, and GuardedDDP() names the ranks that are missing.",
-        ),
-        cannot_tell=("Whether the missing processes ever ran: only their own logs can.",),
-        seen_at=hit.place,
-    )
+    meaning = [
+        "The ranks first meet at MASTER_ADDR and MASTER_PORT. Some never started, were given another address or "
+        "count, or were turned away by a firewall.",
+    ]
+    advice = [
+        "Check that num_nodes and devices match what the launcher starts, and that MASTER_PORT is open: "
+        "port_range covers the backend's ports, not this one.",
+        "`ddp-guard doctor` checks the launcher's settings, and GuardedDDP() names the ranks that are missing.",
+    ]
+    cannot_tell = ["Whether the missing processes ever ran: only their own logs can."]
+    return Verdict("rendezvous", summary, meaning, advice, cannot_tell, hit.place)
 
 
 def single_process(evidence: Evidence) -> Verdict | None:
@@ -110,21 +91,18 @@ def single_process(evidence: Evidence) -> Verdict | None:
     members = evidence.examples[Message.MEMBER]
     hit = next((hit for hit in members if hit.values["size"] == "1"), members[0])
     who = plural(evidence.alone, "a process", f"each of {evidence.alone} processes")
-    return Verdict(
-        "single-process",
-        f"{who} formed a group of one (MEMBER: 1/1), so nothing was distributed",
-        meaning=(
-            "That is right for a job on one device. If it was given more, each task trained alone on all the data, "
-            "and no gradient or metric was shared.",
-        ),
-        advice=(
-            "Set Trainer(devices=..., num_nodes=...) to what the launcher starts. Under SLURM use `srun python ...` "
-            "with --ntasks-per-node equal to devices, and not `srun bash -c`.",
-            "`ddp-guard doctor` compares the launcher's settings, and GuardedDDP() warns of tasks that train alone.",
-        ),
-        cannot_tell=("How many processes were intended.",),
-        seen_at=hit.place,
-    )
+    summary = f"{who} formed a group of one (MEMBER: 1/1), so nothing was distributed"
+    meaning = [
+        "That is right for a job on one device. If it was given more, each task trained alone on all the data, "
+        "and no gradient or metric was shared.",
+    ]
+    advice = [
+        "Set Trainer(devices=..., num_nodes=...) to what the launcher starts. Under SLURM use `srun python ...` "
+        "with --ntasks-per-node equal to devices, and not `srun bash -c`.",
+        "`ddp-guard doctor` compares the launcher's settings, and GuardedDDP() warns of tasks that train alone.",
+    ]
+    cannot_tell = ["How many processes were intended."]
+    return Verdict("single-process", summary, meaning, advice, cannot_tell, hit.place)
 
 
 def sentry_retries(evidence: Evidence) -> Verdict | None:
@@ -141,14 +119,10 @@ def sentry_retries(evidence: Evidence) -> Verdict | None:
             f"Project {_WANDB_PROJECT} is wandb's own error reporting. WANDB_MODE=offline does not stop it; "
             "WANDB_ERROR_REPORTING=false does."
         )
-    return Verdict(
-        "sentry-retries",
-        f"Sentry could not be reached ({count} failed {plural(count, 'attempt', 'attempts')})",
-        meaning=tuple(meaning),
-        advice=("Use GuardedDDP(offline=True), or go_offline() in any script: reports are then kept on disk.",),
-        cannot_tell=() if wandb else ("Which library made the Sentry client.",),
-        seen_at=hit.place,
-    )
+    summary = f"Sentry could not be reached ({count} failed {plural(count, 'attempt', 'attempts')})"
+    advice = ["Use GuardedDDP(offline=True), or go_offline() in any script: reports are then kept on disk."]
+    cannot_tell = [] if wandb else ["Which library made the Sentry client."]
+    return Verdict("sentry-retries", summary, meaning, advice, cannot_tell, hit.place)
 
 
 def _port(hit: Hit) -> int:

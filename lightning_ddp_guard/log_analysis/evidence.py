@@ -38,13 +38,13 @@ class Wait:
 
     backend: str
     place: str
-    timed_out: bool = True  # else its peer hung up
     op: str = ""
     seq: int | None = None
     numel_in: int | None = None
     numel_out: int | None = None
     seconds: float | None = None
     member: int | None = None  # its rank within the group
+    timed_out: bool = True  # else its peer hung up
     site: str = ""
     stage: str = ""
 
@@ -128,18 +128,11 @@ class Evidence:
     def _note_nccl_timeout(self, hit: Hit) -> None:
         work = hit.values["work"]
         numbers = {name: int(value) for name, value in re.findall(r"(\w+)=(\d{1,18}),", work)}
-        op, ms = re.search(r"OpType=(\w+)", work), re.search(r"\(ms\)=(\d{1,18})", work)
-        wait = Wait(
-            "NCCL",
-            hit.place,
-            op=op[1] if op else "",
-            seq=numbers.get("SeqNum"),
-            numel_in=numbers.get("NumelIn"),
-            numel_out=numbers.get("NumelOut"),
-            seconds=int(ms[1]) / 1000 if ms else None,
-            member=int(hit.values["member"]),
-        )
-        self._wait(hit, wait)
+        seq, numel_in, numel_out = map(numbers.get, ("SeqNum", "NumelIn", "NumelOut"))
+        op_type, ms = re.search(r"OpType=(\w+)", work), re.search(r"\(ms\)=(\d{1,18})", work)
+        op = op_type[1] if op_type else ""
+        seconds = int(ms[1]) / 1000 if ms else None
+        self._wait(hit, Wait("NCCL", hit.place, op, seq, numel_in, numel_out, seconds, int(hit.values["member"])))
 
     def _note_nccl_first_call(self, hit: Hit) -> None:
         self._wait(hit, self._traced(hit, Wait("NCCL", hit.place, op="its first collective")))

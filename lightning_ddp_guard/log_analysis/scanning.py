@@ -99,13 +99,11 @@ class Scanner:
         text = "\n".join(bodies)
         starts = list(accumulate((len(body) + 1 for body in bodies), initial=0))
         numbers = list(accumulate(prefix.startswith("\n") for prefix, _ in self._lines))
-        found = [
-            (match, known)
-            for known in FORMATS
-            if known.anchor in present
-            for match in known.pattern.finditer(text, starts[self._first])
-            if match.start() < starts[last]
-        ]
+        found = []
+        for known in FORMATS:
+            if known.anchor in present:
+                matches = known.pattern.finditer(text, starts[self._first])
+                found += [(match, known) for match in matches if match.start() < starts[last]]
         for match, known in sorted(found, key=lambda pair: pair[0].start()):
             index = bisect_right(starts, match.start()) - 1
             lead = text[starts[index] : match.start()]

@@ -14,6 +14,7 @@ from lightning_ddp_guard.records.tables import group_by
 from lightning_ddp_guard.records.wording import if_known, join_known, name_ranks, plural
 
 _MOST_ROWS = 12
+_HUNG_UP = 'A rank that says "Connection closed by peer" was waiting for one that had raised, exited or been killed.'
 _GUARD = (
     "Run it again with Trainer(strategy=GuardedDDP()), or inside guard() without a Trainer: that names the rank, "
     "batch and source line."
@@ -29,9 +30,9 @@ def timeout(evidence: Evidence) -> Verdict | None:
     return Verdict(
         f"{sides.typical.backend.lower()}-timeout",
         _summary(sides),
-        meaning=(*_who(sides), *_operation(sides.typical, sides.subgroup)),
-        advice=tuple(_advice(sides)),
-        cannot_tell=tuple(_unknowns(evidence, sides)),
+        meaning=[*_who(sides), *_operation(sides.typical, sides.subgroup)],
+        advice=list(_advice(sides)),
+        cannot_tell=list(_unknowns(evidence, sides)),
         seen_at=(evidence.first(Message.NCCL_TIMEOUT, Message.GLOO_TIMEOUT) or sides.typical).place,
         rows=_rows(sides, "silent" if by_silence else "no report"),
         waiting=sides.waiting,
@@ -44,17 +45,14 @@ def sizes_differ(evidence: Evidence) -> Verdict | None:
     """gloo aborted on a message of the wrong size."""
     if (hit := evidence.first(Message.GLOO_SIZES)) is None:
         return None
-    return Verdict(
-        "sizes-differ",
-        f"a rank was sent {hit.values['sent']} bytes where it expected {hit.values['expected']}",
-        meaning=(
-            "The ranks were in different collectives, or in the same one with tensors of different size or dtype. "
-            "gloo then aborts the process, with no Python traceback.",
-        ),
-        advice=("Use gather_all() for tensors whose lengths differ between ranks.", _GUARD),
-        cannot_tell=("Which call it was, or which rank had the wrong size.",),
-        seen_at=hit.place,
-    )
+    summary = f"a rank was sent {hit.values['sent']} bytes where it expected {hit.values['expected']}"
+    meaning = [
+        "The ranks were in different collectives, or in the same one with tensors of different size or dtype. "
+        "gloo then aborts the process, with no Python traceback.",
+    ]
+    advice = ["Use gather_all() for tensors whose lengths differ between ranks.", _GUARD]
+    cannot_tell = ["Which call it was, or which rank had the wrong size."]
+    return Verdict("sizes-differ", summary, meaning, advice, cannot_tell, hit.place)
 
 
 def rank_ended(evidence: Evidence) -> Verdict | None:
@@ -68,9 +66,7 @@ def rank_ended(evidence: Evidence) -> Verdict | None:
     if not ended:
         summary = "a rank went away while others were waiting for it"
     if sides:
-        meaning = (
-            'A rank that says "Connection closed by peer" was waiting for one that had raised, exited or been killed.'
-        )
+        meaning = _HUNG_UP
         places.append(sides.typical.place)
         suspects, waiting, rows, size = suspects or sides.silent, sides.waiting, _rows(sides, "silent"), sides.size
     elif ended:
@@ -78,18 +74,9 @@ def rank_ended(evidence: Evidence) -> Verdict | None:
         waiting, rows, size = (), _capped(_suspect_rows(ended)), evidence.world_size
     else:
         return None
-    return Verdict(
-        "rank-ended",
-        summary,
-        meaning=(meaning,),
-        advice=(f"Read the last lines of {name_ranks(suspects, if_none='the ranks that do not say so')}.",),
-        cannot_tell=("Who sent a signal. After SIGKILL, look for the out-of-memory killer in dmesg or sacct.",),
-        seen_at=places[0],
-        rows=rows,
-        waiting=waiting,
-        suspects=suspects,
-        world_size=size,
-    )
+    advice = [f"Read the last lines of {name_ranks(suspects, if_none='the ranks that do not say so')}."]
+    cannot_tell = ["Who sent a signal. After SIGKILL, look for the out-of-memory killer in dmesg or sacct."]
+    return Verdict("rank-ended", summary, [meaning], advice, cannot_tell, places[0], rows, waiting, suspects, size)
 
 
 def _summary(sides: Sides) -> str:

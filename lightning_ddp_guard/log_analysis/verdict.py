@@ -9,9 +9,9 @@ class Verdict:
 
     kind: str
     summary: str
-    meaning: tuple[str, ...]
-    advice: tuple[str, ...]
-    cannot_tell: tuple[str, ...]
+    meaning: list[str]
+    advice: list[str]
+    cannot_tell: list[str]
     seen_at: str  # "train.log:118"
     rows: tuple[tuple[str, ...], ...] = ()
     waiting: tuple[int, ...] = ()
