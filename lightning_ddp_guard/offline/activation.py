@@ -16,11 +16,9 @@ from lightning_ddp_guard._errors import log
 from lightning_ddp_guard._imports import Action, ImportWatch
 from lightning_ddp_guard._settings import disabled
 from lightning_ddp_guard.compat import sentry
-from lightning_ddp_guard.offline import children
-from lightning_ddp_guard.offline.hosts import origin
+from lightning_ddp_guard.offline import children, hosts, summary
 from lightning_ddp_guard.offline.mode import Mode, Request, SentryPolicy, merge, spool_of
 from lightning_ddp_guard.offline.probe import probe
-from lightning_ddp_guard.offline.summary import notify, say_once_per_job, send_command, summarise
 from lightning_ddp_guard.offline.switches import wandb_runs
 from lightning_ddp_guard.offline.switches.plan import Plan, needs_verdict, plan
 from lightning_ddp_guard.offline.switches.services import SERVICES
@@ -42,7 +40,7 @@ def activate(request: Request) -> None:
     if earlier is None or asked._replace(folder=earlier.folder, folder_chosen=earlier.folder_chosen) != earlier:
         modules = [service.module for service in SERVICES]
         installed = [name for name in modules if name in sys.modules or importlib.util.find_spec(name)]
-        say_once_per_job(summarise(outcome, installed, wandb_runs.too_late(outcome.mode)))
+        summary.say_once_per_job(summary.summarise(outcome, installed, wandb_runs.too_late(outcome.mode)))
     else:
         _say_if_moved(earlier, asked)
 
@@ -100,7 +98,7 @@ def _new_verdicts(mode: Mode) -> dict[str, bool]:
     used = [service for service in SERVICES if needs_verdict(service, mode, os.environ, sys.modules)]
     targets: dict[str, Any] = {service.server.locate(): {} for service in used}
     if (client := sentry.global_options()) is not None:
-        targets[origin(str(client["dsn"]))] = client
+        targets[hosts.origin(str(client["dsn"]))] = client
     return probe({url: options for url, options in targets.items() if url and mode.is_online(url) is None})
 
 
@@ -112,7 +110,7 @@ def _reconsider() -> Mode | None:
         for service in SERVICES:
             if switched := ", ".join(str(switch) for switch in service.offline if switch.variable in added):
                 upload = f" Upload later: {service.upload}" if service.upload else ""
-                say_once_per_job(f"{service.server.locate()} does not answer, so {switched}.{upload}")
+                summary.say_once_per_job(f"{service.server.locate()} does not answer, so {switched}.{upload}")
     return _mode
 
 
@@ -125,7 +123,8 @@ def _route_sentry(transports: ModuleType) -> None:
 def _say_if_moved(earlier: Mode, mode: Mode) -> None:
     if mode.folder != earlier.folder and mode.sentry == SentryPolicy.SPOOL:
         stay = f" Earlier ones stay in {earlier.folder}." if os.path.isdir(earlier.folder) else ""
-        say_once_per_job(f"Sentry's events now go to the job's folder.{stay} Upload later: {send_command(mode.folder)}")
+        command = summary.send_command(mode.folder)
+        summary.say_once_per_job(f"Sentry's events now go to the job's folder.{stay} Upload later: {command}")
 
 
 def _harmless(action: Callable[[ModuleType], object]) -> Action:
@@ -136,6 +135,6 @@ def _harmless(action: Callable[[ModuleType], object]) -> Action:
             action(module)
         except Exception as error:
             log.debug("Offline mode does not cover %s", module.__name__, exc_info=True)
-            notify(f"warning: offline mode does not cover {module.__name__}: {error!r}")
+            summary.notify(f"warning: offline mode does not cover {module.__name__}: {error!r}")
 
     return run

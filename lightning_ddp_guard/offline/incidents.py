@@ -11,8 +11,7 @@ from typing import Any
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat import sentry
 from lightning_ddp_guard.offline.hosts import spared
-from lightning_ddp_guard.records import Frame, Incident
-from lightning_ddp_guard.records.wording import name_ranks, name_site
+from lightning_ddp_guard.records import Frame, Incident, wording
 from lightning_ddp_guard.reporting.message import render
 
 _FLUSH_S = 3.0
@@ -40,10 +39,10 @@ def to_event(incident: Incident) -> dict[str, Any]:
     error: dict[str, Any] = {"type": f"ddp-guard {incident.kind}", "value": incident.summary}
     if frames := _frames(incident):
         error["stacktrace"] = {"frames": [_frame(frame) for frame in frames]}
-    place = name_site(incident.location) or f"stage {incident.stage}"
+    place = wording.name_site(incident.location) or f"stage {incident.stage}"
     tags = {"kind": incident.kind, "stage": incident.stage, "run": incident.run, "location": place}
     if incident.culprits:
-        tags["culprits"] = name_ranks(incident.culprits)
+        tags["culprits"] = wording.name_ranks(incident.culprits)
     return {
         "level": "fatal",
         "logger": "lightning_ddp_guard",

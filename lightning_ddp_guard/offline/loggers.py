@@ -5,9 +5,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from lightning_ddp_guard.compat.lightning.loggers import LoggerFacts
-from lightning_ddp_guard.offline.hosts import origin, spared
+from lightning_ddp_guard.offline import hosts, summary
 from lightning_ddp_guard.offline.mode import Mode
-from lightning_ddp_guard.offline.summary import REMEDY
 
 # For each logger, the switch that it reads when it is built, and the argument that does the same.
 _SWITCHED_BY = {
@@ -23,12 +22,12 @@ def advise(logger: LoggerFacts, mode: Mode, environ: Mapping[str, str]) -> list[
         return list(_advise_wandb(logger)) if environ.get("WANDB_MODE") == "offline" else []
     if logger.name in _SWITCHED_BY:
         variable, argument = _SWITCHED_BY[logger.name]
-        late = f"too late for {logger.name}: it was built to run online. Give it {argument}. Or: {REMEDY}"
+        late = f"too late for {logger.name}: it was built to run online. Give it {argument}. Or: {summary.REMEDY}"
         return [late] if logger.online and variable in mode.ours else []
-    remote = origin(logger.server) and not spared(logger.server, (*mode.keep_online, *_THIS_MACHINE))
+    remote = hosts.origin(logger.server) and not hosts.spared(logger.server, (*mode.keep_online, *_THIS_MACHINE))
     if mode.auto or not (remote or logger.online):
         return []
-    server = origin(logger.server) or "its server"
+    server = hosts.origin(logger.server) or "its server"
     return [f"{logger.name} has no offline mode and still needs {server}. If that is out of reach, log to a folder."]
 
 

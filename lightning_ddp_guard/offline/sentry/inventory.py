@@ -8,9 +8,8 @@ from pathlib import Path
 import msgspec
 from jinja2.filters import do_filesizeformat
 
+from lightning_ddp_guard.offline.sentry import envelopes, spool
 from lightning_ddp_guard.offline.sentry.dsn import Destination, parse_dsn
-from lightning_ddp_guard.offline.sentry.envelopes import kind_of, parse
-from lightning_ddp_guard.offline.sentry.spool import SUFFIX, TALLY_FILE, Dropped, count_kinds, describe_dropped
 from lightning_ddp_guard.records.codec import decode
 
 DAMAGED, REJECTED = "damaged", "rejected"  # the folders, inside the spool, for what is set aside
@@ -32,7 +31,7 @@ class Inventory(msgspec.Struct):
     unaddressed: list[Entry] = msgspec.field(default_factory=list)  # with no valid DSN
     damaged: dict[Path, str] = msgspec.field(default_factory=dict)  # with the cause
     unreadable: dict[Path, str] = msgspec.field(default_factory=dict)
-    tallies: dict[Path, Dropped] = msgspec.field(default_factory=dict)
+    tallies: dict[Path, spool.Dropped] = msgspec.field(default_factory=dict)
     set_aside: dict[Path, int] = msgspec.field(default_factory=dict)  # by earlier runs: files in each folder
 
     def notes(self, folder: Path) -> Iterator[str]:
@@ -42,7 +41,7 @@ class Inventory(msgspec.Struct):
         if self.unaddressed:
             yield f"No valid DSN: {describe(self.unaddressed)}. Name a destination with send --dsn."
         yield from (f"{path} cannot be read: {cause}" for path, cause in self.unreadable.items())
-        yield from (f"The job {phrase}." for phrase in describe_dropped(sum(self.tallies.values(), Counter())))
+        yield from (f"The job {phrase}." for phrase in spool.describe_dropped(sum(self.tallies.values(), Counter())))
         yield from (f"{count} set aside earlier in {aside}" for aside, count in self.set_aside.items())
 
 
@@ -63,9 +62,9 @@ def take_inventory(folders: Iterable[Path], destination: Destination | None = No
     """
     inventory = Inventory()
     for folder in folders:
-        for path in waiting(folder) + sorted(folder.glob(TALLY_FILE.format("*"))):
+        for path in waiting(folder) + sorted(folder.glob(spool.TALLY_FILE.format("*"))):
             try:
-                if path.suffix == SUFFIX:
+                if path.suffix == spool.SUFFIX:
                     _add_envelope(inventory, path, destination)
                 else:
                     inventory.tallies[path] = _read_tally(path)
@@ -84,12 +83,12 @@ def take_inventory(folders: Iterable[Path], destination: Destination | None = No
 def describe(entries: Sequence[Entry]) -> str:
     """Return ``3 events, 1 session (12.5 kB)``."""
     size = do_filesizeformat(sum(entry.size for entry in entries)).replace("Byte", "byte")
-    return f"{count_kinds(Counter(entry.kind for entry in entries))} ({size})"
+    return f"{spool.count_kinds(Counter(entry.kind for entry in entries))} ({size})"
 
 
 def waiting(folder: Path) -> list[Path]:
     """The envelopes in ``folder``, oldest first. A name that starts with a dot is a file still being written."""
-    return sorted(path for path in folder.iterdir() if path.suffix == SUFFIX and not path.name.startswith("."))
+    return sorted(path for path in folder.iterdir() if path.suffix == spool.SUFFIX and not path.name.startswith("."))
 
 
 def set_aside(path: Path, folder_name: str) -> Path:
@@ -105,15 +104,15 @@ def set_aside(path: Path, folder_name: str) -> Path:
 
 def _add_envelope(inventory: Inventory, path: Path, destination: Destination | None) -> None:
     data = path.read_bytes()
-    envelope = parse(data)
-    entry = Entry(path, len(data), kind_of(envelope), frozenset(str(item.type) for item in envelope.items))
+    envelope = envelopes.parse(data)
+    entry = Entry(path, len(data), envelopes.kind_of(envelope), frozenset(str(item.type) for item in envelope.items))
     if destination := destination or parse_dsn(envelope.headers.get("dsn")):
         inventory.entries.setdefault(destination, []).append(entry)
     else:
         inventory.unaddressed.append(entry)
 
 
-def _read_tally(path: Path) -> Dropped:
+def _read_tally(path: Path) -> spool.Dropped:
     try:
         return Counter({(row.reason, row.type): row.count for row in decode(_Tally, path.read_bytes()).dropped})
     except (ValueError, RecursionError):

@@ -13,10 +13,9 @@ import urllib3
 from sentry_sdk.envelope import Envelope
 from tqdm import tqdm
 
+from lightning_ddp_guard.offline.sentry import envelopes, rate_limits
 from lightning_ddp_guard.offline.sentry.dsn import Destination
-from lightning_ddp_guard.offline.sentry.envelopes import parse
 from lightning_ddp_guard.offline.sentry.inventory import REJECTED, Entry, set_aside
-from lightning_ddp_guard.offline.sentry.rate_limits import RateLimits
 from lightning_ddp_guard.offline.web import open_pool
 from lightning_ddp_guard.records import Name
 from lightning_ddp_guard.reporting.terminal import show
@@ -49,7 +48,7 @@ class Replay:
     def __init__(self, destination: Destination, max_wait: float, fates: Counter[Fate]) -> None:
         self._destination, self._max_wait, self._fates = destination, max_wait, fates
         self._pool = open_pool(destination.server, {"dsn": destination}, _TIMEOUT_S)
-        self._limits = RateLimits()
+        self._limits = rate_limits.RateLimits()
         self._kept = Counter[str]()  # by reason
         self._failures, self._waited = 0, 0.0  # since the last envelope that was accepted
         self._given_up = ""  # the reason, once the rest is to be kept without a try
@@ -100,7 +99,7 @@ class Replay:
         if self._delay(entry):
             return None
         try:
-            envelope = parse(entry.path.read_bytes())
+            envelope = envelopes.parse(entry.path.read_bytes())
         except (OSError, ValueError) as error:
             return self._keep(f"{entry.path} changed while the spool was being sent: {error}")
         _readdress(envelope, self._destination)

@@ -7,11 +7,10 @@ from typing import Any
 from sentry_sdk.envelope import Envelope
 
 from lightning_ddp_guard._errors import log
-from lightning_ddp_guard.offline.hosts import origin
+from lightning_ddp_guard.offline import hosts, summary
 from lightning_ddp_guard.offline.mode import Mode, SentryPolicy
 from lightning_ddp_guard.offline.probe import probe
 from lightning_ddp_guard.offline.sentry.spool import SpoolWriter
-from lightning_ddp_guard.offline.summary import notify, say_once_per_job, send_command
 
 
 class Router:
@@ -44,15 +43,16 @@ class Router:
             log.debug("A Sentry event could not be spooled", exc_info=True)
             if not self._has_failed:
                 self._has_failed = True
-                notify(f"warning: a Sentry event could not be spooled, and is lost: {error!r}")
+                summary.notify(f"warning: a Sentry event could not be spooled, and is lost: {error!r}")
         return True
 
     def _is_online(self, options: Mapping[str, Any], mode: Mode) -> bool:
-        server = origin(str(options["dsn"]))
+        server = hosts.origin(str(options["dsn"]))
         if (verdict := mode.is_online(server)) is not None:
             return verdict
         if server not in self._verdicts:
             self._verdicts |= probe({server: options})
             if not self._verdicts[server] and mode.sentry == SentryPolicy.SPOOL:
-                say_once_per_job(f"{server} does not answer. Upload its events later: {send_command(mode.folder)}")
+                command = summary.send_command(mode.folder)
+                summary.say_once_per_job(f"{server} does not answer. Upload its events later: {command}")
         return self._verdicts[server]

@@ -123,8 +123,5 @@ def _measure(folder: Path) -> int:
 
 def _write_private(path: Path, data: bytes) -> None:
     """Write atomically, for the owner's eyes only, since events hold local variables."""
-    with (
-        replacing(str(path)) as scratch,
-        open(os.open(scratch, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file,
-    ):
+    with replacing(str(path)) as scratch, open(os.open(scratch, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
         file.write(data)

@@ -3,9 +3,47 @@
 A switch that throws the user's data away, such as ``OTEL_SDK_DISABLED`` or ``WANDB_MODE=disabled``, does not belong.
 """
 
+import base64
+import json
+import os
+import re
 from typing import NamedTuple
 
-from lightning_ddp_guard.offline.switches.servers import Server
+from lightning_ddp_guard.offline.hosts import origin
+
+
+class Server(NamedTuple):
+    """Where a library finds the address of its server, in the order in which it looks. It is not imported to ask."""
+
+    variable: str = ""
+    token: tuple[str, str] = ("", "")  # a variable that ends in base64 JSON, and the field with the address
+    files: tuple[str, ...] = ()
+    key: str = ""  # of the address in those files
+    default: str = ""
+
+    def locate(self) -> str:
+        """The origin of the server, or an empty string if the library has none."""
+        in_files = [_from_file(os.path.expanduser(os.path.expandvars(path)), self.key) for path in self.files]
+        addresses = [os.environ.get(self.variable, ""), _from_token(*self.token), *in_files, self.default]
+        return next(filter(None, map(origin, addresses)), "")
+
+
+def _from_token(variable: str, field: str) -> str:
+    """Neptune's token is base64 JSON. Comet's key may end in the same, after a star."""
+    try:
+        return str(json.loads(base64.urlsafe_b64decode(os.environ[variable].rpartition("*")[2] + "=="))[field])
+    except (ValueError, LookupError, TypeError):
+        return ""
+
+
+def _from_file(path: str, key: str) -> str:
+    """The value of ``key`` on a line that is no comment. One pattern serves INI, JSON and ClearML's HOCON."""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            found = re.search(rf"""^[^#;\n]*\b{key}["']?\s*[=:]\s*["']?([^\s"',}}]+)""", file.read(), re.MULTILINE)
+    except OSError:
+        return ""
+    return found[1] if found else ""
 
 
 class Switch(NamedTuple):
@@ -31,17 +69,16 @@ class Service(NamedTuple):
     upload: str = ""  # the command that uploads what it kept while offline
 
 
+_CLEARML_FILES = ("$CLEARML_CONFIG_FILE", "~/clearml.conf")
+_WANDB_FILES = ("wandb/settings", "$WANDB_CONFIG_DIR/settings", "~/.config/wandb/settings")
+WANDB_SERVER = Server("WANDB_BASE_URL", files=_WANDB_FILES, key="base_url", default="https://api.wandb.ai")
+
 SERVICES = (
     Service(
         "wandb",
         telemetry=(Switch("WANDB_ERROR_REPORTING", "false", "wandb"),),
         offline=(Switch("WANDB_MODE", "offline"),),
-        server=Server(
-            "WANDB_BASE_URL",
-            files=("wandb/settings", "$WANDB_CONFIG_DIR/settings", "~/.config/wandb/settings"),
-            key="base_url",
-            default="https://api.wandb.ai",
-        ),
+        server=WANDB_SERVER,
         configured_by=("WANDB_API_KEY", "WANDB_PROJECT"),
         upload="wandb sync wandb/offline-run-*",
     ),
@@ -78,12 +115,7 @@ SERVICES = (
     Service(
         "clearml",
         offline=(Switch("CLEARML_OFFLINE_MODE", "1", "clearml"),),
-        server=Server(
-            "CLEARML_API_HOST",
-            files=("$CLEARML_CONFIG_FILE", "~/clearml.conf"),
-            key="api_server",
-            default="https://api.clear.ml",
-        ),
+        server=Server("CLEARML_API_HOST", files=_CLEARML_FILES, key="api_server", default="https://api.clear.ml"),
         configured_by=("CLEARML_API_ACCESS_KEY",),
         upload="clearml-task --import-offline-session SESSION.zip",
     ),

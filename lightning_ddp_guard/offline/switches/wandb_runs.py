@@ -10,13 +10,11 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning_ddp_guard.offline.hosts import origin, spared
+from lightning_ddp_guard.offline import hosts, summary
 from lightning_ddp_guard.offline.mode import Mode
 from lightning_ddp_guard.offline.probe import probe
-from lightning_ddp_guard.offline.summary import notify
-from lightning_ddp_guard.offline.switches.services import SERVICES
+from lightning_ddp_guard.offline.switches.services import WANDB_SERVER
 
-_SERVER = next(service.server for service in SERVICES if service.module == "wandb")
 _NEED_NO_SERVER = ("offline", "dryrun", "disabled")
 
 
@@ -51,17 +49,17 @@ def _choose(asked: str | None, settings: object, mode: Mode) -> str:
     # In wandb.Settings, "online" and the public server are defaults, and so no choice of the user's.
     if not asked and _setting(settings, "mode") != "online":
         asked = _setting(settings, "mode")
-    server = origin(_setting(settings, "base_url"))
-    if server in ("", _SERVER.default):
-        server = _SERVER.locate()
-    if asked in _NEED_NO_SERVER or spared(server, mode.keep_online):
+    server = hosts.origin(_setting(settings, "base_url"))
+    if server in ("", WANDB_SERVER.default):
+        server = WANDB_SERVER.locate()
+    if asked in _NEED_NO_SERVER or hosts.spared(server, mode.keep_online):
         return asked or "online"
     if not asked:
         return "offline"
     if mode.verdicts.get(server) is not False and probe({server: {}})[server]:
         return asked
     remedy = "The run is offline: upload it with wandb sync."
-    notify(f"wandb was given mode={asked!r}, but {server} does not answer. {remedy}")
+    summary.notify(f"wandb was given mode={asked!r}, but {server} does not answer. {remedy}")
     return "offline"
 
 
