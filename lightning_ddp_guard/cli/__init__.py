@@ -1,7 +1,7 @@
-"""The ``ddp-guard`` command. Commands import what is heavy inside their functions, so that all start fast."""
+"""The ``ddp-guard`` command. So that it starts fast, torch, sentry_sdk and jinja2 are imported where they are used."""
 
 from lightning_ddp_guard.cli import doctor, explain, offline, status, telemetry
-from lightning_ddp_guard.cli.group import Commands
+from lightning_ddp_guard.cli.ending import Commands
 
 app = Commands(
     commands=[explain.explain, status.status, doctor.doctor, offline.offline, telemetry.telemetry],

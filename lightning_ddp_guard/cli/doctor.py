@@ -8,33 +8,28 @@ from lightning_ddp_guard._durations import parse_duration
 from lightning_ddp_guard._settings import parse_port_range
 from lightning_ddp_guard.preflight.records import Check, CheckStatus
 from lightning_ddp_guard.preflight.rollcall.verdicts import name_hosts
-from lightning_ddp_guard.records.codec import encode
-from lightning_ddp_guard.records.tables import align
+from lightning_ddp_guard.records import codec, tables
 from lightning_ddp_guard.reporting.terminal import show
+
+_PORT_RANGE_HELP = "The job's port_range, such as 20000-20100."
 
 
 @click.command()
-@click.option(
-    "--port-range",
-    envvar="DDP_GUARD_PORT_RANGE",
-    show_envvar=True,
-    default="",
-    help="The job's port_range, such as 20000-20100.",
-)
+@click.option("--port-range", envvar="DDP_GUARD_PORT_RANGE", show_envvar=True, help=_PORT_RANGE_HELP)
 @click.option("--gpu/--cpu", default=None, help="Whether the job needs GPUs. Default: if SLURM allocated any.")
 @click.option("--devices", type=click.IntRange(min=1), help="The Trainer's devices, to check the launcher.")
 @click.option("--num-nodes", type=click.IntRange(min=1), help="The Trainer's num_nodes, likewise.")
 @click.option("--timeout", default="60s", show_default=True, help="How long to wait for the other ranks.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def doctor(
-    port_range: str, gpu: bool | None, devices: int | None, num_nodes: int | None, timeout: str, as_json: bool
+    port_range: str | None, gpu: bool | None, devices: int | None, num_nodes: int | None, timeout: str, as_json: bool
 ) -> None:
     """Check that a job could start here. Run it alone, or under srun or torchrun in place of the script.
 
     Exits with 0 if no check failed, 1 if one did, and 2 for a bad option.
     """
     try:
-        ports = parse_port_range(port_range, "--port-range") if port_range.strip() else None
+        ports = parse_port_range(port_range, "--port-range") if port_range and port_range.strip() else None
         seconds = parse_duration(timeout, "--timeout")
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
@@ -56,7 +51,8 @@ def doctor(
 
 
 def _json(checks: list[Check]) -> str:
-    return encode({"format": 1, "ok": all(check.status is not CheckStatus.FAIL for check in checks), "checks": checks})
+    passed = all(check.status is not CheckStatus.FAIL for check in checks)
+    return codec.encode({"format": 1, "ok": passed, "checks": checks})
 
 
 def _table(checks: list[Check]) -> str:
@@ -67,4 +63,4 @@ def _table(checks: list[Check]) -> str:
             more += f"Fix: {check.fix}".split("\n")
         rows.append((check.name, check.status, name_hosts(check.hosts, 2), first))
         rows += [("", "", "", line) for line in more]
-    return "\n".join(align(rows))
+    return "\n".join(tables.align(rows))

@@ -1,13 +1,28 @@
-"""``ddp-guard explain``: a guarded run's report, or what the logs of an unguarded job can tell."""
+"""``ddp-guard explain``: an incident, a run with no incident, or what the logs of an unguarded job can tell."""
 
+import json
+import os
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
-from lightning_ddp_guard.cli.output import refuse, refusing_bad_input
-from lightning_ddp_guard.records.opening import STDIN
-from lightning_ddp_guard.reporting.terminal import show
+from lightning_ddp_guard.cli.ending import refuse
+from lightning_ddp_guard.log_analysis import judge
+from lightning_ddp_guard.log_analysis.evidence import Evidence
+from lightning_ddp_guard.records import codec, reading
+from lightning_ddp_guard.records.opening import STDIN, Unreadable, opened
+from lightning_ddp_guard.reporting import fulltext, page, runs, status, terminal, verdicts
+
+
+class Report(NamedTuple):
+    """The three forms of one report. Each is made only if it is asked for."""
+
+    text: Callable[[], str]
+    json: Callable[[], str]
+    html: Callable[[], str]
 
 
 @click.command()
@@ -20,29 +35,68 @@ def explain(paths: tuple[str, ...], as_json: bool, html: Path | None, everything
 
     PATH is a run's folder, a report_dir (its newest run), or the logs of one job. '-' is standard input.
     """
-    from lightning_ddp_guard.cli.reports import read_report
-
     if not paths and sys.stdin.isatty():
         refuse("name a run's folder or a log, or pipe a log in: ddp-guard explain PATH")
-    with refusing_bad_input():
-        report = read_report(paths or [STDIN], everything)
+    report = _read_report(paths or [STDIN], everything)
     if html:
         _write_page(html, report.html())
     if as_json:
-        show(report.json())
+        terminal.show(report.json())
     elif html:
-        show(f"Wrote {html}")
+        terminal.show(f"Wrote {html}")
     else:
-        show(report.text())
+        terminal.show(report.text())
 
 
-def _write_page(target: Path, page: str) -> None:
+def _read_report(paths: Sequence[str], everything: bool) -> Report:
+    """Read one run, or any number of logs as those of one job. With ``everything``, the text leaves no rank out."""
+    evidence = Evidence()
+    for path in dict.fromkeys(paths):
+        if path != STDIN and os.path.isdir(path):
+            _must_be_alone(path, paths)
+            return _of_run(*runs.open_run(Path(path)), everything)
+        with opened(path, may_be_empty=len(paths) > 1) as source:
+            if reading.is_record(source):
+                _must_be_alone(path, paths)
+                return _of_run(runs.load_file(source), "", everything)
+            evidence.read(source.name, source.blocks)
+    found, logs = judge(evidence), evidence.sources
+    if not found and len(paths) == 1 and paths[0].endswith(".json"):
+        raise Unreadable(f"{paths[0]} is neither a whole report of ddp-guard nor a log with a known fault.")
+    return Report(
+        text=lambda: verdicts.render(found, logs),
+        json=lambda: codec.encode({"logs": logs, "verdicts": found}, indent=2),
+        html=lambda: page.of_logs(found, logs),
+    )
+
+
+def _of_run(run: runs.Run, note: str, everything: bool) -> Report:
+    if incident := run.incident:
+        return Report(
+            text=lambda: f"{fulltext.render(incident, everything)}\n\n{note}".rstrip(),
+            json=lambda: json.dumps(run.written),
+            html=lambda: page.of_incident(incident),
+        )
+    seen, lead = runs.look_at(run), "There is no incident. This is the run's last status."
+    return Report(
+        text=lambda: f"{lead}\n\n{status.render(seen, everything)}\n\n{note}".rstrip(),
+        json=lambda: codec.encode(seen, indent=2),
+        html=lambda: page.of_status(seen),
+    )
+
+
+def _must_be_alone(path: str, paths: Sequence[str]) -> None:
+    if len(set(paths)) > 1:
+        raise Unreadable(f"{path} is a folder or a report, which is explained on its own. Only logs go together.")
+
+
+def _write_page(target: Path, html: str) -> None:
     try:
         # `explain --html *.log` makes the first log the target.
         if target.is_file() and target.stat().st_size and not _is_page(target):
             refuse(f"{target} exists and is not a page, so it was left alone. Give --html a name such as report.html.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(page, encoding="utf-8", errors="backslashreplace")
+        target.write_text(html, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         refuse(f"{target} cannot be written: {error.strerror}.")
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from lightning_ddp_guard.cli.output import refuse
+from lightning_ddp_guard.cli.ending import refuse
+from lightning_ddp_guard.offline import go_offline
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -23,8 +24,6 @@ def offline(command: tuple[str, ...], auto: bool, keep_online: tuple[str, ...], 
 
     COMMAND is what to run, such as: python train.py
     """
-    from lightning_ddp_guard.offline import go_offline
-
     if not os.path.exists(command[0]) and shutil.which(command[0]) is None:
         refuse(f"command not found: {command[0]!r}", 127)
     try:

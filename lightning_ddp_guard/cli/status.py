@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from lightning_ddp_guard.cli.output import refusing_bad_input
-from lightning_ddp_guard.reporting.terminal import show
+from lightning_ddp_guard.records import codec
+from lightning_ddp_guard.reporting import overview, runs, terminal
+from lightning_ddp_guard.reporting.status import render, render_stopped
 
 
 @click.command()
@@ -17,19 +18,13 @@ def status(path: str, as_json: bool, every_rank: bool) -> None:
 
     PATH is a run's folder, or the report_dir that holds it. Default: the current folder.
     """
-    from lightning_ddp_guard.cli.locating import look_at, open_run
-    from lightning_ddp_guard.records.codec import encode
-    from lightning_ddp_guard.reporting.overview import of_incident
-    from lightning_ddp_guard.reporting.status import render, render_stopped
-
-    with refusing_bad_input():
-        run, note = open_run(Path(path), prefer_running=True)
-    seen = of_incident(run.incident) if run.incident else look_at(run)
+    run, note = runs.open_run(Path(path), prefer_running=True)
+    seen = overview.of_incident(run.incident) if run.incident else runs.look_at(run)
     if as_json:
-        show(encode(seen, indent=2))
+        terminal.show(codec.encode(seen, indent=2))
     elif run.incident:
-        show(render_stopped(run.incident, run.path, every_rank))
+        terminal.show(render_stopped(run.incident, run.path, every_rank))
     else:
-        show(render(seen, every_rank))
+        terminal.show(render(seen, every_rank))
     if note and not as_json:
-        show(f"\n{note}")
+        terminal.show(f"\n{note}")

@@ -10,11 +10,13 @@ from pathlib import Path
 import click
 
 from lightning_ddp_guard._errors import log
-from lightning_ddp_guard.cli.group import Commands
-from lightning_ddp_guard.cli.output import refuse
+from lightning_ddp_guard.cli.ending import Commands, refuse
+from lightning_ddp_guard.offline.mode import SPOOL_NAME
+from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR
 from lightning_ddp_guard.reporting.terminal import show
 
 telemetry = Commands("telemetry", help="List or upload the Sentry events that offline mode spooled.")
+_SECONDS = click.FloatRange(0)
 _folder_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
 
@@ -25,79 +27,70 @@ def list_spool(folder: Path) -> None:
 
     DIR is the spool, or the report_dir that holds it.
     """
-    from lightning_ddp_guard.offline.sentry.inventory import describe, take_inventory
+    from lightning_ddp_guard.offline.sentry import inventory  # it imports sentry_sdk
 
     with _spools_in(folder) as spools:
-        inventory = take_inventory(spools)
-    for destination, entries in inventory.entries.items():
-        show(f"{destination}: {describe(entries)}")
-    for path, cause in inventory.damaged.items():
+        found = inventory.take_inventory(spools)
+    for destination, entries in found.entries.items():
+        show(f"{destination}: {inventory.describe(entries)}")
+    for path, cause in found.damaged.items():
         show(f"{path} is damaged: {cause}")
-    for note in inventory.notes(folder):
+    for note in found.notes(folder):
         show(note)
 
 
 @telemetry.command(context_settings={"show_default": True})
 @_folder_argument
-@click.option("--dsn", help="Send everything here, whatever each event's own DSN.")
-@click.option(
-    "--max-wait", type=click.FloatRange(0), default=90, metavar="SECONDS", help="The longest wait on a rate limit."
-)
-def send(folder: Path, dsn: str | None, max_wait: float) -> None:
+@click.option("--dsn", "given_dsn", help="Send everything here, whatever each event's own DSN.")
+@click.option("--max-wait", type=_SECONDS, default=90, metavar="SECONDS", help="The longest wait on a rate limit.")
+def send(folder: Path, given_dsn: str | None, max_wait: float) -> None:
     """Upload the spool. Safe to interrupt and run again. Exits with 1 if anything was not delivered.
 
     DIR is the spool, or the report_dir that holds it.
     """
-    from lightning_ddp_guard.offline.sentry.dsn import parse_dsn
-    from lightning_ddp_guard.offline.sentry.inventory import DAMAGED, describe, set_aside, take_inventory
-    from lightning_ddp_guard.offline.sentry.replay import Fate, Replay
+    from lightning_ddp_guard.offline.sentry import dsn, inventory, replay  # they import sentry_sdk
 
-    override, fates = parse_dsn(dsn), Counter[Fate]()
-    if dsn is not None and override is None:
+    override, fates = dsn.parse_dsn(given_dsn), Counter[replay.Fate]()
+    if given_dsn is not None and override is None:
         raise click.BadParameter("it is not of the form https://KEY@HOST/PROJECT_NUMBER", param_hint="--dsn")
-    with _spools_in(folder, lock=True) as spools:
-        inventory = take_inventory(spools, override)
-        for destination, entries in inventory.entries.items():
-            show(f"Sending to {destination}: {describe(entries)}")
-        for path, cause in inventory.damaged.items():
-            show(f"{path.name} is damaged: {cause}; moved to {set_aside(path, DAMAGED)}")
-        for note in inventory.notes(folder):
+    with _spools_in(folder) as spools:
+        for spool in spools:
+            _lock(spool)
+        found = inventory.take_inventory(spools, override)
+        for destination, entries in found.entries.items():
+            show(f"Sending to {destination}: {inventory.describe(entries)}")
+        for path, cause in found.damaged.items():
+            show(f"{path.name} is damaged: {cause}; moved to {inventory.set_aside(path, inventory.DAMAGED)}")
+        for note in found.notes(folder):
             show(note)
         try:
-            for destination, entries in inventory.entries.items():
-                Replay(destination, max_wait, fates).run(entries)
+            for destination, entries in found.entries.items():
+                replay.Replay(destination, max_wait, fates).run(entries)
         except KeyboardInterrupt:
-            refuse(f"interrupted after {fates[Fate.SENT]} sent. Run the same command to go on.", 130)
-        kept = fates[Fate.KEPT] + len(inventory.unaddressed) + len(inventory.unreadable)
-        aside = fates[Fate.REJECTED] + len(inventory.damaged)
+            refuse(f"interrupted after {fates[replay.Fate.SENT]} sent. Run the same command to go on.", 130)
+        kept = fates[replay.Fate.KEPT] + len(found.unaddressed) + len(found.unreadable)
+        aside = fates[replay.Fate.REJECTED] + len(found.damaged)
         if not kept:  # until then, each run tells what the job dropped
-            for path in inventory.tallies:
+            for path in found.tallies:
                 path.unlink(missing_ok=True)
     if fates or kept or aside:
-        show(f"{fates[Fate.SENT]} sent, {kept} kept for another try, {aside} set aside.")
+        show(f"{fates[replay.Fate.SENT]} sent, {kept} kept for another try, {aside} set aside.")
     raise click.exceptions.Exit(1 if kept or aside else 0)
 
 
 @contextlib.contextmanager
-def _spools_in(folder: Path, *, lock: bool = False) -> Iterator[list[Path]]:
+def _spools_in(folder: Path) -> Iterator[list[Path]]:
     """Yield the spools that a user may mean by a spool, a ``report_dir`` or a ``default_root_dir``.
 
     An error of the disk or of the proxy settings, in the block too, becomes a refusal.
     """
-    from lightning_ddp_guard.offline.mode import SPOOL_NAME
-    from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR
-
     try:
         if folder.exists() and not folder.is_dir():
             refuse(f"{folder} is a file. Give the folder that holds it.", 2)
         # A job with no event leaves no spool, and the command that it printed must still succeed.
         if not folder.exists() and folder.name not in (SPOOL_NAME, DEFAULT_REPORT_DIR):
             refuse(f"{folder} does not exist. The spool is <report_dir>/{SPOOL_NAME}.", 2)
-        spools = list(filter(Path.is_dir, [folder, folder / SPOOL_NAME, folder / DEFAULT_REPORT_DIR / SPOOL_NAME]))
-        if lock:
-            for spool in spools:
-                _lock(spool)
-        yield spools
+        yield list(filter(Path.is_dir, [folder, folder / SPOOL_NAME, folder / DEFAULT_REPORT_DIR / SPOOL_NAME]))
     except OSError as error:
         refuse(f"cannot use the spool: {error}")
     except ValueError as error:

@@ -90,9 +90,4 @@ class Caller(Name):
     LIGHTNING = "Lightning"  # any other part of it, with no line of the user's on the stack
 
 
-STRATEGY_CALLERS = (
-    Caller.STRATEGY_ALL_GATHER,
-    Caller.STRATEGY_BARRIER,
-    Caller.STRATEGY_BROADCAST,
-    Caller.STRATEGY_REDUCE,
-)
+STRATEGY_CALLERS = tuple(caller for caller in Caller if caller.startswith("strategy."))

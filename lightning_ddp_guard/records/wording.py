@@ -53,9 +53,8 @@ def name_stage(at: RankState | Call) -> str:
 
 def name_position(at: RankState | Call) -> str:
     """Return ``stage validation, epoch 3, batch 7, validation_step``."""
-    return join_known(
-        f"stage {name_stage(at)}", if_known("epoch {}", at.epoch), if_known("batch {}", at.batch), at.hook
-    )
+    progress = join_known(if_known("epoch {}", at.epoch), if_known("batch {}", at.batch))
+    return join_known(f"stage {name_stage(at)}", progress, at.hook)
 
 
 def printable(text: str) -> str:

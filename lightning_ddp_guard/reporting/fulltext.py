@@ -3,13 +3,9 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from lightning_ddp_guard.records import Call, Frame, Incident
-from lightning_ddp_guard.records.tables import align
+from lightning_ddp_guard.records import Call, Frame, Incident, tables
 from lightning_ddp_guard.records.wording import if_known, join_known, name_site
-from lightning_ddp_guard.reporting import grouping, message
-from lightning_ddp_guard.reporting.message import indented, name_frame
-from lightning_ddp_guard.reporting.overview import of_incident
-from lightning_ddp_guard.reporting.status import rank_table
+from lightning_ddp_guard.reporting import grouping, message, overview, status
 
 _MOST_GROUPS = 4
 
@@ -20,7 +16,7 @@ def render(incident: Incident, everything: bool = False) -> str:
     place = if_known("  Source line: {0.file}:{0.line}", incident.location)
     blocks = [join_known(message.render(incident), place, message.render_ending(incident, None), between="\n")]
     sections = {
-        "Ranks": rank_table(of_incident(incident).ranks, incident.culprits, everything),
+        "Ranks": status.rank_table(overview.of_incident(incident).ranks, incident.culprits, everything),
         "Last collectives": list(_collectives(incident, most)),
         "Batches finished": list(_batches(incident)),
         "Stacks, innermost last": list(_stacks(incident, most, everything)),
@@ -40,7 +36,7 @@ def _collectives(incident: Incident, most: int) -> Iterator[str]:
         for seq, cell in zip(timeline.seqs, timeline.cells(each.first), strict=True)
     ]
     # Aligned as one table, so that the groups' columns line up.
-    lines, each_has = align(rows), len(timeline.seqs)
+    lines, each_has = tables.align(rows), len(timeline.seqs)
     for n, each in enumerate(groups):
         yield each.name
         yield from lines[n * each_has : (n + 1) * each_has]
@@ -57,14 +53,14 @@ def _call(cell: Call | str) -> tuple[str, str, str, str]:
 def _batches(incident: Incident) -> Iterator[str]:
     for title, chart in grouping.batch_counts(incident.ranks, incident.culprits).items():
         yield title
-        yield from align([(f"  {bar.group.name}", grouping.name_span(bar.low, bar.high)) for bar in chart])
+        yield from tables.align([(f"  {bar.group.name}", grouping.name_span(bar.low, bar.high)) for bar in chart])
 
 
 def _stacks(incident: Incident, most: int, every_frame: bool) -> Iterator[str]:
     groups, rest = grouping.cut(grouping.stacks(incident.ranks, incident.culprits), most)
     for each in groups:
         yield each.name
-        yield from indented([*_frames(each.first.stack, every_frame), *each.first.error.splitlines()[:10]])
+        yield from message.indented([*_frames(each.first.stack, every_frame), *each.first.error.splitlines()[:10]])
     if rest:
         yield f"{rest}: see --all"
 
@@ -72,6 +68,6 @@ def _stacks(incident: Incident, most: int, every_frame: bool) -> Iterator[str]:
 def _frames(stack: Sequence[Frame], every_frame: bool) -> Iterator[str]:
     for shown, frames in grouping.folded(stack):
         if shown or every_frame or len(frames) == 1:
-            yield from map(name_frame, frames)
+            yield from map(message.name_frame, frames)
         else:
             yield f"({len(frames)} frames in libraries)"

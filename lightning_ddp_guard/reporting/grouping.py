@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby, takewhile
 
 from lightning_ddp_guard.diagnosis.pairing import signature
-from lightning_ddp_guard.records import Call, Frame, RankState, Status
-from lightning_ddp_guard.records.tables import group_by
-from lightning_ddp_guard.records.wording import if_known, join_known, name_ranks
+from lightning_ddp_guard.records import Call, Frame, RankState, Status, tables, wording
 
 _BEFORE, _AFTER = 4, 1  # collectives shown on each side of the divergence
 _MOST_BARS = 12
@@ -32,13 +30,14 @@ class Group:
 
     @property
     def name(self) -> str:
-        return name_ranks((state.rank for state in self.states), most=3)
+        return wording.name_ranks((state.rank for state in self.states), most=3)
 
 
 def group(states: Iterable[RankState], marked: Collection[int], key: Callable[[RankState], Hashable]) -> list[Group]:
     """Marked ranks first, then the smaller groups: what stands out matters most."""
     chosen = set(marked)
-    alike = group_by(sorted(states, key=lambda state: state.rank), lambda state: (state.rank in chosen, key(state)))
+    in_order = sorted(states, key=lambda state: state.rank)
+    alike = tables.group_by(in_order, lambda state: (state.rank in chosen, key(state)))
     groups = [Group(tuple(members), is_marked) for (is_marked, _), members in alike.items()]
     return sorted(groups, key=lambda each: (not each.marked, len(each.states)))
 
@@ -49,7 +48,7 @@ def cut(groups: Sequence[Group], most: int) -> tuple[list[Group], str]:
         return list(groups), ""
     largest = max(range(most - 1, len(groups)), key=lambda n: len(groups[n].states))
     rest = [state.rank for n in range(most - 1, len(groups)) if n != largest for state in groups[n].states]
-    return [*groups[: most - 1], groups[largest]], name_ranks(rest)
+    return [*groups[: most - 1], groups[largest]], wording.name_ranks(rest)
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,10 @@ def stacks(states: Iterable[RankState], marked: Collection[int]) -> list[Group]:
     """Stacks are alike if they pass the same lines of the user's code and the same functions of libraries."""
 
     def likeness(state: RankState) -> Hashable:
+        # What calls the user's first frame is the launcher's, and differs between a parent and its children.
+        start = next((n for n, frame in enumerate(state.stack) if frame.user), 0)
         # Where within the guard a rank waits is chance.
-        frames = takewhile(lambda frame: not _MONITOR.search(frame.file), _from_user(state.stack))
+        frames = takewhile(lambda frame: not _MONITOR.search(frame.file), state.stack[start:])
         return tuple((os.path.basename(f.file), f.function, f.line if f.user else 0) for f in frames), state.error
 
     return group((state for state in states if state.stack), marked, likeness)
@@ -98,11 +99,6 @@ def folded(stack: Sequence[Frame]) -> list[tuple[bool, list[Frame]]]:
     """Runs of frames, and whether each deserves showing: the user's own, and the innermost that is no mere wrapper."""
     innermost = next((frame for frame in reversed(stack) if not _WRAPPER.search(frame.file)), None)
     return [(shown, list(run)) for shown, run in groupby(stack, lambda frame: frame.user or frame is innermost)]
-
-
-def _from_user(stack: Sequence[Frame]) -> Sequence[Frame]:
-    """What calls the user's first frame is the launcher's, and differs between a parent and its children."""
-    return stack[next((n for n, frame in enumerate(stack) if frame.user), 0) :]
 
 
 @dataclass(frozen=True)
@@ -148,5 +144,5 @@ def name_span(low: object, high: object) -> str:
 
 def name_contents(call: Call) -> str:
     """Return ``4 x float32, sum, root 0``."""
-    size = join_known(if_known("{:,}", call.count), call.dtype, between=" x ")
-    return join_known(size, call.reduction, if_known("root {}", call.root))
+    size = wording.join_known(wording.if_known("{:,}", call.count), call.dtype, between=" x ")
+    return wording.join_known(size, call.reduction, wording.if_known("root {}", call.root))

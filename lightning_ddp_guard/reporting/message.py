@@ -4,9 +4,7 @@ import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from lightning_ddp_guard.records import Frame, Incident, Kind, Row
-from lightning_ddp_guard.records.tables import align
-from lightning_ddp_guard.records.wording import name_ranks, name_site, printable
+from lightning_ddp_guard.records import Frame, Incident, Kind, Row, tables, wording
 
 _MOST_ROWS = 8
 _MOST_FRAMES = 6
@@ -18,7 +16,7 @@ def render(incident: Incident, label: str = "") -> str:
     advice = [line for paragraph in incident.advice.splitlines() for line in wrapped(paragraph)]
     blocks = ([incident.where or f"stage {incident.stage}"], _table(incident.rows), _stack(incident), advice)
     body = textwrap.indent("\n\n".join("\n".join(lines) for lines in blocks if lines), "  ")
-    return printable(f"ddp-guard: {incident.summary}   [{label or incident.kind}]\n{body}")
+    return wording.printable(f"ddp-guard: {incident.summary}   [{label or incident.kind}]\n{body}")
 
 
 def render_ending(incident: Incident, folder: str | None) -> str:
@@ -26,7 +24,7 @@ def render_ending(incident: Incident, folder: str | None) -> str:
     lines = [incident.rescue]
     if folder:
         lines.append(f"Full report: ddp-guard explain {shlex.quote(folder)}")
-    return printable("\n".join(f"  {line}" for line in lines if line))
+    return wording.printable("\n".join(f"  {line}" for line in lines if line))
 
 
 def wrapped(text: str, bullet: str = "") -> list[str]:
@@ -43,13 +41,13 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 def name_frame(frame: Frame) -> str:
     """Return ``train.py:41 in training_step``, and the line of source."""
-    return f"{name_site(frame)} in {frame.function}   {frame.code}".rstrip()
+    return f"{wording.name_site(frame)} in {frame.function}   {frame.code}".rstrip()
 
 
 def _table(rows: Sequence[Row]) -> list[str]:
-    lines = align([(name_ranks(row.ranks), *row.cells) for row in rows[:_MOST_ROWS]])
+    lines = tables.align([(wording.name_ranks(row.ranks), *row.cells) for row in rows[:_MOST_ROWS]])
     if rest := [rank for row in rows[_MOST_ROWS:] for rank in row.ranks]:
-        lines.append(f"{name_ranks(rest)}: see the full report")
+        lines.append(f"{wording.name_ranks(rest)}: see the full report")
     return lines
 
 

@@ -42,31 +42,25 @@ def summarize(snapshots: Sequence[Snapshot], now: float, gone: Collection[int] =
     live = [each for each in snapshots if _is_fresh(each, now) and any(s.rank not in gone for s in each.ranks)]
     # Of a job that has ended, the nodes that wrote until the end count.
     fresh = live or [snapshot for snapshot in snapshots if _is_fresh(snapshot, newest.written)]
-    states, seen_at, stale = {}, {}, {}
+    states, seen_at, is_stale = {}, {}, {}
     for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.written):
-        is_stale = snapshot not in fresh
+        has_stopped = snapshot not in fresh
         for state in snapshot.ranks:
-            if is_stale:  # it is taken to be where it was, and to wait for nobody
+            if has_stopped:  # it is taken to be where it was, and to wait for nobody
                 stalled_for = state.stalled_for + newest.written - snapshot.written
                 state = replace(state, status=Status.SILENT, stalled_for=stalled_for)
             if live and state.rank in gone:
                 state = replace(state, status=Status.DEAD)
-            states[state.rank], stale[state.rank] = state, is_stale
-            seen_at[state.rank] = newest.written if is_stale else snapshot.written
+            states[state.rank], is_stale[state.rank] = state, has_stopped
+            seen_at[state.rank] = newest.written if has_stopped else snapshot.written
     awaited = _awaited(states.values(), seen_at)
     ranks = _with_held(states.values(), awaited)
-    return Overview(
-        newest.run,
-        RunState.RUNNING if live else RunState.ENDED,
-        newest.world_size,
-        ranks,
-        newest.written,
-        max(0.0, now - newest.written),
-        waiting=tuple(state.rank for state in ranks if state.status == Status.WAITING),
-        awaited=awaited,
-        stale=tuple(state.rank for state in ranks if stale[state.rank]),
-        missing=tuple(rank for rank in range(newest.world_size) if rank not in states),
-    )
+    waiting = tuple(state.rank for state in ranks if state.status == Status.WAITING)
+    stale = tuple(state.rank for state in ranks if is_stale[state.rank])
+    missing = tuple(rank for rank in range(newest.world_size) if rank not in states)
+    phase = RunState.RUNNING if live else RunState.ENDED
+    age = max(0.0, now - newest.written)
+    return Overview(newest.run, phase, newest.world_size, ranks, newest.written, age, waiting, awaited, stale, missing)
 
 
 def of_incident(incident: Incident) -> Overview:

@@ -5,8 +5,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard.records import Incident, RankState, Stage, Status
-from lightning_ddp_guard.records.tables import align
+from lightning_ddp_guard.records import Incident, RankState, Stage, Status, tables
 from lightning_ddp_guard.records.wording import join_known, name_ranks, name_site, name_stage, plural
 from lightning_ddp_guard.reporting.grouping import Group, cut, group, name_span
 from lightning_ddp_guard.reporting.message import indented
@@ -74,7 +73,7 @@ def rank_table(states: Sequence[RankState], marked: Collection[int], every_rank:
         groups, rest = cut(alike, _MOST_ROWS)
     rows = [_row(each) for each in groups]
     header = [title if any(row[n] for row in rows) else "" for n, title in enumerate(_TITLES)]
-    lines = align([header, *rows])
+    lines = tables.align([header, *rows])
     return [*lines, f"{rest}: see --all"] if rest else lines
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from lightning_ddp_guard.log_analysis.verdict import Verdict
-from lightning_ddp_guard.records.tables import align
-from lightning_ddp_guard.records.wording import plural
+from lightning_ddp_guard.records import tables, wording
 from lightning_ddp_guard.reporting.message import indented, wrapped
 
 NOTHING_KNOWN = (
@@ -18,7 +17,7 @@ SECTIONS = {"meaning": "What it means", "advice": "What to do", "cannot_tell": "
 
 def name_sources(sources: Sequence[str]) -> str:
     """Return ``train.log`` or ``4 logs``."""
-    return plural(len(sources), sources[0], f"{len(sources)} logs")
+    return wording.plural(len(sources), sources[0], f"{len(sources)} logs")
 
 
 def render(verdicts: Sequence[Verdict], sources: Sequence[str]) -> str:
@@ -30,7 +29,7 @@ def render(verdicts: Sequence[Verdict], sources: Sequence[str]) -> str:
 def _render_one(verdict: Verdict) -> str:
     lines = [f"ddp-guard: {verdict.summary}   [{verdict.kind}]", f"  first seen at {verdict.seen_at}"]
     if verdict.rows:
-        lines += ["", *indented(align(verdict.rows))]
+        lines += ["", *indented(tables.align(verdict.rows))]
     for field, title in SECTIONS.items():
         if points := getattr(verdict, field):
             lines += ["", f"  {title}:", *(line for point in points for line in wrapped(point, "  - "))]

@@ -239,5 +239,5 @@ def test_ctrl_c_exits_with_130(tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("lightning_ddp_guard.cli.reports.read_report", interrupt)
+    monkeypatch.setattr("lightning_ddp_guard.cli.explain._read_report", interrupt)
     assert ddp_guard("explain", tmp_path).exit_code == 130

@@ -43,11 +43,8 @@ def _ranks(states: Sequence[RankState], marked: Collection[int], divergence: int
 def _fill(template: str, **values: Any) -> str:
     import jinja2  # only a page pays for it
 
+    loader = jinja2.PackageLoader(__name__, "")
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__, ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     return wording.printable(environment.get_template(template).render(values | _HELPERS, duration=format_duration))
