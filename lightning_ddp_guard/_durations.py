@@ -50,7 +50,9 @@ def format_duration(seconds: float) -> str:
     """Return ``2.5 s``, ``45 s``, ``30 min`` or ``3.5 h``."""
     if math.isinf(seconds):
         return "no limit"
-    value, unit = (
-        (seconds, "s") if seconds < 120 else (seconds / 60, "min") if seconds < 7200 else (seconds / 3600, "h")
-    )
+    value, unit = seconds, "s"
+    if seconds >= 7200:
+        value, unit = seconds / 3600, "h"
+    elif seconds >= 120:
+        value, unit = seconds / 60, "min"
     return f"{round(value, 1 if value < 10 else 0):g} {unit}"

@@ -244,7 +244,7 @@ class Guard:
         elif self.is_halted():
             main.state = CallState.FAILED
         else:
-            failure = Failure.of(error, node.generation, self._callsites.frames)
+            failure = Failure.of(error, node.generation, self._callsites.of_error(error))
             node.me.memory.write_notice(Topic.FAILURE, failure)
             main.state = CallState.FAILED
             self._watchdog.tell(Event.BACKEND_ERROR if failure.from_backend else Event.RAISED)

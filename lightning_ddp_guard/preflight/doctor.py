@@ -3,7 +3,6 @@
 Each process runs its own checks and brings them to the roll call, so that rank 0 can show those of every host.
 """
 
-import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -11,6 +10,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from msgspec import Struct, structs
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
@@ -28,8 +28,7 @@ from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.records.wording import name_ranks
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """What the job will ask for. None stands for whatever the launcher or the machine offers."""
 
     timeout: float
@@ -52,7 +51,7 @@ class Doctor(Publisher):
         port_range = _port_range(place)
         own = [Check("versions", CheckStatus.OK, versions()), _launcher(request, place), gpu, port_range]
         if port_range.status is CheckStatus.FAIL:
-            place = dataclasses.replace(place, port_range=None)  # so that the other checks can run
+            place = structs.replace(place, port_range=None)  # so that the other checks can run
         self._call = RollCall(place, self, TIMING.doctor_warning, request.timeout, versions(), own)
         self._show: Callable[[list[Check]], None] | None = show
         self._job_checks: list[Check] = []
@@ -150,7 +149,7 @@ def merge(checks: Iterable[tuple[str, Check]]) -> list[Check]:
         hosts.setdefault(check, []).append(host)
     names = [check.name for check in hosts]
     ordered = sorted(hosts, key=lambda check: names.index(check.name))
-    return [dataclasses.replace(check, hosts=tuple(dict.fromkeys(hosts[check]))) for check in ordered]
+    return [structs.replace(check, hosts=tuple(dict.fromkeys(hosts[check]))) for check in ordered]
 
 
 def _placement(request: Request, backend: Library) -> Placement:

@@ -1,8 +1,9 @@
 """What the processes of a starting job know, and what they tell each other."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from lightning_ddp_guard.records import Incident, Kind, Name, RankState, Row, Stage, Status
 
@@ -54,8 +55,7 @@ class Problem(NamedTuple):
     fix: str
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(Struct, frozen=True):
     """A process's place in the job, and where the job meets."""
 
     rank: int
@@ -73,8 +73,7 @@ class Placement:
         return f"{self.master_address}:{self.master_port}"
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(Struct, frozen=True):
     """One line of ``ddp-guard doctor``."""
 
     name: str
@@ -84,8 +83,7 @@ class Check:
     hosts: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(Struct, frozen=True):
     """A process, as it checks in to the roll call."""
 
     token: str  # unique to the process and the call, unlike the rank that it claims
@@ -102,8 +100,7 @@ class Member:
     fault: Incident | None = None  # what it has found and reported before it came
 
 
-@dataclass(frozen=True)
-class Endpoint:
+class Endpoint(Struct, frozen=True):
     """A port that a host has opened where ``library`` would, for the others to probe."""
 
     host: str
@@ -114,8 +111,7 @@ class Endpoint:
     spare: bool = False  # on the interface that reaches the master, in case the library's own choice fails
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(Struct, frozen=True):
     """From rank 0 to one member."""
 
     step: Step
@@ -126,8 +122,7 @@ class Order:
     reply_to: str = ""  # the topic under which the answer is expected
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(Struct, frozen=True):
     """From one member to rank 0, once it has carried out an order."""
 
     token: str

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
@@ -66,10 +66,10 @@ class StoreClient:
 
     def wait_for(self, key: str) -> bytes:
         """The value, once the key has one."""
-        return self._ask(lambda store: store.get(key))
+        return bytes(self._ask(lambda store: store.get(key)))
 
     def wait_for_all(self, keys: Sequence[str]) -> list[bytes]:
-        return self._ask(lambda store: store.multi_get(list(keys)))
+        return list(self._ask(lambda store: store.multi_get(keys)))
 
     def set(self, values: Mapping[str, str | bytes]) -> None:
         if values:
@@ -77,10 +77,10 @@ class StoreClient:
 
     def compare_set(self, key: str, expected: str | bytes, value: str | bytes) -> bytes:
         """Set ``key`` if it holds ``expected``, where empty stands for no value. Returns what it holds afterwards."""
-        return self._ask(lambda store: store.compare_set(key, expected, value))
+        return bytes(self._ask(lambda store: store.compare_set(key, expected, value)))
 
     def add(self, key: str, amount: int) -> int:
-        return self._ask(lambda store: store.add(key, amount))
+        return int(self._ask(lambda store: store.add(key, amount)))
 
     def append(self, key: str, text: str) -> None:
         self._ask(lambda store: store.append(key, text))
@@ -136,7 +136,8 @@ class StoreClient:
             return translated()
         return within(math.inf, translated, meanwhile=self._check)
 
-    def _ask(self, call: Callable[[Store], T]) -> T:
+    def _ask(self, call: Callable[[Any], T]) -> T:
+        """The store is ``Any`` to ``call``, since torch's stubs lack some of its methods, and its bytes."""
         store = self._store
         if store is None:
             raise StoreError("not connected")

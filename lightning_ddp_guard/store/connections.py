@@ -1,9 +1,8 @@
 """A node's connections to the store of a running process group, under a prefix that is this attempt's own."""
 
-import psutil
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import Store
 
-from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.store import server
 from lightning_ddp_guard.store.client import StoreClient
 from lightning_ddp_guard.store.keepalive import Keepalive
 
@@ -14,9 +13,9 @@ class Connections:
     def __init__(self, store: Store, attempt: str, rank_zero_hosts: bool) -> None:
         self.rank_zero_hosts = rank_zero_hosts  # the server, which is otherwise, say, in torchrun's agent
         self._prefix = f"ddp-guard/{attempt}"
-        self._store: Store | None = _unwrapped(store)
+        self._store: Store | None = server.unwrapped(store)
         self._clients: dict[str, StoreClient] = {}
-        self.keepalive = Keepalive(_server_of(store))
+        self.keepalive = Keepalive(server.address_of(store))
 
     def shared(self) -> StoreClient:
         """A client on the process group's own connection: for brief calls only, since a call holds it."""
@@ -39,24 +38,3 @@ class Connections:
         """Let go of the store at once, whoever still refers to this object: the server may be in this process."""
         self._store, self._clients, self.keepalive.server = None, {}, None
         self.keepalive.close()
-
-
-def hosts_store(store: Store) -> bool:
-    """Whether the store's server runs in this process."""
-    server, process = _server_of(store), psutil.Process()
-    with tolerating(psutil.Error, OSError, when="looking for the store's server"):
-        connections = (getattr(process, "net_connections", None) or process.connections)("tcp")  # psutil < 6
-        listening = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
-        return server is not None and server[1] in listening
-    return False
-
-
-def _server_of(store: Store) -> tuple[str, int] | None:
-    store = _unwrapped(store)
-    return (store.host, store.port) if isinstance(store, TCPStore) else None
-
-
-def _unwrapped(store: Store) -> Store:
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return store

@@ -1,4 +1,4 @@
-"""Serving the job's store before there is a process group.
+"""The store's server: serving it before there is a process group, and finding out who does.
 
 It is the store that ``init_process_group`` will use: rank 0 opens the server first, and torch then shares it.
 """
@@ -6,7 +6,7 @@ It is the store that ``init_process_group`` will use: rank 0 opens the server fi
 import os
 
 import psutil
-from torch.distributed import TCPStore
+from torch.distributed import PrefixStore, Store, TCPStore
 
 from lightning_ddp_guard._errors import tolerating
 
@@ -31,3 +31,24 @@ def port_holder(port: int) -> tuple[str, bool]:
                 same_script = entry.pid != os.getpid() and holder.cmdline()[:2] == psutil.Process().cmdline()[:2]
                 return f"{holder.name()} (pid {entry.pid})", same_script
     return "", False
+
+
+def hosts_store(store: Store) -> bool:
+    """Whether the store's server runs in this process."""
+    server, process = address_of(store), psutil.Process()
+    with tolerating(psutil.Error, OSError, when="looking for the store's server"):
+        connections = (getattr(process, "net_connections", None) or process.connections)("tcp")  # psutil < 6
+        listening = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
+        return server is not None and server[1] in listening
+    return False
+
+
+def address_of(store: Store) -> tuple[str, int] | None:
+    store = unwrapped(store)
+    return (store.host, store.port) if isinstance(store, TCPStore) else None
+
+
+def unwrapped(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store

@@ -18,7 +18,6 @@ from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.strategies.rescue import Rescue
-from lightning_ddp_guard.strategies.signals import defer_to_guard
 from lightning_ddp_guard.strategies.tracker import Tracker
 
 # By the id of the strategy, and not on it: strategies are pickled and copied with the Trainer, at any time.
@@ -55,7 +54,7 @@ class TrainerCall:
         self.guard = Guard.start(config)
         if self.guard is None:
             return
-        defer_to_guard(self.guard, trainer)
+        _defer_to_guard(self.guard, trainer)
         if tracks:
             self.tracker = Tracker(self.guard, trainer, can_rescue=rescue is not None)
         if rescue is not None:
@@ -65,6 +64,24 @@ class TrainerCall:
 def _wants_rescue(trainer: Any, settings: Settings) -> bool:
     wanted = bool(trainer.checkpoint_callbacks) if settings.rescue is None else settings.rescue
     return wanted and trainer.state.fn == "fit"
+
+
+def _defer_to_guard(guard: Guard, trainer: Any) -> None:
+    """Lightning ends a job from outside its loops in two ways. The guard has a word before each."""
+
+    def handle_signal(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        if guard.thread is not None:  # Lightning keeps its handlers after the call, and a forked child inherits them
+            guard.interrupt()
+        return wrapped(*args, **kwargs)
+
+    def check_children(wrapped: Callable[..., Any], observer: object, args: Any, kwargs: Any) -> Any:
+        """Lightning's launcher kills all ranks once one has failed. Let the report and the rescue come first."""
+        if guard.thread is not None and private.a_child_failed(observer) and guard.await_verdict(TIMING.launcher_kill):
+            return False  # its next look comes in a few seconds: by then the ranks have raised GuardError
+        return wrapped(*args, **kwargs)
+
+    private.wrap_signal_handlers(guard.patches, trainer, handle_signal)
+    private.wrap_launcher_kill(guard.patches, trainer, check_children)
 
 
 def run_guarded(strategy: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -95,9 +95,8 @@ class Hooks(_Base):
     def __copy__(self) -> Any:
         """Even a shallow copy needs an adapter of its own."""
         twin = object.__new__(type(self))
-        twin.__setstate__(
-            {**self.__getstate__(), "_guard_adapter": copy.deepcopy(self._guard_adapter, {id(self): twin})}
-        )
+        adapter = copy.deepcopy(self._guard_adapter, {id(self): twin})
+        twin.__setstate__({**self.__getstate__(), "_guard_adapter": adapter})
         return twin
 
 

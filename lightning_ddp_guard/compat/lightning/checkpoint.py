@@ -2,16 +2,11 @@
 
 from typing import Any
 
-from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.features import Feature, names_in
 
-RESCUE = Feature(
-    "no rescue checkpoint is written",
-    (
-        "Trainer._checkpoint_connector.dump_checkpoint",
-        "Trainer.fit_loop.epoch_loop._num_ready_batches_reached",
-        "Trainer.fit_loop.epoch_loop.val_loop.batch_progress",
-    ),
-)
+_PROGRESS = names_in("Trainer.fit_loop.epoch_loop", "_num_ready_batches_reached", "val_loop.batch_progress")
+RESCUE = Feature("no rescue checkpoint is written", ("Trainer._checkpoint_connector.dump_checkpoint", *_PROGRESS))
+
 _COUNTS = ("ready", "started", "processed", "completed")
 
 

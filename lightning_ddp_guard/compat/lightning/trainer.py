@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches, Wrapper
-from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.features import Feature, names_in
 from lightning_ddp_guard.compat.lightning.trees import fabric_module, lightning_module
 
 _HOOK_CALLERS = (
@@ -19,18 +19,12 @@ TRACKING = Feature(
     "stages are neither named nor limited, and no rescue checkpoint is written",
     (
         *(f"{{tree}}.trainer.call:{name}" for name in _HOOK_CALLERS),
-        "{tree}.loops.fetchers:_PrefetchDataFetcher",
-        "{tree}.loops.fetchers:_DataFetcherWrapper",
-        "Trainer.validate_loop.run",
-        "Trainer.predict_loop.run",
-        "Trainer.fit_loop.epoch_loop.advance",
-        "Trainer.fit_loop.epoch_loop.batch_progress.is_last_batch",
+        *(f"{{tree}}.loops.fetchers:{name}" for name in ("_PrefetchDataFetcher", "_DataFetcherWrapper")),
+        *names_in("Trainer", "validate_loop.run", "predict_loop.run"),
+        *names_in("Trainer.fit_loop.epoch_loop", "advance", "batch_progress.is_last_batch"),
     ),
 )
-_SIGNALS = Feature(
-    "a job that is pre-empted may be reported as a fault",
-    tuple(f"Trainer._signal_connector.{name}" for name in _SIGNAL_HANDLERS),
-)
+_SIGNALS = Feature("a pre-empted job may look like a fault", names_in("Trainer._signal_connector", *_SIGNAL_HANDLERS))
 _LAUNCHER_KILL = Feature("Lightning's launcher may kill the ranks before they have reported", ())
 
 

@@ -14,26 +14,17 @@ from torch.distributed import distributed_c10d
 
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches, Wrapper
-from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.features import Feature, names_in
 
 C10D_FILE = distributed_c10d.__file__
 WRAPPER_FILES = ("eval_frame.py", "wrapt/wrappers.py")  # of torch.compiler.disable, and of wrapt without its C part
 STOCK_TIMEOUT = timedelta(minutes=30)
 
-MONITORING = Feature(
-    "the job goes on unguarded",
-    (
-        "torch.distributed:ProcessGroup._get_sequence_number_for_group",
-        "torch.distributed:ProcessGroup._start_coalescing",
-        "torch.distributed:ProcessGroup._end_coalescing",
-        "torch.distributed.distributed_c10d:_get_default_store",
-    ),
-)
+_GROUP = "torch.distributed:ProcessGroup"
+_COUNTING = names_in(_GROUP, "_get_sequence_number_for_group", "_start_coalescing", "_end_coalescing")
+MONITORING = Feature("the job goes on unguarded", (*_COUNTING, "torch.distributed.distributed_c10d:_get_default_store"))
 BUFFER_BROADCASTS = Feature("DDP's broadcasts of buffers are not compared", ("torch.distributed:_broadcast_coalesced",))
-TIMEOUTS = Feature(
-    "guard() takes the process group's timeout to be 30 minutes",
-    ("torch.distributed:ProcessGroup._get_backend", "torch.distributed:ProcessGroup._device_types"),
-)
+TIMEOUTS = Feature("guard() takes the timeout to be 30 minutes", names_in(_GROUP, "_get_backend", "_device_types"))
 
 
 class Arguments(NamedTuple):
@@ -46,11 +37,14 @@ class Arguments(NamedTuple):
     shape: torch.Size | None = None
 
 
+Reader = Callable[[Sequence[Any]], Arguments]
+
+
 class Method(NamedTuple):
     """A method of ProcessGroup."""
 
     op: str  # as messages name it
-    read: Callable[[Sequence[Any]], Arguments]
+    read: Reader = lambda args: Arguments()
     ordered: bool = True  # false for calls that some ranks may make more often than others
 
 
@@ -64,9 +58,7 @@ def _total(tensors: Any) -> int:
     return tensors.numel() if isinstance(tensors, Tensor) else sum(map(_total, tensors))
 
 
-def _reader(
-    sized: int, shown: int, rooted: bool = False, reduces: bool = False
-) -> Callable[[Sequence[Any]], Arguments]:
+def _reader(sized: int, shown: int, rooted: bool = False, reduces: bool = False) -> Reader:
     """The elements of argument ``sized`` must agree in number; argument ``shown`` is the rank's own tensor."""
 
     def read(args: Sequence[Any]) -> Arguments:
@@ -87,48 +79,32 @@ def _message(args: Sequence[Any]) -> Arguments:
     return Arguments(_first(args[0]).dtype, _total(args[0]), args[1] if len(args) > 2 else None)
 
 
-def _nothing(args: Sequence[Any]) -> Arguments:
-    return Arguments()
-
-
 # Gathers are sized by their output and scatters by their input, because NCCL lets the parts differ in size.
+# The methods' names differ between releases: those that are absent are passed over.
 _ALL_GATHER = Method("all_gather", _reader(0, 1))
 _REDUCE_SCATTER = Method("reduce_scatter", _reader(1, 0, reduces=True))
-_ALL_REDUCE = Method("all_reduce", _reader(0, 0, reduces=True))
-
-# Method names differ between releases: those that are absent are passed over.
-_METHODS = {
-    "allreduce": _ALL_REDUCE,
-    "allreduce_coalesced": _ALL_REDUCE,
-    "broadcast": Method("broadcast", _reader(0, 0, rooted=True)),
-    "reduce": Method("reduce", _reader(0, 0, rooted=True, reduces=True)),
-    "allgather": _ALL_GATHER,
-    "all_gather_single": _ALL_GATHER,
-    "_allgather_base": _ALL_GATHER,
-    "allgather_coalesced": _ALL_GATHER,
-    "all_gather_single_coalesced": _ALL_GATHER,
-    "allgather_into_tensor_coalesced": _ALL_GATHER,
-    "gather": Method("gather", _reader(1, 1, rooted=True)),
-    "scatter": Method("scatter", _reader(0, 0, rooted=True)),
-    "reduce_scatter": _REDUCE_SCATTER,
-    "reduce_scatter_single": _REDUCE_SCATTER,
-    "_reduce_scatter_base": _REDUCE_SCATTER,
-    "reduce_scatter_single_coalesced": _REDUCE_SCATTER,
-    "reduce_scatter_tensor_coalesced": _REDUCE_SCATTER,
-    "all_to_all_single": Method("all_to_all", _all_to_all_single),
-    "alltoall_base": Method("all_to_all", _all_to_all_single),
-    "alltoall": Method("all_to_all", lambda args: Arguments(_first(args[1]).dtype)),
-    "barrier": Method("barrier", _nothing),
-    "send": Method("send", _message, ordered=False),
-    "recv": Method("recv", _message, ordered=False),
-    "recv_anysource": Method("recv", _message, ordered=False),
-    "monitored_barrier": Method("monitored_barrier", _nothing, ordered=False),
-}
+_METHODS = [
+    (Method("all_reduce", _reader(0, 0, reduces=True)), ["allreduce", "allreduce_coalesced"]),
+    (Method("broadcast", _reader(0, 0, rooted=True)), ["broadcast"]),
+    (Method("reduce", _reader(0, 0, rooted=True, reduces=True)), ["reduce"]),
+    (_ALL_GATHER, ["allgather", "all_gather_single", "_allgather_base"]),
+    (_ALL_GATHER, ["allgather_coalesced", "all_gather_single_coalesced", "allgather_into_tensor_coalesced"]),
+    (Method("gather", _reader(1, 1, rooted=True)), ["gather"]),
+    (Method("scatter", _reader(0, 0, rooted=True)), ["scatter"]),
+    (_REDUCE_SCATTER, ["reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"]),
+    (_REDUCE_SCATTER, ["reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"]),
+    (Method("all_to_all", _all_to_all_single), ["all_to_all_single", "alltoall_base"]),
+    (Method("all_to_all", lambda args: Arguments(_first(args[1]).dtype)), ["alltoall"]),
+    (Method("barrier"), ["barrier"]),
+    (Method("send", _message, ordered=False), ["send"]),
+    (Method("recv", _message, ordered=False), ["recv", "recv_anysource"]),
+    (Method("monitored_barrier", ordered=False), ["monitored_barrier"]),
+]
 
 
 def methods() -> dict[str, Method]:
     """The methods of ProcessGroup that communicate, by name."""
-    return {name: method for name, method in _METHODS.items() if hasattr(dist.ProcessGroup, name)}
+    return {name: method for method, names in _METHODS for name in names if hasattr(dist.ProcessGroup, name)}
 
 
 def wrap_buffer_broadcast(patches: Patches, wrapper: Wrapper) -> None:

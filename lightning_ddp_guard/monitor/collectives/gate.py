@@ -19,7 +19,6 @@ class Gate:
         self._memory = node.me.memory
         self._journal = Journal(self._memory)
         self._peers = [Journal(peer.memory) for peer in node.peers]
-        self._watchdogs = [rank.memory.watchdog for rank in node.ranks]
 
     def check(self, seq: int) -> None:
         """For a call that is not gated: hold it only if a peer has already made one that it cannot pair with."""
@@ -55,7 +54,7 @@ class Gate:
                 self._hold()
             missing = [peer for peer in missing if not self._agrees(peer, seq)]
             if not missing:
-                if node.count == 1 or any(watchdog.no_store for watchdog in self._watchdogs):
+                if node.count == 1 or any(watchdog.no_store for watchdog in node.watchdogs):
                     self.wake_peers(seq)
                     return True
                 if first.memory.relay.opened > seq:
@@ -63,7 +62,7 @@ class Gate:
                 if not relay_told:
                     relay_told = True
                     first.relay_wakeup.wake()
-            if has_slept and any(watchdog.released_for_good > seq for watchdog in self._watchdogs):
+            if has_slept and any(watchdog.released_for_good > seq for watchdog in node.watchdogs):
                 return False
             if has_slept and self._is_released(seq):
                 return True
@@ -81,7 +80,7 @@ class Gate:
     def _is_released(self, seq: int) -> bool:
         if self._memory.calls.claimed != seq + 1:  # a signal handler has made collectives of its own
             return True
-        if any(watchdog.released > seq for watchdog in self._watchdogs):
+        if any(watchdog.released > seq for watchdog in self._node.watchdogs):
             return True
         mains = (rank.memory.main for rank in self._node.ranks)
         return any(main.state == CallState.INTERRUPTED and main.generation == self._generation for main in mains)

@@ -36,13 +36,8 @@ class Recorder:
         self.name = ""  # for the main thread's calls
         self.observer: Callable[[Call], None] | None = None  # is told of those that have no such name
         self.gating = True
-        self._node, self._position, self._callsites, self._counter, self._hold = (
-            node,
-            position,
-            callsites,
-            counter,
-            hold,
-        )
+        self._node, self._position, self._callsites = node, position, callsites
+        self._counter, self._hold = counter, hold
         self._journal, self._calls = Journal(node.me.memory), node.me.memory.calls
         self._gate = Gate(node, hold)
         self._main = threading.get_ident()

@@ -4,7 +4,6 @@ import os
 import secrets
 import socket
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 import msgspec
@@ -15,10 +14,12 @@ from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.monitor.node import reports
 from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
 from lightning_ddp_guard.records.codec import encode
+from lightning_ddp_guard.records.tables import group_by
 from lightning_ddp_guard.reporting.folder import new_run_name
 from lightning_ddp_guard.store.client import StoreClient
-from lightning_ddp_guard.store.connections import Connections, hosts_store
+from lightning_ddp_guard.store.connections import Connections
 from lightning_ddp_guard.store.rendezvous import MEMBERS, Rendezvous
+from lightning_ddp_guard.store.server import hosts_store
 
 
 class Absent(Exception):
@@ -78,9 +79,7 @@ def _place_ranks(rendezvous: Rendezvous, me: _Greeting, store: Store, world_size
     if absent := set(range(world_size)) - {greeting.rank for greeting in greetings}:
         raise Absent(sorted(absent))
 
-    nodes = defaultdict(list)
-    for greeting in greetings:
-        nodes[greeting.node_key].append(greeting)
+    nodes = group_by(greetings, lambda greeting: greeting.node_key)
     run, hosts = new_run_name(), len(nodes) > 1 and hosts_store(store)
     placements: dict[str, _Placement] = {}
     for index, members in enumerate(nodes.values()):

@@ -1,7 +1,6 @@
 """What a rank leaves in shared memory about its own main thread: where it is, and what it raised."""
 
 import traceback
-from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -23,17 +22,11 @@ class Failure(msgspec.Struct, frozen=True):
     frames: tuple[Frame, ...]
 
     @classmethod
-    def of(
-        cls,
-        error: BaseException,
-        generation: int,
-        to_frames: Callable[[Iterable[tuple[str, int, str]]], tuple[Frame, ...]],
-    ) -> "Failure":
+    def of(cls, error: BaseException, generation: int, frames: tuple[Frame, ...]) -> "Failure":
         lines = traceback.format_exception_only(type(error), error)
         text = lines[-1] if isinstance(error, SyntaxError) else lines[0]
-        places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
         summary = printable(text.strip().splitlines()[0][:300])
-        return cls(generation, summary, c10d.is_link_error(error), to_frames(places))
+        return cls(generation, summary, c10d.is_link_error(error), frames)
 
 
 def current_stack(memory: SharedMemory) -> tuple[Frame, ...]:

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -51,34 +50,30 @@ class LocalRank:
         return self.memory.main.watched and not self.memory.watchdog.failed
 
 
+@dataclass
 class Node:
     """This rank and its peers. It lasts as long as the process group, so later Trainer calls need no rendezvous.
 
     Any thread may read it. Each attribute that changes says which thread changes it.
     """
 
-    def __init__(
-        self,
-        me: LocalRank,
-        ranks: Sequence[LocalRank],
-        world_size: int,
-        run: str,
-        index: int = 0,
-        count: int = 1,
-        store: Connections | None = None,
-    ) -> None:
-        self.me, self.ranks = me, ranks  # in order, with `me` among them
-        self.peers = [rank for rank in ranks if rank is not me]
-        self.pids = [rank.pid for rank in ranks]
-        self.world_size, self.run, self.host = world_size, run, socket.gethostname()
-        self.index, self.count = index, count  # of the job's nodes
-        self.store = store  # None where the job has one node
-        self.generation = 0  # main thread
-        self.warned_of_disk = False  # the thread that writes snapshots
-        self.last_gate = 0  # relay: the last at which it met the other nodes
-        self.spent_keys: list[str] = []  # the relay adds them, and the exchange deletes them off the gate's path
+    me: LocalRank
+    ranks: Sequence[LocalRank]  # in order, with `me` among them
+    world_size: int
+    run: str
+    index: int = 0  # among the job's nodes
+    count: int = 1  # of them
+    store: Connections | None = None  # None where the job has one node
+    generation: int = 0  # main thread
+    warned_of_disk: bool = False  # the thread that writes snapshots
+    last_gate: int = 0  # relay: the last at which it met the other nodes
+
+    def __post_init__(self) -> None:
+        self.peers = [rank for rank in self.ranks if rank is not self.me]
+        self.pids = [rank.pid for rank in self.ranks]
+        self.watchdogs = [rank.memory.watchdog for rank in self.ranks]
         self.watchdog_wakeup, self.exchange_wakeup = Wakeup.private(), Wakeup.private()
-        self._watchdogs = [rank.memory.watchdog for rank in ranks]
+        self.spent_keys: list[str] = []  # the relay adds them, and the exchange deletes them off the gate's path
 
     @classmethod
     def alone(cls) -> "Node":
@@ -87,7 +82,7 @@ class Node:
 
     def is_halted(self) -> bool:
         """Whether the job is being stopped. It is asked before every hook and every collective."""
-        return any(map(_HALTING, self._watchdogs))
+        return any(map(_HALTING, self.watchdogs))
 
     def wake_gates(self) -> None:
         """Have the ranks that wait at a gate look again."""

@@ -7,6 +7,9 @@ from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.monitor.shutdown.machine import State, step
 from lightning_ddp_guard.monitor.shutdown.vocabulary import SLOW_ACTIONS, Action, Event, Phase
 
+Events = Callable[[], Mapping[Event, object]]
+Actions = Mapping[Action, Callable[[], object]]
+
 
 class Executor:
     """One thread calls ``advance``. Any thread may read ``phase``, which changes once a move's actions have begun.
@@ -15,13 +18,7 @@ class Executor:
     needs no doing. An action that fails or blocks holds nothing up: the stop goes on without it.
     """
 
-    def __init__(
-        self,
-        events: Callable[[], Mapping[Event, object]],
-        actions: Mapping[Action, Callable[[], object]],
-        timing: Timing,
-        phase: Phase = Phase.WATCHING,
-    ) -> None:
+    def __init__(self, events: Events, actions: Actions, timing: Timing, phase: Phase = Phase.WATCHING) -> None:
         self._events, self._actions, self._timing = events, actions, timing
         self._state = State(phase)
         self._task: Task[None] | None = None

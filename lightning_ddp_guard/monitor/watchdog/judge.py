@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._settings import Settings
@@ -32,6 +31,7 @@ class Judge:
         self._most_patience = min(0.75 + node.count / 4, 4 + node.count / 32)
         self._looked_at = self._alert_until = 0.0
         self._wants_detail = False
+        self._release = ""  # the last on the board
         self._alarms = list(map(self._alarms_of, node.ranks))
         self._unconfirmed: tuple[str, list[int]] | None = None
 
@@ -58,7 +58,8 @@ class Judge:
         if self._node.me.memory.watchdog.no_store != no_store:
             self._node.me.memory.watchdog.no_store = no_store
             self._node.wake_gates()
-        if text := exchange.notices.get(_RELEASE):
+        if (text := exchange.notices.get(_RELEASE, "")) != self._release:
+            self._release = text
             self._open_gates(*decode(tuple[int, bool], text))
 
     def _alarms_of(self, rank: LocalRank) -> tuple[int, ...]:
@@ -84,7 +85,7 @@ class Judge:
         return min(stalled, now - looked_at) >= patience
 
     def _judge(
-        self, generation: int, states: Sequence[RankState], exchange: Exchange | None, in_full: bool
+        self, generation: int, states: list[RankState], exchange: Exchange | None, in_full: bool
     ) -> Incident | None:
         self._looked_at, self._patience = self._liveness.now, min(2 * self._patience, self._most_patience)
         self.all_ended = all(state.status in _ENDED and not state.link_error for state in states)
@@ -107,19 +108,16 @@ class Judge:
 
     def _open_gates(self, below: int, for_good: bool) -> None:
         fields = self._node.me.memory.watchdog
-        if for_good and below > fields.released_for_good:
-            fields.released_for_good = below
-            self._node.wake_gates()
-        elif not for_good and below > fields.released:
-            fields.released = below
-            self._node.wake_gates()
+        if for_good:
+            fields.released_for_good = max(fields.released_for_good, below)
+        else:
+            fields.released = max(fields.released, below)
+        self._node.wake_gates()
 
     def _beyond_lost_store(self, local: list[RankState], exchange: Exchange) -> list[RankState]:
         """The other nodes' ranks. All that is known of them is that they are out of reach, and who waits for them."""
-        here = {state.rank for state in local}
-        others = {
-            rank: RankState(rank, status=Status.ABSENT) for rank in range(self._node.world_size) if rank not in here
-        }
+        ranks = set(range(self._node.world_size)) - {state.rank for state in local}
+        others = {rank: RankState(rank, status=Status.ABSENT) for rank in ranks}
         waiter = next((state for state in local if is_held_up(state) or state.stage == Stage.TRAIN), None)
         all_fit = all(state.status in (Status.RUNNING, Status.WAITING) or state.link_error for state in local)
         if waiter is None or not all_fit:
@@ -148,7 +146,7 @@ def _rank_zero_is_dead(exchange: Exchange) -> bool:
     return exchange.server_gone and exchange.store.rank_zero_hosts
 
 
-def _is_final(incident: Incident, states: Sequence[RankState], between_nodes: bool) -> bool:
+def _is_final(incident: Incident, states: list[RankState], between_nodes: bool) -> bool:
     """A second look costs seconds between many nodes, and cannot change what the dead or the gated have done."""
     if any(state.status == Status.DEAD for state in states):
         return True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import socket
 
 from lightning_ddp_guard.monitor.collectives.journal import Journal
 from lightning_ddp_guard.monitor.config import Config
@@ -13,11 +14,7 @@ from lightning_ddp_guard.records import RankState, Stage, Status
 
 _MOST_CALLS = 32
 _NO_FAILURE = Failure(UNSET, "", False, ())
-_ENDED: dict[int, Status] = {
-    CallState.CLOSED: Status.LEFT,
-    CallState.FAILED: Status.FAILED,
-    CallState.INTERRUPTED: Status.INTERRUPTED,
-}
+_ENDED = {CallState.CLOSED: Status.LEFT, CallState.FAILED: Status.FAILED, CallState.INTERRUPTED: Status.INTERRUPTED}
 
 
 class States:
@@ -55,7 +52,7 @@ class States:
         below = reached + 1 if status is Status.DEAD else reached
         state = RankState(
             rank=rank.rank,
-            host=self._node.host,
+            host=socket.gethostname(),
             pid=rank.pid,
             status=status,
             stage=place.stage or Stage.STARTUP,
@@ -85,7 +82,7 @@ class States:
 
     def _status(self, rank: LocalRank, call_state: int) -> Status:
         if call_state != CallState.OPEN:
-            return _ENDED[call_state]
+            return _ENDED[CallState(call_state)]
         if self._liveness.is_gone(rank):
             return Status.DEAD
         if self._liveness.is_silent(rank):

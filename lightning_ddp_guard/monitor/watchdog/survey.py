@@ -42,11 +42,8 @@ class Surveyor:
             if answer.survey != survey:
                 if node not in self._silences or self._silences[node][0] != answer.written:
                     self._silences[node] = answer.written, asked_at
-                age, gone = (
-                    self._liveness.now - self._silences[node][1],
-                    answer.keepalive in answers[0].closed_keepalives,
-                )
-                seen = [aged(each, age, gone) for each in seen]
+                age = self._liveness.now - self._silences[node][1]
+                seen = [aged(each, age, gone=answer.keepalive in answers[0].closed_keepalives) for each in seen]
             sightings += seen
         return sightings
 

@@ -10,10 +10,10 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from msgspec import Struct
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import tolerating
@@ -27,8 +27,7 @@ _ALLOCATIONS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _REQUESTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS")
 
 
-@dataclass(frozen=True)
-class Driver:
+class Driver(Struct, frozen=True):
     """What libcuda answers."""
 
     found: bool
@@ -37,8 +36,7 @@ class Driver:
     count: int = 0
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(Struct, frozen=True):
     """The facts about this process's GPUs."""
 
     torch: str

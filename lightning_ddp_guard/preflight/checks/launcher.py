@@ -6,7 +6,8 @@ any. Where the processes may be meant to train apart, ``ignored`` gives a findin
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from lightning_ddp_guard.compat.lightning.cluster import Launcher
 from lightning_ddp_guard.preflight.records import Problem, startup_incident
@@ -22,8 +23,7 @@ _JOB_NAME = (
 )
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     """The Trainer's side. ``launcher`` is the cluster environment that Lightning uses, not the one it should."""
 
     launcher: Launcher

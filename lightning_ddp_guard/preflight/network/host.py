@@ -3,18 +3,9 @@
 import os
 
 from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.preflight import records
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
-from lightning_ddp_guard.preflight.records import (
-    Answer,
-    Endpoint,
-    Library,
-    Member,
-    Order,
-    Placement,
-    Step,
-    libraries,
-    startup_incident,
-)
+from lightning_ddp_guard.preflight.records import Answer, Endpoint, Library, Member, Order, Placement, Step, libraries
 from lightning_ddp_guard.reporting.terminal import say
 
 
@@ -50,7 +41,7 @@ class HostNetwork:
         for choice in used:
             if choice.error:
                 summary, advice = f"on {me.host}, {choice.error}", interfaces.offer(choice.library, self._interfaces)
-                return Answer(me.token, fault=startup_incident([me.rank], summary, advice, members=[me]))
+                return Answer(me.token, fault=records.startup_incident([me.rank], summary, advice, members=[me]))
         if fault := ports.shortage(self._place, order.for_host):
             return Answer(me.token, fault=fault)
         endpoints = []

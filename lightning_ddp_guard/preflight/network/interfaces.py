@@ -8,10 +8,10 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from msgspec import Struct
 
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.records import Library, Member
@@ -22,8 +22,7 @@ _NCCL_PREFERENCES = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
 Interfaces = Mapping[str, tuple[str, ...]]  # name: addresses, both in the order in which the libraries meet them
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """Where ``library`` listens on this host."""
 
     library: Library
@@ -98,9 +97,8 @@ def choose_gloo(
     names = settings.get(VARIABLES[Library.GLOO], "")
     if len(names) > 1:  # torch ignores a value of one letter
         if missing := [name for name in names.split(",") if name and name not in interfaces]:
-            return Choice(
-                Library.GLOO, error=f"GLOO_SOCKET_IFNAME names {missing[0]}, which is not up or has no address"
-            )
+            error = f"GLOO_SOCKET_IFNAME names {missing[0]}, which is not up or has no address"
+            return Choice(Library.GLOO, error=error)
         return Choice(Library.GLOO, interfaces.get(names.split(",")[0], ("",))[0])
     if not route:
         return Choice(Library.GLOO)

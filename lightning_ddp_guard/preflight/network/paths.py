@@ -1,7 +1,6 @@
 """Which host probes which, and what the results mean. Each host makes at most three calls per library and interface."""
 
 import ipaddress
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from lightning_ddp_guard.preflight.network.interfaces import VARIABLES
 from lightning_ddp_guard.preflight.network.ports import name_range
 from lightning_ddp_guard.preflight.records import Endpoint, Library, Member, PortRange, startup_incident
 from lightning_ddp_guard.records import Incident, Row
+from lightning_ddp_guard.records.tables import group_by
 
 
 class Path(NamedTuple):
@@ -67,10 +67,7 @@ def blocked(failures: Mapping[Path, str], hosts: Sequence[Sequence[Member]], por
 
 def master_blocked(master: Endpoint, calls: Sequence[tuple[str, str, str]], ports: PortRange | None) -> Incident | None:
     """``calls`` holds each rank's host, its address, and why it could not reach ``master``, if it could not."""
-    ranks = defaultdict(list)
-    for rank, (host, address, why) in enumerate(calls):
-        if why:
-            ranks[host, address, why].append(rank)
+    ranks = group_by((rank for rank, (_, _, why) in enumerate(calls) if why), lambda rank: calls[rank])
     if not ranks:
         return None
     host, address, _ = next(iter(ranks))

@@ -7,12 +7,11 @@ import secrets
 import select
 import socket
 import struct
-import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._deadlines import TIMING, Task
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.records import Endpoint, Library
 
@@ -27,8 +26,7 @@ class ProbeListener:
         self._token = secrets.token_hex(8)
         self._server = server
         self._wake, self._woken = socket.socketpair()
-        self._thread = threading.Thread(target=self._serve, name="ddp-guard-probe-listener", daemon=True)
-        self._thread.start()
+        self._task = Task(self._serve, "probe-listener")
 
     def endpoint(self, library: Library, address: str, spare: bool = False) -> Endpoint:
         return Endpoint(socket.gethostname(), library, address, self._server.getsockname()[1], self._token, spare)
@@ -46,7 +44,7 @@ class ProbeListener:
 
     def close(self) -> None:
         self._wake.send(b"x")
-        self._thread.join()
+        self._task.finished(wait=TIMING.tidy)
         for end in (self._server, self._wake, self._woken):
             end.close()
 

@@ -4,10 +4,11 @@ On each host the lowest rank acts for the others. A rank 0 that finds its round 
 to the new round like any other rank, and is there seen to be claimed twice.
 """
 
-import dataclasses
 import secrets
 import time
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.preflight.network import paths
@@ -59,7 +60,7 @@ class Coordinator:
         sizes = {host[0].token: len(host) for host in hosts}
         listen: dict[str, Order] = {}
         for host in hosts:
-            peer = next((dataclasses.replace(other[0], checks=()) for other in hosts if other is not host), None)
+            peer = next((replace(other[0], checks=()) for other in hosts if other is not host), None)
             listen |= {member.token: Order(Step.LISTEN, sizes.get(member.token, 0), peer) for member in host}
         switch = self._check_paths(hosts, self._command(listen))
         go = {member.token: Order(Step.GO, sizes.get(member.token, 0), switch=switch) for member in self.members}
@@ -107,7 +108,7 @@ class Coordinator:
         own = orders[self._me.token]
         # A probe of a silent port takes seconds, and must not be mistaken for a silent rank.
         with self._waits.explaining(explain, grace=TIMING.startup_grace if own.step is Step.PROBE else 0):
-            self._rendezvous.send({to: dataclasses.replace(order, reply_to=reply_to) for to, order in orders.items()})
+            self._rendezvous.send({to: replace(order, reply_to=reply_to) for to, order in orders.items()})
             self._rendezvous.post(reply_to, self._host.carry_out(own, self._me))
             self._poll(answered, len(orders), explain)
         return answers

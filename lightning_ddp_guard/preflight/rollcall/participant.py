@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from msgspec import structs
+
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
@@ -101,7 +103,7 @@ class RollCall:
         fault = self.stop(fault, patience)
         if patience and self.place.world_size > 1:
             # A member that checks in with a fault makes rank 0 stop the job.
-            self.me = dataclasses.replace(self.me, fault=fault)
+            self.me = structs.replace(self.me, fault=fault)
             self.waits.warn_after, self.waits.cutoff = math.inf, time.monotonic() + patience
             with self:
                 with contextlib.suppress(StartFailed):  # which is how it ends
@@ -186,7 +188,7 @@ class RollCall:
         except OSError as error:
             self._failure = error
             return False
-        self.me = dataclasses.replace(self.me, address=address, master=master)
+        self.me = structs.replace(self.me, address=address, master=master)
         return True
 
     # The round

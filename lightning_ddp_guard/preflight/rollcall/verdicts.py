@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from lightning_ddp_guard.preflight.records import GPU_CHECK, Member, Placement, libraries, startup_incident, states
 from lightning_ddp_guard.records import Incident, RankState, Row, Stage, Status
+from lightning_ddp_guard.records.tables import group_by
 from lightning_ddp_guard.records.wording import name_ranks
 
 _SRUN = (
@@ -16,10 +17,7 @@ _SRUN = (
 
 def _group(members: Iterable[Member], key: Callable[[Member], str]) -> dict[str, list[Member]]:
     """Members by ``key``, lowest ranks first."""
-    groups = defaultdict(list)
-    for member in sorted(members, key=lambda member: member.rank):
-        groups[key(member)].append(member)
-    return groups
+    return group_by(sorted(members, key=lambda member: member.rank), key)
 
 
 def by_host(members: Iterable[Member]) -> list[list[Member]]:

@@ -2,6 +2,7 @@ import dataclasses
 import socket
 
 import pytest
+from msgspec import structs
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.preflight.network import probes
@@ -12,7 +13,7 @@ def test_a_probe_tells_the_listener_from_an_impostor_and_from_a_closed_port(monk
     monkeypatch.setattr(probes, "TIMING", dataclasses.replace(TIMING, probe_refusal=0))
     listener = probes.ProbeListener(socket.create_server(("127.0.0.1", 0)))
     right = listener.endpoint(Library.GLOO, "127.0.0.1")
-    wrong = dataclasses.replace(right, token="x" * 16)
+    wrong = structs.replace(right, token="x" * 16)
     try:
         assert probes.reach_all([right, wrong]) == ("", "something else answers at that address")
     finally:

@@ -1,5 +1,6 @@
-import dataclasses
 import random
+
+from msgspec import structs
 
 from lightning_ddp_guard.preflight.records import Check, CheckStatus, Member, Placement
 from lightning_ddp_guard.preflight.rollcall import verdicts
@@ -11,7 +12,7 @@ def job(size, per_node=1):
 
 
 def with_one(members, rank, **changes):
-    return [dataclasses.replace(member, **changes) if member.rank == rank else member for member in members]
+    return [structs.replace(member, **changes) if member.rank == rank else member for member in members]
 
 
 def test_exactly_the_absent_are_named_and_the_message_stays_on_one_screen():
