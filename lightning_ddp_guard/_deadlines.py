@@ -24,13 +24,11 @@ class Timing:
     startup_grace: float = 5.0  # for the others to learn of a fault and print it: launchers kill all once one exits
     lone_grace: float = 1.0  # the same, where the Trainer expects no other node
     evident: float = 8.0  # before speaking, where the cause of a wait is all but certain
-    startup_answer: float = 2.0  # for the store to answer, where the start-up can do without the answer
+    startup_answer: float = 2.0  # for an answer that the start-up can do without, from the store or the other ranks
     probe_silence: float = 3.5  # for a probe to connect: long enough for two lost SYN packets to be sent again
     probe_refusal: float = 1.0  # that a refusal must last, since the rules for a new container can lag behind it
     init_poll: float = 0.5  # between looks at the store during init_process_group
-    census: float = 2.0  # for ranks that were let go together to all find a wait too long
-    init_echo: float = 1.5  # for the ranks in init_process_group to read a verdict
-    init_exit: float = 1.5  # after that, for a main thread to come out of there before its process is ended
+    init_echo: float = 1.5  # for the ranks in init_process_group to read a verdict, and again to come out of it
     hang_up: float = 1.0  # for the others to stop using the store, before its host leaves
     driver: float = 30.0  # for the CUDA driver to answer
     doctor_warning: float = 10.0  # the warn_after of ddp-guard doctor
@@ -69,24 +67,18 @@ class Timing:
 
     # Stopping a job, in the order of the phases that they end
     doubt: float = 2.0  # for a verdict, when a signal follows the death of a peer
-    linger: float = 3.0  # for a verdict, after this rank has raised
+    linger: float = 3.0  # for a verdict, after this rank has raised or Lightning's launcher has seen one fail
     linger_on_backend_error: float = 8.0  # the fault is then somebody else's, and takes longer to find
-    launcher_kill: float = 3.0  # for a verdict, before Lightning's launcher may kill the ranks
-    common_verdict: float = 20.0  # for node 0 to declare what every rank has found by itself
-    claim: float = 2.0  # to learn whether another node's verdict came first
-    stack_dump: float = 2.0  # for a silent rank to answer the signal for its stack
-    stacks: float = 2.0  # for halted ranks to publish their stacks
+    stacks: float = 2.0  # for halted ranks to publish their stacks, and silent ones to dump theirs
     write: float = 5.0  # for the disk to take a report, or a listener an incident
     task: float = 12.0  # for one step of the report, whatever it is made of
     optimizer_step: float = 5.0  # for a step that is under way to end, before a rescue
     rescue: float = 600.0  # to write the checkpoint, unless the user has set a limit for the checkpoint stage
-    report: float = 20.0  # for the reporter to finish, beside the rescue
-    echo: float = 2.0  # for a notice to reach the other nodes
-    node: float = 20.0  # for the node leader to print the ending
+    report: float = 20.0  # for another rank to do its part of a stop, beside the rescue
+    echo: float = 2.0  # for a notice to reach the other nodes, or the store to say whose verdict came first
     stuck_exit: float = 1.0  # a stuck rank goes first: that frees the ranks that are blocked in the backend
     exit: float = 6.0  # for any other rank to raise GuardError
-    peers: float = 20.0  # that an exiting rank stays for the peers that still watch
-    stay: float = 3600.0  # the same in a stopped job, where the peers' watchdogs keep the real deadlines
+    stay: float = 3600.0  # that an exiting rank stays for a stop: its peers' watchdogs keep the real deadlines
     interpreter_exit: float = 60.0  # of a stopped job: destroying a group with a call in flight can block for good
 
     # Anywhere

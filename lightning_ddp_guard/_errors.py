@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import logging
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,11 @@ class GuardError(RuntimeError):
 
 class GuardWarning(UserWarning):
     """Something deserves a look, and the job goes on. A finding's text starts with ``[ddp-guard:CODE]``."""
+
+
+def warn_user(text: str, stacklevel: int = 2) -> None:
+    """Give a GuardWarning. ``stacklevel`` counts as if the caller were calling ``warnings.warn`` itself."""
+    warnings.warn(text, GuardWarning, stacklevel=stacklevel + 1)
 
 
 def not_one_of(what: str, given: object, valid: Iterable[str]) -> str:

@@ -1,11 +1,12 @@
 """The one way in which the guard changes other people's objects, so that every change can be undone."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import wrapt
 
-Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+Proceed = Callable[..., Any]  # a wrapped function as it was, bound to its object if it is a method
+Wrapper = Callable[[Proceed, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _ABSENT = object()
 
@@ -26,6 +27,25 @@ class Patches:
         """Send calls of ``owner.name`` to ``wrapper(wrapped, instance, args, kwargs)``, as wrapt defines it."""
         _, _, original = wrapt.resolve_path(owner, name)
         self.set(owner, name, wrapt.FunctionWrapper(original, wrapper))
+
+    def intercept(self, target: object, name: str, handler: Callable[..., Any]) -> None:
+        """Turn ``target.name(...)`` into ``handler(proceed, ...)``. A property's ``proceed`` takes no argument.
+
+        Nothing is put on the object, which must stay picklable. The wrapper goes on its class, and lets the calls of
+        every other instance through.
+        """
+
+        def wrapper(wrapped: Proceed, instance: object, args: Any, kwargs: Any) -> Any:
+            if instance is target:
+                return handler(wrapped, *args, **kwargs)
+            return wrapped(*args, **kwargs)
+
+        cls = type(target)
+        if isinstance(original := getattr(cls, name), property):  # wrapt wraps callables only, so the getter is wrapped
+            getter: Any = wrapt.FunctionWrapper(cast(Proceed, original.fget), wrapper)
+            self.set(cls, name, property(lambda instance: getter.__get__(instance, cls)()))
+        else:
+            self.wrap(cls, name, wrapper)
 
     def undo(self) -> None:
         """Restore everything, except where somebody has since put a patch of their own over ours."""

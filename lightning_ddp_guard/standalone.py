@@ -49,8 +49,8 @@ def _guarding(settings: Settings, timeout: float | None) -> Iterator[None]:
         yield
         return
     try:
-        running.outlast_backend()
-        yield
+        with c10d.longer_timeout(running.backstop):  # so that the guard speaks before the backend
+            yield
     except BaseException as error:
         ends_well = isinstance(error, SystemExit) and not error.code
         _close(running, None if ends_well else error)

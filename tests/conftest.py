@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 # Lightning and torch set these for themselves and never take them back, so they are restored without blame.
-_SET_BY_LIBRARIES = ("PYTEST_", "PL_", "TORCHINDUCTOR_", "KMP_", "CUBLAS_WORKSPACE_CONFIG", "_STDBUF_")
+_SET_BY_LIBRARIES = ("PYTEST_", "PL_", "TORCHINDUCTOR_", "KMP_", "PYTORCH_NVML_", "CUBLAS_WORKSPACE_CONFIG", "_STDBUF_")
 # The harness forks every rank from one warm server, which multiprocessing keeps until the end.
 _KEPT_BY_THE_HARNESS = ("multiprocessing.forkserver", "multiprocessing.resource_tracker")
 _SETTLING_S = 3  # for something that has been told to end

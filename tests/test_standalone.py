@@ -87,13 +87,13 @@ def test_a_deadlock_of_messages_blames_everyone():
 
 
 def swapped_names():
-    from lightning_ddp_guard.monitor.current import named
+    from lightning_ddp_guard.monitor.guard import Guard
 
     dist.init_process_group("gloo")
     with guard():
         with stage("train"):
             for name in "ab" if dist.get_rank() else "ba":
-                with named(name):
+                with Guard.current().named(name):
                     dist.all_reduce(torch.zeros(1))
         dist.barrier()
 

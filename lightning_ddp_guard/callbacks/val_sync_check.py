@@ -9,10 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._errors import not_one_of
-from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard._settings import disabled, parse_switch
 from lightning_ddp_guard.compat.features import Feature
-from lightning_ddp_guard.compat.interception import Proceed
 from lightning_ddp_guard.compat.lightning.evaluation import AUDIT, REPAIR, around_loops
 from lightning_ddp_guard.compat.lightning.trees import in_each_tree
 from lightning_ddp_guard.evaluation.call_state import CallState

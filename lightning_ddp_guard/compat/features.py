@@ -4,19 +4,19 @@ import dis
 import inspect
 import operator
 import pkgutil
-import warnings
-from dataclasses import dataclass
 
-from lightning_ddp_guard._errors import GuardWarning
-from lightning_ddp_guard.compat.lightning.trees import tree_of
+from msgspec import Struct
+
+from lightning_ddp_guard._errors import warn_user
+from lightning_ddp_guard.compat.lightning.trees import FABRICS, tree_of
 
 
-@dataclass(frozen=True)
-class Feature:
+class Feature(Struct, frozen=True):
     """Something that the guard does, and the upstream names without which it is turned off.
 
-    A name is ``"module:attribute.path"``, where ``{tree}`` stands for ``lightning.pytorch`` or ``pytorch_lightning``,
-    or ``"Trainer.attribute.path"`` for what hangs on the Trainer, or on another object that is given. A path that ends
+    A name is ``"module:attribute.path"``, where ``{tree}`` stands for ``lightning.pytorch`` or ``pytorch_lightning``
+    and ``{fabric}`` for its Fabric, or
+    ``"Trainer.attribute.path"`` for what hangs on the Trainer, or on another object that is given. A path that ends
     at an attribute of a class may also name one that only its instances have.
     """
 
@@ -28,12 +28,8 @@ class Feature:
         missing = [name for name in self.names if not _exists(name, trainer)]
         if missing and warn:
             shown = ", ".join(name.rpartition(":")[2] for name in missing)
-            warnings.warn(
-                f"ddp-guard: the installed Lightning, torch or torchmetrics lacks {shown}, so {self.without}. "
-                "Use versions that this release of lightning-ddp-guard supports.",
-                GuardWarning,
-                stacklevel=2,
-            )
+            remedy = "Use versions that this release of lightning-ddp-guard supports."
+            warn_user(f"ddp-guard: an installed library lacks {shown}, so {self.without}. {remedy}")
         return not missing
 
 
@@ -44,8 +40,9 @@ def names_in(owner: str, *attributes: str) -> tuple[str, ...]:
 
 def _exists(name: str, trainer: object) -> bool:
     module, _, path = name.rpartition(":")
+    tree = tree_of(trainer)
     try:
-        owner = pkgutil.resolve_name(module.format(tree=tree_of(trainer))) if module else trainer
+        owner = pkgutil.resolve_name(module.format(tree=tree, fabric=FABRICS[tree])) if module else trainer
         *parents, last = path.split(".")[0 if module else 1 :]
         if parents:
             owner = operator.attrgetter(".".join(parents))(owner)

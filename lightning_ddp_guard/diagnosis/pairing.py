@@ -5,8 +5,9 @@ that a rank could not record is unknown and agrees with anything: only a proved 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
+
+from msgspec import Struct
 
 from lightning_ddp_guard.records import Call, Name, RankState, Status, tables
 
@@ -43,8 +44,7 @@ def difference(a: Call, b: Call) -> Field | None:
     return None
 
 
-@dataclass(frozen=True)
-class Side:
+class Side(Struct, frozen=True):
     """Ranks that made the same call. ``call`` is that of the first."""
 
     call: Call
@@ -55,8 +55,7 @@ class Side:
         return tuple(state.rank for state in self.states)
 
 
-@dataclass(frozen=True)
-class Divergence:
+class Divergence(Struct, frozen=True):
     """A collective on which the ranks disagree: its sequence number, the field that differs, and two sides or more."""
 
     seq: int

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.interception import Proceed
+from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning.evaluation import Point
 from lightning_ddp_guard.evaluation.call_state import CallState
 from lightning_ddp_guard.evaluation.data.checksums import batch_size

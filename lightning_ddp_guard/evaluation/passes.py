@@ -5,13 +5,11 @@ sync until the batches have ended, so that each rank can run through its own sha
 ``AuditedPass`` only watches. The ``PassChecker`` starts one or the other whenever the evaluation loop runs.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_ddp_guard._errors import GuardError, GuardWarning, tolerating
-from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.interception import Proceed
+from lightning_ddp_guard._errors import GuardError, GuardWarning, tolerating, warn_user
+from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning.evaluation import Point
 from lightning_ddp_guard.compat.lightning.results import skip_needless_moves
 from lightning_ddp_guard.compat.torch.metrics import on_sync
@@ -20,8 +18,8 @@ from lightning_ddp_guard.evaluation.data.audit import DataAudit, History
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements, requirements_of_call
 from lightning_ddp_guard.evaluation.step_rows import StepRows
-from lightning_ddp_guard.monitor.current import observe
-from lightning_ddp_guard.records.wording import name_site
+from lightning_ddp_guard.monitor.guard import Guard
+from lightning_ddp_guard.records import name_site
 from lightning_ddp_guard.syncing.rules import order_differs
 
 
@@ -47,8 +45,8 @@ class PassChecker:
         state, loading = self._state, Patches()
         if self._evaluating:  # a hook runs the loop inside the loop, as BatchSizeFinder does, and changes the loaders
             if self._pass and state.trainer.is_global_zero:
-                message = "ddp-guard: a hook has restarted the evaluation loop, so ValSyncCheck leaves this pass alone."
-                warnings.warn(message, GuardWarning, stacklevel=2)
+                cause = "a hook has restarted the evaluation loop"
+                warn_user(f"ddp-guard: {cause}, so ValSyncCheck leaves this pass alone.")
             self._leave_pass()
             return proceed()
         state.validated |= not state.trainer.sanity_checking
@@ -140,17 +138,14 @@ class RepairedPass(AuditedPass):
         self._loops.intercept(self._patches, Point.BATCHES_END, self._end_batches)
         self._loops.intercept(self._patches, Point.PROGRESS_BAR, self._values.read_quietly)
         self._patches.set(self._state.metrics, "before_sync", self._observe_metric_sync)
-        observe(lambda call: self._observe(requirements_of_call(call, self._in_step)))
+        if guard := Guard.current():
+            guard.observe(self._patches, lambda call: self._observe(requirements_of_call(call, self._in_step)))
 
     def finish(self) -> None:
         """Called if the pass ended without an error."""
         if self._state.trainer.state.fn == "fit":
             self._values.sync()  # for a `should_stop` set in on_validation_end
         self._values.close()
-
-    def undo(self) -> None:
-        observe(None)
-        super().undo()
 
     def _start(self, proceed: Proceed) -> None:
         proceed()
@@ -255,4 +250,4 @@ def _advise(what: str) -> None:
     message = f'ddp-guard: {what}. If the script needs equal batches on all ranks, pass ValSyncCheck(padding="keep").'
     # Where warnings are errors, this one must not take the real error's place.
     with tolerating(GuardWarning, when="advising on the padding"):
-        warnings.warn(message, GuardWarning, stacklevel=2)
+        warn_user(message)

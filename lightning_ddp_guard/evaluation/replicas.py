@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
+from msgspec import Struct
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_guard.records import Finding
-from lightning_ddp_guard.records.wording import name_ranks
+from lightning_ddp_guard.records import Finding, name_ranks
 
 _MOST_PARAMETERS, _MOST_ELEMENTS = 32, 1024
 _TOLERANCE = 1e-5  # of a parameter's magnitude: unlike devices may round an optimizer's step differently
 
 
-@dataclass(frozen=True)
-class ReplicaSample:
+class ReplicaSample(Struct, frozen=True):
     """What one rank sends to be compared."""
 
     rates: tuple[float, ...]

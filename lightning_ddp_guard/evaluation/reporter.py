@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.monitor.current import halt
+from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Finding, Incident, Kind, Stage
 from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.reporting.publishing import publish
@@ -66,7 +66,8 @@ class Reporter:
             advice=f"{finding.fix}\nstrict=True stopped the job. To let it run, pass ignore=[{finding.code!r}].",
             location=finding.location,
         )
-        halt(incident)  # returns only where no guard runs
+        if guard := Guard.current():
+            guard.stop(incident)
         folder = report_dir(Settings.read().report_dir, trainer.default_root_dir)
         incident = publish(incident, folder, show=trainer.local_rank == 0, write=trainer.is_global_zero)
         if is_distributed(trainer):

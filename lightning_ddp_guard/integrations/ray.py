@@ -23,7 +23,6 @@ from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings, disabled
 from lightning_ddp_guard.compat.ray_train import RAY_STARTUP, starting_with
 from lightning_ddp_guard.preflight.checks import gpus
-from lightning_ddp_guard.preflight.checks.versions import versions
 from lightning_ddp_guard.preflight.network import paths, ports, probes
 from lightning_ddp_guard.preflight.publisher import Publisher, first_on_node
 from lightning_ddp_guard.preflight.records import Endpoint, Library, Placement, PortRange
@@ -131,7 +130,7 @@ def _checked(
         return gpus.blame(error, rank) if Library.NCCL in backend else None
 
     place = Placement(rank, size, master.address, master.port, backend, port_range=settings.port_range)
-    with RollCall(place, publisher, settings.warn_after, settings.limit(Stage.STARTUP) or timeout, versions()) as call:
+    with RollCall(place, publisher, settings.warn_after, settings.limit(Stage.STARTUP) or timeout) as call:
         call.run()
         with watching_init(call, blame_gpus):
             yield

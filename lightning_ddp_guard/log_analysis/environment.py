@@ -4,7 +4,7 @@ from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit
 from lightning_ddp_guard.log_analysis.verdict import Verdict
-from lightning_ddp_guard.records.wording import if_known, plural
+from lightning_ddp_guard.records import if_known, plural
 
 _WANDB_PROJECT = "5288891"
 

@@ -4,12 +4,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct, field, structs
 
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit, Scanner
+from lightning_ddp_guard.records import if_known
 from lightning_ddp_guard.records.incident import MOST_RANKS
-from lightning_ddp_guard.records.wording import if_known
 
 _MOST_EXAMPLES = 16
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
@@ -23,8 +24,7 @@ _SYMPTOM = re.compile(
 _LOOPS = {"evaluation_loop.py": "evaluation", "prediction_loop.py": "prediction", "model_checkpoint.py": "checkpoint"}
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(Struct, frozen=True):
     """What a traceback has shown so far."""
 
     site: str = ""  # the innermost line of the user's code
@@ -32,8 +32,7 @@ class Trace:
     stage: str = ""
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(Struct, frozen=True):
     """One rank's report that a collective did not end."""
 
     backend: str
@@ -62,8 +61,7 @@ class Wait:
         return whole // share if 1 < whole // share <= MOST_RANKS else None
 
 
-@dataclass
-class Evidence:
+class Evidence(Struct):
     """What the logs of one job have shown so far.
 
     Every message is counted, and the first few of each kind are kept. Where a kind of message says more, a method named
@@ -191,12 +189,12 @@ class Evidence:
         rank, file, function = _writer(hit), hit.values["file"], hit.values["function"]
         trace, name = self._traces.get(rank, Trace()), os.path.basename(file.replace("\\", "/"))
         if name == "distributed_c10d.py":
-            trace = replace(trace, op=trace.op or function)
+            trace = structs.replace(trace, op=trace.op or function)
         elif function in ("backward", "_engine_run_backward"):
-            trace = replace(trace, op="backward")
+            trace = structs.replace(trace, op="backward")
         elif not _LIBRARY.search(file):
-            trace = replace(trace, site=f"{name}:{hit.values['line']}", op="")
-        self._traces[rank] = replace(trace, stage=_LOOPS.get(name, trace.stage))
+            trace = structs.replace(trace, site=f"{name}:{hit.values['line']}", op="")
+        self._traces[rank] = structs.replace(trace, stage=_LOOPS.get(name, trace.stage))
 
     def _note_error(self, hit: Hit) -> None:
         # Only torch's label shows that an exception went uncaught: a launcher's is also on those that were logged.
@@ -209,7 +207,7 @@ class Evidence:
     def _traced(self, hit: Hit, wait: Wait) -> Wait:
         """Add what the traceback that ends in this message has shown."""
         trace = self._traces.get(_writer(hit), Trace())
-        return replace(wait, op=wait.op or trace.op, site=trace.site, stage=trace.stage)
+        return structs.replace(wait, op=wait.op or trace.op, site=trace.site, stage=trace.stage)
 
 
 def _writer(hit: Hit) -> int | None:

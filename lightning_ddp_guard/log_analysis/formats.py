@@ -5,9 +5,10 @@ wherever a terminal or a log handler has wrapped the line, also in the middle of
 """
 
 import re
-from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+
+from msgspec import Struct
 
 # What each kind of value may look like. Every repeat has a bound, so that no log can make a search slow.
 _KINDS = {
@@ -127,8 +128,7 @@ class Message(Enum):
     GUARDED = ("Full report: ddp-guard explain {folder:rest}",)
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(Struct, frozen=True):
     """One template, as a pattern."""
 
     kind: Message

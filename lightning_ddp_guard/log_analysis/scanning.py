@@ -7,8 +7,9 @@ bodies are searched as one text, so that a message is found however it was wrapp
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
+
+from msgspec import Struct
 
 from lightning_ddp_guard.log_analysis.formats import FORMATS, Message
 
@@ -35,8 +36,7 @@ _TASK = re.compile(r"(?:^|\s)(\d{1,6}):(?=\s|$)|\[default(\d{1,6})\]|\[\d+,(\d{1
 _MESSAGE_START = re.compile(r"\[[EWIF][\d ]|what\(\):|^[\w.]*(?:Error|Exception):")
 
 
-@dataclass(frozen=True)
-class Hit:
+class Hit(Struct, frozen=True):
     """One known message."""
 
     kind: Message

@@ -6,7 +6,8 @@ log shows: ranks that were provably elsewhere, ranks whose call differs from the
 
 import signal
 from collections import Counter
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from lightning_ddp_guard.log_analysis.evidence import Evidence, Wait
 from lightning_ddp_guard.log_analysis.formats import Message
@@ -16,8 +17,7 @@ PAIRED = ("send", "recv", "coalesced")
 _EVEN = ("allreduce", "broadcast", "allgather", "allgatherbase", "reduce", "reducescatterbase")
 
 
-@dataclass(frozen=True)
-class Sides:
+class Sides(Struct, frozen=True):
     """The ranks of the job, by what the log says of them."""
 
     waits: dict[int, Wait]

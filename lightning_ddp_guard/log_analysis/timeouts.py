@@ -10,8 +10,7 @@ from lightning_ddp_guard.log_analysis.evidence import Evidence, Wait
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.suspects import PAIRED, Sides, ended_alone, take_sides
 from lightning_ddp_guard.log_analysis.verdict import Verdict
-from lightning_ddp_guard.records.tables import group_by
-from lightning_ddp_guard.records.wording import if_known, join_known, name_ranks, plural
+from lightning_ddp_guard.records import group_by, if_known, join_known, name_ranks, plural
 
 _MOST_ROWS = 12
 _HUNG_UP = 'A rank that says "Connection closed by peer" was waiting for one that had raised, exited or been killed.'

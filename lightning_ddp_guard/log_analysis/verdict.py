@@ -1,10 +1,9 @@
 """What is concluded from a log. ``reporting`` turns it into text or a page."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """One fault in a log. The fields are those of ``explain --json``."""
 
     kind: str

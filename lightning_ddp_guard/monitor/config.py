@@ -1,8 +1,9 @@
 """What a guard is given: the user's settings, and where an incident goes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Protocol
+
+from msgspec import Struct, field
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._settings import Settings
@@ -18,8 +19,7 @@ class Rescue(Protocol):
         """Write a checkpoint, or raise an error that says why not. It runs on a thread of its own."""
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(Struct, frozen=True):
     settings: Settings
     default_limit: float  # of the stages for which the user has set none
     report_dir: str

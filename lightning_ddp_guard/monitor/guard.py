@@ -17,7 +17,6 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -62,7 +61,6 @@ class Guard:
         self.counts = node.me.memory.counts  # for the caller to keep up to date
         self._node, self._main, self._callsites = node, node.me.memory.main, config.callsites
         self._cleanup = contextlib.ExitStack()
-        self._interceptor: Interceptor | None = None
         self._position = Position(node.me.memory, limits)
         self._recorder = Recorder(node, self._position, config.callsites, counter, self.hold)
         self._watchdog = Watchdog(node, self._recorder, config)
@@ -83,8 +81,7 @@ class Guard:
         cls.running = guard = cls(*found, config)
         guard._cleanup.enter_context(dumping_to(guard._node.me.memory))
         if dist.group.WORLD is not None:
-            guard._interceptor = Interceptor(guard._recorder, dist.group.WORLD)
-            guard._interceptor.install(guard.patches)
+            Interceptor(guard._recorder).install(guard.patches)
         return guard
 
     @classmethod
@@ -133,13 +130,9 @@ class Guard:
         finally:
             self._recorder.name = before
 
-    def observe(self, observer: Callable[[Call], None] | None) -> None:
-        """Tell ``observer`` of each collective that the main thread makes from Python outside ``named``."""
-        self._recorder.observer = observer
-
-    def outlast_backend(self) -> None:
-        """Until ``close``, put the group's own timeout off to the backstop, so that the guard speaks first."""
-        self._cleanup.enter_context(c10d.longer_timeout(dist.group.WORLD, timedelta(seconds=self.backstop)))
+    def observe(self, patches: Patches, observer: Callable[[Call], None]) -> None:
+        """Until ``patches`` are undone, tell ``observer`` of the main thread's collectives outside ``named``."""
+        patches.set(self._recorder, "observer", observer)
 
     # Stopping
 
@@ -163,7 +156,7 @@ class Guard:
         self._watchdog.shutdown.is_holding = True
         if self._node.index == 0:
             self._watchdog.proposal = incident
-        self.await_verdict(TIMING.common_verdict)
+        self.await_verdict(TIMING.report)
         raise GuardError(self.incident or incident) from None
 
     def await_verdict(self, seconds: float) -> bool:
@@ -176,7 +169,7 @@ class Guard:
         """A signal asks the job to end. From here on the guard stands aside, unless a fault came first."""
         self._watchdog.tell(Event.SIGNAL)
         undecided = (Phase.WATCHING, Phase.DOUBTING, Phase.CLAIMING)
-        for _ in polling(TIMING.doubt + TIMING.claim):
+        for _ in polling(TIMING.doubt + TIMING.echo):
             if self._watchdog.shutdown.phase not in undecided or self._watchdog.done.is_set():
                 break
         if self.is_halted():
@@ -200,22 +193,15 @@ class Guard:
         main.generation = self._node.generation
         self._node.me.memory.calls.claimed = self._node.generation << GENERATION_SHIFT
         self._watchdog.start()
+        for step in (self._watchdog.stop, self._recorder.retire, self._let_go, self._watchdog.await_end):
+            self._cleanup.callback(step)  # they run last first, each even if one before it was interrupted
 
     def close(self, error: BaseException | None = None, interrupted: bool = False) -> None:
         """End the guarded call. Raises GuardError in place of ``error`` where that only echoes another rank's fault."""
         if self.thread is None:  # a forked child that unwinds its parent's stack
             return
-        try:
+        with self._cleanup:
             self._note_outcome(error, interrupted or isinstance(error, KeyboardInterrupt))
-        finally:
-            self._watchdog.tell(Event.RETURNED)
-            try:
-                self._watchdog.await_end()
-            finally:
-                self._let_go()
-                self._recorder.retire()
-                self._cleanup.close()
-                self._watchdog.stop()
         if (incident := self.incident) and (error is None or c10d.is_link_error(error)):
             raise GuardError(incident) from None
 
@@ -223,8 +209,6 @@ class Guard:
         """Undo the patches, and have the wrappers that others have kept do nothing. A forked child needs no more."""
         self.thread = None
         self.patches.undo()
-        if self._interceptor is not None:
-            self._interceptor.retire()
         if Guard.running is self:
             Guard.running = None
 

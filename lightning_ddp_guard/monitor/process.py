@@ -6,13 +6,12 @@ The node is also what the process consults as it exits, and what a forked child 
 import atexit
 import os
 import sys
-import warnings
 import weakref
 from collections.abc import Callable
 
 import torch.distributed as dist
 
-from lightning_ddp_guard._errors import GuardError, GuardWarning, log
+from lightning_ddp_guard._errors import GuardError, log, warn_user
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.diagnosis.rules.absence import never_met
 from lightning_ddp_guard.monitor.node import Node, Topic, joining
@@ -40,7 +39,7 @@ def find_node(patience: float, report_dir: str) -> tuple[Node, Callable[[], int]
         raise GuardError(publish(never_met(absent.ranks), report_dir, write=bool(absent.ranks))) from None
     except (OSError, RuntimeError, AttributeError) as error:
         log.debug("The guard could not start", exc_info=True)
-        warnings.warn(f"ddp-guard cannot run here, and the job goes on unguarded: {error}", GuardWarning, stacklevel=2)
+        warn_user(f"ddp-guard cannot run here, and the job goes on unguarded: {error}")
         return None
     if stop := node.notice(Topic.STOP, Stop):
         raise GuardError(stop.incident)

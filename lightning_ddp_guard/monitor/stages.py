@@ -2,13 +2,12 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from types import EllipsisType
 
 from lightning_ddp_guard._durations import Duration, format_duration
-from lightning_ddp_guard._errors import GuardWarning
+from lightning_ddp_guard._errors import warn_user
 from lightning_ddp_guard._settings import parse_limit
 from lightning_ddp_guard.monitor.guard import Guard, Section
 from lightning_ddp_guard.monitor.limits import Limit
@@ -42,10 +41,9 @@ def _within(section: Section) -> Iterator[None]:
         yield
         return
     if section.limit and guard.backstop < section.limit.seconds < math.inf:
-        warnings.warn(
+        warn_user(
             f"stage({section.name!r}) allows {format_duration(section.limit.seconds)}, but ranks that wait for it in a "
             f"training step meet the backend's timeout after {format_duration(guard.backstop)}. Raise `timeout`.",
-            GuardWarning,
             stacklevel=3,
         )
     with guard.section(section):

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from lightning_ddp_guard.offline.mode import SentryPolicy
 from lightning_ddp_guard.offline.switches.plan import Plan
 from lightning_ddp_guard.offline.switches.services import SERVICES
-from lightning_ddp_guard.records.tables import align
+from lightning_ddp_guard.records import align
 from lightning_ddp_guard.reporting.terminal import say
 
 REMEDY = "Call go_offline() at the top of the script, or start it with: ddp-guard offline -- COMMAND"

@@ -15,17 +15,15 @@ from msgspec import Struct, structs
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat.lightning.cluster import Launcher, slurm_master
-from lightning_ddp_guard.preflight.checks import gpus, launcher
+from lightning_ddp_guard.preflight.checks import gpus, launcher, versions
 from lightning_ddp_guard.preflight.checks.launcher import number
-from lightning_ddp_guard.preflight.checks.versions import versions
 from lightning_ddp_guard.preflight.network import interfaces, ports
 from lightning_ddp_guard.preflight.publisher import Publisher
 from lightning_ddp_guard.preflight.records import GPU_CHECK, Check, CheckStatus, Library, Placement, PortRange, Problem
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
 from lightning_ddp_guard.preflight.rollcall.verdicts import by_host, name_hosts
-from lightning_ddp_guard.records import Incident
-from lightning_ddp_guard.records.wording import name_ranks
+from lightning_ddp_guard.records import Incident, group_by, name_ranks
 
 
 class Request(Struct, frozen=True):
@@ -49,10 +47,10 @@ class Doctor(Publisher):
         gpu = _gpu(request)
         place = _placement(request, Library.NCCL if gpu.status is CheckStatus.OK else Library.GLOO)
         port_range = _port_range(place)
-        own = [Check("versions", CheckStatus.OK, versions()), _launcher(request, place), gpu, port_range]
+        own = [Check("versions", CheckStatus.OK, versions.in_use()), _launcher(request, place), gpu, port_range]
         if port_range.status is CheckStatus.FAIL:
             place = structs.replace(place, port_range=None)  # so that the other checks can run
-        self._call = RollCall(place, self, TIMING.doctor_warning, request.timeout, versions(), own)
+        self._call = RollCall(place, self, TIMING.doctor_warning, request.timeout, own)
         self._show: Callable[[list[Check]], None] | None = show
         self._job_checks: list[Check] = []
         self._step = "roll call"
@@ -144,12 +142,9 @@ class Doctor(Publisher):
 
 def merge(checks: Iterable[tuple[str, Check]]) -> list[Check]:
     """From each host's checks: one line for the hosts that say the same, and the lines of one name together."""
-    hosts: dict[Check, list[str]] = {}
-    for host, check in checks:
-        hosts.setdefault(check, []).append(host)
-    names = [check.name for check in hosts]
-    ordered = sorted(hosts, key=lambda check: names.index(check.name))
-    return [structs.replace(check, hosts=tuple(dict.fromkeys(hosts[check]))) for check in ordered]
+    alike = group_by(checks, lambda pair: pair[1])
+    lines = [structs.replace(check, hosts=tuple(dict(pairs))) for check, pairs in alike.items()]
+    return [line for named in group_by(lines, lambda line: line.name).values() for line in named]
 
 
 def _placement(request: Request, backend: Library) -> Placement:

@@ -5,10 +5,9 @@ import hashlib
 import os
 import socket
 import sys
-import warnings
 from dataclasses import dataclass
 
-from lightning_ddp_guard._errors import GuardWarning
+from lightning_ddp_guard._errors import warn_user
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.records.wording import printable
 from lightning_ddp_guard.reporting.publishing import Listener, publish
@@ -49,4 +48,4 @@ class Publisher:
         return publish(incident, self.report_dir, show=for_node, write=for_node)
 
     def warn(self, text: str) -> None:
-        warnings.warn(printable(text), GuardWarning, stacklevel=2)
+        warn_user(printable(text))

@@ -1,9 +1,8 @@
 """Findings: what deserves a warning while the job goes on."""
 
-import warnings
 from dataclasses import dataclass
 
-from lightning_ddp_guard._errors import GuardWarning
+from lightning_ddp_guard._errors import warn_user
 from lightning_ddp_guard.records.incident import Location
 from lightning_ddp_guard.records.wording import if_known, name_site, printable
 
@@ -42,4 +41,4 @@ class Finding:
 
     def warn(self) -> None:
         """Give the finding. The caller sees to it that this happens once per run, on rank 0."""
-        warnings.warn(str(self), GuardWarning, stacklevel=2)
+        warn_user(str(self))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_ddp_guard.records.codec import encode
+from lightning_ddp_guard.records import encode
 
 INCIDENT_FILE = "incident.json"
 RESCUE_FILE = "rescue.ckpt"

@@ -3,8 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from lightning_ddp_guard.records import Call, Frame, Incident, tables
-from lightning_ddp_guard.records.wording import if_known, join_known, name_site
+from lightning_ddp_guard.records import Call, Frame, Incident, if_known, join_known, name_site, tables
 from lightning_ddp_guard.reporting import grouping, message, overview, status
 
 _MOST_GROUPS = 4

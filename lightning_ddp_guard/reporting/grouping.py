@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby, takewhile
+
+from msgspec import Struct
 
 from lightning_ddp_guard.diagnosis.pairing import signature
 from lightning_ddp_guard.records import Call, Frame, RankState, Status, tables, wording
@@ -17,8 +18,7 @@ _MONITOR = re.compile(r"lightning_ddp_guard/(monitor|watch)/")
 _WRAPPER = re.compile(r"torch/(_dynamo/eval_frame|_compile)\.py$")
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(Struct, frozen=True):
     """Ranks that are alike, and the first of them. ``marked`` ones are the culprits, or the awaited."""
 
     states: tuple[RankState, ...]
@@ -51,8 +51,7 @@ def cut(groups: Sequence[Group], most: int) -> tuple[list[Group], str]:
     return [*groups[: most - 1], groups[largest]], wording.name_ranks(rest)
 
 
-@dataclass(frozen=True)
-class Timeline:
+class Timeline(Struct, frozen=True):
     """Groups of ranks against the collectives around the divergence."""
 
     seqs: tuple[int, ...]
@@ -101,8 +100,7 @@ def folded(stack: Sequence[Frame]) -> list[tuple[bool, list[Frame]]]:
     return [(shown, list(run)) for shown, run in groupby(stack, lambda frame: frame.user or frame is innermost)]
 
 
-@dataclass(frozen=True)
-class Bar:
+class Bar(Struct, frozen=True):
     """One bar of a chart: some ranks, and the lowest and highest of their counts."""
 
     group: Group

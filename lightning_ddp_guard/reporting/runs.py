@@ -5,11 +5,11 @@ import re
 import shlex
 import socket
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
+from msgspec import Struct, field
 
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.records import Incident, Snapshot, reading
@@ -21,8 +21,7 @@ _MOST_LOOKED_AT = 20  # older runs that are opened in search of a running one
 _SNAPSHOTS = STATUS_FILE.format(node="*")
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Struct, frozen=True):
     """What one run left: an incident, or else its snapshots."""
 
     path: str

@@ -8,7 +8,7 @@ nobody waits for, and costs nothing.
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -64,12 +64,9 @@ class StoreClient:
         """The value, or nothing if the key has none yet."""
         return self._ask(lambda store: store.get(key) if store.check([key]) else b"")
 
-    def wait_for(self, key: str) -> bytes:
-        """The value, once the key has one."""
-        return bytes(self._ask(lambda store: store.get(key)))
-
-    def wait_for_all(self, keys: Sequence[str]) -> list[bytes]:
-        return list(self._ask(lambda store: store.multi_get(keys)))
+    def wait_for(self, *keys: str) -> list[bytes]:
+        """The values, once every key has one."""
+        return list(self._ask(lambda store: store.multi_get(list(keys))))
 
     def set(self, values: Mapping[str, str | bytes]) -> None:
         if values:

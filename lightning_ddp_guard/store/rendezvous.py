@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Mapping
 from typing import TypeVar
 
-from lightning_ddp_guard.records.codec import decode, encode
+from lightning_ddp_guard.records import decode, encode
 from lightning_ddp_guard.store.client import StoreClient
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from datetime import timedelta
 from typing import Any
 
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.compat.lightning import frames
 from lightning_ddp_guard.compat.lightning import strategy as private
+from lightning_ddp_guard.compat.lightning.trainer import constructor_arguments
 from lightning_ddp_guard.monitor.limits import backstop
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.reporting.folder import report_dir
@@ -36,11 +36,8 @@ class Adapter:
 
     def look_for_trainer(self) -> None:
         """The Trainer's constructor may be on the stack, about to reject the GPUs or the launcher's settings."""
-        if self._awaits_trainer and (arguments := frames.trainer_arguments()):
-            self._awaits_trainer = False
-            folder = report_dir(self.settings.report_dir, arguments.get("default_root_dir"))
-            self._offline.follow(folder)
-            self._startup.trainer_being_built(arguments, folder)
+        if self._awaits_trainer and (arguments := constructor_arguments()):
+            self._startup.trainer_being_built(arguments, self._met_trainer(arguments.get("default_root_dir")))
 
     def take_over(self, launcher: Any) -> None:
         """Lightning has no hook that spans a whole call, errors included, in the rank's own process. This is one."""
@@ -48,15 +45,12 @@ class Adapter:
             launcher.launch = functools.partial(_launch, self, launcher)
 
     def before_launch(self, trainer: Any) -> None:
-        self._awaits_trainer = False
-        folder = report_dir(self.settings.report_dir, trainer.default_root_dir)
-        self._offline.follow(folder)
-        self._startup.before_launch(folder)
+        self._startup.before_launch(self._met_trainer(trainer.default_root_dir))
 
     def connected(self) -> None:
         """The strategy has been given a model."""
         if (trainer := self._trainer()) is not None:
-            self._offline.follow(self._report_dir())
+            self._met_trainer(trainer.default_root_dir)
             self._offline.advise_on(trainer.loggers)
 
     def setting_up_device(self) -> contextlib.AbstractContextManager[None]:
@@ -70,6 +64,12 @@ class Adapter:
             yield
         if (call := TrainerCall.of(self._strategy)) and (trainer := self._trainer()) is not None:
             call.start_guard(trainer, self.settings, self._default_limit, self._report_dir())
+
+    def _met_trainer(self, root_dir: str | None) -> str:
+        """Return the folder for that Trainer's reports, where offline mode keeps its spool from now on."""
+        self._awaits_trainer, folder = False, report_dir(self.settings.report_dir, root_dir)
+        self._offline.follow(folder)
+        return folder
 
     def _trainer(self) -> Any:
         """A strategy that is set up by hand may have no model, or a model with no Trainer."""

@@ -76,7 +76,7 @@ def _defer_to_guard(guard: Guard, trainer: Any) -> None:
 
     def check_children(wrapped: Callable[..., Any], observer: object, args: Any, kwargs: Any) -> Any:
         """Lightning's launcher kills all ranks once one has failed. Let the report and the rescue come first."""
-        if guard.thread is not None and private.a_child_failed(observer) and guard.await_verdict(TIMING.launcher_kill):
+        if guard.thread is not None and private.a_child_failed(observer) and guard.await_verdict(TIMING.linger):
             return False  # its next look comes in a few seconds: by then the ranks have raised GuardError
         return wrapped(*args, **kwargs)
 

@@ -19,10 +19,9 @@ from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning import cluster
-from lightning_ddp_guard.compat.lightning.strategy import launches_workers
+from lightning_ddp_guard.compat.lightning.strategy import STARTUP_CHECKS, backend_of, launches_workers
 from lightning_ddp_guard.preflight.checks import gpus, launcher
 from lightning_ddp_guard.preflight.checks.launcher import number
-from lightning_ddp_guard.preflight.checks.versions import versions
 from lightning_ddp_guard.preflight.network import ports
 from lightning_ddp_guard.preflight.publisher import Publisher
 from lightning_ddp_guard.preflight.records import GPU_CHECK, Check, CheckStatus, Library, Placement, Problem, libraries
@@ -40,7 +39,7 @@ class StartupChecks:
     def __init__(self, strategy: Any, settings: Settings, default_limit: float, listener: Listener) -> None:
         self._strategy, self._settings, self._listener = strategy, settings, listener
         self._limit = settings.limit(Stage.STARTUP) or default_limit
-        self._available = self._awaits_launch = cluster.STARTUP_CHECKS.is_available(strategy)
+        self._available = self._awaits_launch = STARTUP_CHECKS.is_available(strategy)
         self._environment_chosen = strategy.cluster_environment is not None
         self._accelerator_asked = ""
         self._gpu_cause: Problem | None = None
@@ -127,7 +126,7 @@ class StartupChecks:
             environment.world_size(),
             environment.main_address,
             int(environment.main_port),
-            cluster.backend_of(self._strategy),
+            backend_of(self._strategy),
             per_node=max(1, self._strategy.num_processes),
             port_range=self._settings.port_range,
             node_names=launcher.node_names(os.environ) if slurm else (),
@@ -135,9 +134,8 @@ class StartupChecks:
         )
 
     def _roll_call(self, place: Placement, report_dir: str) -> RollCall:
-        publisher, own = Publisher(report_dir, self._listener), versions(cluster.lightning_version(self._strategy))
         checks = [Check(GPU_CHECK, CheckStatus.WARN, *self._gpu_cause)] if self._gpu_cause else []
-        return RollCall(place, publisher, self._settings.warn_after, self._limit, own, checks)
+        return RollCall(place, Publisher(report_dir, self._listener), self._settings.warn_after, self._limit, checks)
 
     def _confine_late(self) -> None:
         chosen = self._settings.port_range

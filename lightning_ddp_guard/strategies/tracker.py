@@ -9,11 +9,10 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from lightning_ddp_guard._patching import Proceed
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.monitor.guard import UNSET, Guard
 from lightning_ddp_guard.records import Stage
-
-Function = Callable[..., Any]
 
 
 class Tracker:
@@ -59,7 +58,7 @@ class Tracker:
 
     # The wrappers
 
-    def _call_hook(self, wrapped: Function, _: object, args: Any, kwargs: Any) -> Any:
+    def _call_hook(self, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
         guard = self._guard
         if get_ident() != guard.thread or len(args) < 2:
             return wrapped(*args, **kwargs)
@@ -77,7 +76,7 @@ class Tracker:
         guard.move(self._stage, outer)
         return result
 
-    def _fetch(self, wrapped: Function, _: object, args: Any, kwargs: Any) -> Any:
+    def _fetch(self, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
         guard = self._guard
         if get_ident() != guard.thread:
             return wrapped(*args, **kwargs)
@@ -95,7 +94,7 @@ class Tracker:
         guard.move(self._stage, hook)
         return batch
 
-    def _run_training_batch(self, wrapped: Function, loop: Any, args: Any, kwargs: Any) -> Any:
+    def _run_training_batch(self, wrapped: Proceed, loop: Any, args: Any, kwargs: Any) -> Any:
         if get_ident() != self._guard.thread or loop.trainer is not self._trainer:
             return wrapped(*args, **kwargs)
         if self._counts.epoch != self._trainer.current_epoch:  # a resumed epoch has no on_train_epoch_start
@@ -112,7 +111,7 @@ class Tracker:
         self._end_training_batch()
         return result
 
-    def _run_evaluation(self, wrapped: Function, loop: Any, args: Any, kwargs: Any) -> Any:
+    def _run_evaluation(self, wrapped: Proceed, loop: Any, args: Any, kwargs: Any) -> Any:
         if get_ident() != self._guard.thread or loop.trainer is not self._trainer:
             return wrapped(*args, **kwargs)
         outer, batches = self._stage, self._counts.batches

@@ -13,10 +13,10 @@ import sys
 import traceback
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from msgspec import Struct
 from torch import nn
 
 from lightning_ddp_guard.records import Location
@@ -37,8 +37,7 @@ _CARRYING_DATA = (
 _CARRYING_DATA_IF_DISTRIBUTED = ("gather", "reduce", "scatter", "send", "recv", "isend", "irecv")
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(Struct, frozen=True):
     """One dotted name, such as ``self.trainer.strategy.reduce``. A keyword argument is one name that ends in ``=``."""
 
     names: tuple[str, ...]

@@ -5,6 +5,7 @@ Here the first collective has a fixed slot for each rank, which starts with the 
 whole.
 """
 
+import contextlib
 import io
 import pickle
 import struct
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_ddp_guard.monitor.current import named
+from lightning_ddp_guard.monitor.guard import Guard
 
 T = TypeVar("T")
 
@@ -54,7 +55,8 @@ def exchange(name: str, mine: T) -> list[T]:
     _LENGTH.pack_into(message, 0, len(message))
     slot = min(max(_ALL_SLOTS_BYTES // world_size(), _SLOT_BYTES[0]), _SLOT_BYTES[1])
     # gloo writes the result from a thread of its own, which may not touch an inference tensor.
-    with named(name), torch.inference_mode(False):
+    guard = Guard.current()
+    with guard.named(name) if guard else contextlib.nullcontext(), torch.inference_mode(False):
         rows = _gather(message[:slot], slot)
         longest = max(_LENGTH.unpack_from(row)[0] for row in rows)
         if longest > slot:

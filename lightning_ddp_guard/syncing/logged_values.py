@@ -8,10 +8,10 @@ wait.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from msgspec import Struct, structs
 
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.lightning.results import Results
@@ -24,8 +24,7 @@ from lightning_ddp_guard.syncing.metrics import MetricSync, Snapshot, compute_fr
 from lightning_ddp_guard.syncing.reduction import RankValue, ValueSpec, merge, samples_behind
 
 
-@dataclass(frozen=True)
-class _Message:
+class _Message(Struct, frozen=True):
     """What one rank sends in an exchange."""
 
     values: dict[str, RankValue]
@@ -211,7 +210,7 @@ class LoggedValueSync:
 
     def _set(self, key: str, spec: ValueSpec, value: object) -> None:
         if not spec.call.on_epoch:  # the last step's value is for the callbacks alone: the logger has had it
-            call = replace(spec.call, on_step=False, logger=False, prog_bar=False)
+            call = structs.replace(spec.call, on_step=False, logger=False, prog_bar=False)
             self._extra_entries[key] = self.results.extra_entry(call, value)
         elif key in self._specs and self.results.holds(key):
             self._extra_entries.pop(key, None)

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from lightning_ddp_guard.compat.lightning.results import LogCall
 from lightning_ddp_guard.records import Location
@@ -11,8 +12,7 @@ from lightning_ddp_guard.records import Location
 _NAMES_A_RANK = re.compile(r"(?:rank|gpu|cuda|device|process)\W?_?(\d+)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class ValueSpec:
+class ValueSpec(Struct, frozen=True):
     """What stays the same of a logged value from step to step.
 
     Most values accumulate over the batches. One without ``on_epoch`` has a spec only if something monitors it in
@@ -46,8 +46,7 @@ class ValueSpec:
         return wanted and not (self.from_start or self.from_end) and self.call.reduction != "sum"
 
 
-@dataclass(frozen=True)
-class RankValue:
+class RankValue(Struct, frozen=True):
     """What one rank has accumulated of a logged value. For a metric object, only that it was logged."""
 
     spec: ValueSpec

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from lightning_ddp_guard.records import Finding
-from lightning_ddp_guard.records.wording import name_ranks
+from lightning_ddp_guard.records import Finding, name_ranks
 from lightning_ddp_guard.syncing.reduction import ByRank, ValueSpec
 
 ActiveRanks = Callable[[int | None], set[int]]  # those that had batches of a loader, or for None of any

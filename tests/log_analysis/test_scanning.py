@@ -1,8 +1,8 @@
 import random
 import tracemalloc
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from lightning_ddp_guard.log_analysis import judge
 from lightning_ddp_guard.log_analysis.evidence import Evidence

@@ -1,6 +1,5 @@
 """The stack of a rank that has been stopped."""
 
-import dataclasses
 import os
 import signal
 import threading
@@ -26,7 +25,7 @@ def lines_at_which_children_froze(count):
         if (pid := os.fork()) == 0:
             freeze(rank.memory)
         os.waitpid(pid, os.WUNTRACED)
-        request_dump(dataclasses.replace(rank, pid=pid))
+        request_dump(rank._replace(pid=pid))
         os.waitpid(pid, 0)
         lines += [(function, line) for _, line, function in read_dump(rank.memory)[1][-1:]]
     return lines

@@ -37,7 +37,7 @@ def rank():
 
 def hurry():
     """Shorten the fixed waits, which only a real network needs in full. For a rank's process alone."""
-    vars(TIMING).update(evident=0.5, init_poll=0.1, census=1.0, init_echo=0.5, init_exit=1.0)
+    vars(TIMING).update(evident=0.5, init_poll=0.1, startup_answer=1.0, init_echo=0.5)
 
 
 def setenv(monkeypatch, **variables):

@@ -1,7 +1,8 @@
 """Merging the ranks' values, on records alone."""
 
 import math
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from lightning_ddp_guard.compat.lightning.results import LogCall
 from lightning_ddp_guard.syncing.reduction import RankValue, ValueSpec, merge

@@ -1,6 +1,6 @@
 """The findings on logged values, on records alone."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from lightning_ddp_guard.syncing import rules
 from tests.syncing.test_reduction import by_rank

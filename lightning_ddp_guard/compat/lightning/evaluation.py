@@ -11,9 +11,8 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.features import Feature, names_in
-from lightning_ddp_guard.compat.interception import Proceed, intercept
 from lightning_ddp_guard.compat.lightning import results
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
 from lightning_ddp_guard.compat.torch import metrics
@@ -79,7 +78,7 @@ class Loops:
     def intercept(self, patches: Patches, point: Point, handler: Callable[..., Any]) -> None:
         """Turn Lightning's calls at ``point`` into ``handler(proceed, ...)``."""
         owner, _, name = point.rpartition(".")
-        intercept(patches, operator.attrgetter(owner)(self.trainer), name, handler)
+        patches.intercept(operator.attrgetter(owner)(self.trainer), name, handler)
 
     # Evaluation
 
@@ -121,7 +120,7 @@ class Loops:
                     count(index, part)
             return fetched
 
-        intercept(patches, combined, "__next__", fetch)
+        patches.intercept(combined, "__next__", fetch)
 
     def allow_empty_shards(self, patches: Patches) -> None:
         """Lightning refuses a rank whose loader has length 0, because that rank would skip the pass alone."""

@@ -5,16 +5,15 @@ An entry accumulates this rank's value, and Lightning syncs it when somebody fir
 """
 
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
-from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.features import names_in
-from lightning_ddp_guard.compat.interception import Proceed, intercept
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
 
 _MODULE = "trainer.connectors.logger_connector.result"
@@ -47,8 +46,7 @@ def skip_needless_moves(patches: Patches, trainer: Any) -> None:
     patches.wrap(lightning_module(trainer, _MODULE)._ResultMetric, "to", to)
 
 
-@dataclass(frozen=True)
-class LogCall:
+class LogCall(Struct, frozen=True):
     """The arguments of a ``self.log`` call."""
 
     hook: str
@@ -104,7 +102,7 @@ class Results:
 
     def on_read(self, patches: Patches, read: Callable[[], Mapping[str, Any]]) -> None:
         """Let ``read`` answer every request for the epoch's values."""
-        intercept(patches, self._entries, "metrics", lambda proceed, on_step: proceed(True) if on_step else read())
+        patches.intercept(self._entries, "metrics", lambda proceed, on_step: proceed(True) if on_step else read())
 
     def log_call(self, key: str) -> LogCall:
         entry = self._entries[key]

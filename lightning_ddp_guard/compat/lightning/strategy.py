@@ -6,6 +6,10 @@ from typing import Any
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.torch.c10d import STOCK_TIMEOUT
 
+STARTUP_CHECKS = Feature(
+    "the launcher and the network are not checked at start-up, and port_range is not applied",
+    ("Strategy._get_process_group_backend", "{tree}.strategies:DDPStrategy._start_method"),
+)
 _TIMEOUT = Feature("the backend keeps its own timeout, and may speak before the guard", ("Strategy._timeout",))
 
 
@@ -17,6 +21,11 @@ def timeout_of(strategy: Any) -> timedelta:
 def set_timeout(strategy: Any, timeout: timedelta) -> None:
     if _TIMEOUT.is_available(strategy):
         strategy._timeout = timeout
+
+
+def backend_of(strategy: Any) -> str:
+    """The backend with which the strategy will make its process group. It needs ``STARTUP_CHECKS``."""
+    return str(strategy._get_process_group_backend())
 
 
 def launches_workers(strategy: Any) -> bool:

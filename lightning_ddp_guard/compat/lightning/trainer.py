@@ -1,11 +1,13 @@
 """The private places in Lightning's Trainer at which the guard learns where a rank is, and that it is told to end."""
 
-import dataclasses
+import pkgutil
+import sys
+import traceback
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches, Wrapper
 from lightning_ddp_guard.compat.features import Feature, names_in
-from lightning_ddp_guard.compat.lightning.trees import fabric_module, lightning_module
+from lightning_ddp_guard.compat.lightning.trees import FABRICS, lightning_module, tree_of
 
 _HOOK_CALLERS = (
     "_call_callback_hooks",
@@ -13,6 +15,7 @@ _HOOK_CALLERS = (
     "_call_lightning_datamodule_hook",
     "_call_strategy_hook",
 )
+_OBSERVER = "{fabric}.strategies.launchers.subprocess_script:_ChildProcessObserver"
 _SIGNAL_HANDLERS = ("_sigterm_notifier_fn", "_slurm_sigusr_handler_fn")
 
 TRACKING = Feature(
@@ -25,7 +28,19 @@ TRACKING = Feature(
     ),
 )
 _SIGNALS = Feature("a pre-empted job may look like a fault", names_in("Trainer._signal_connector", *_SIGNAL_HANDLERS))
-_LAUNCHER_KILL = Feature("Lightning's launcher may kill the ranks before they have reported", ())
+_LAUNCHER_KILL = Feature("Lightning's launcher may kill the ranks before they have reported", (f"{_OBSERVER}._run",))
+
+
+def constructor_arguments() -> dict[str, Any] | None:
+    """The arguments of the Trainer whose constructor is on the stack, if one is.
+
+    Lightning rejects missing GPUs and wrong launcher settings there, before it calls any hook. It does read the
+    strategy's ``parallel_devices`` first. If a release moves things nothing is found, and its own errors stand.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__", "").endswith(".trainer.trainer"):
+            return dict(frame.f_locals)
+    return None
 
 
 def wrap_hook_calls(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
@@ -60,10 +75,8 @@ def wrap_signal_handlers(patches: Patches, trainer: Any, wrapper: Wrapper) -> No
 
 def wrap_launcher_kill(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
     """The call by which Lightning's launcher kills every rank once one has failed."""
-    module = fabric_module(trainer, "strategies.launchers.subprocess_script")
-    feature = dataclasses.replace(_LAUNCHER_KILL, names=(f"{module.__name__}:_ChildProcessObserver._run",))
-    if feature.is_available(trainer, warn=trainer.is_global_zero):
-        patches.wrap(module._ChildProcessObserver, "_run", wrapper)
+    if _LAUNCHER_KILL.is_available(trainer, warn=trainer.is_global_zero):
+        patches.wrap(pkgutil.resolve_name(_OBSERVER.format(fabric=FABRICS[tree_of(trainer)])), "_run", wrapper)
 
 
 def a_child_failed(observer: Any) -> bool:

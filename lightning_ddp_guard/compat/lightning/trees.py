@@ -24,7 +24,7 @@ from lightning_ddp_guard._imports import ImportWatch
 UNIFIED, STANDALONE = TREES = ("lightning.pytorch", "pytorch_lightning")
 
 _BY_PACKAGE = {"lightning": UNIFIED, "pytorch_lightning": STANDALONE}
-_FABRICS = {UNIFIED: "lightning.fabric", STANDALONE: "lightning_fabric"}
+FABRICS = {UNIFIED: "lightning.fabric", STANDALONE: "lightning_fabric"}
 _HOMES = {UNIFIED: "strategies.ddp", STANDALONE: "integrations.pytorch_lightning"}  # of the guarded strategies
 
 
@@ -36,11 +36,6 @@ def tree_of(member: object) -> str:
 def lightning_module(member: object, path: str) -> ModuleType:
     """Import ``path``, such as ``"loops.fetchers"``, from the tree of a Trainer or a strategy."""
     return import_module(f"{tree_of(member)}.{path}")
-
-
-def fabric_module(member: object, path: str) -> ModuleType:
-    """The same from the Fabric that that tree is built on."""
-    return import_module(f"{_FABRICS[tree_of(member)]}.{path}")
 
 
 def in_each_tree(path: str, action: Callable[[ModuleType], None]) -> None:

@@ -150,13 +150,14 @@ def group_timeout(group: Any) -> timedelta | None:
 
 
 @contextlib.contextmanager
-def longer_timeout(group: Any, timeout: timedelta) -> Iterator[None]:
-    """Put the backend's timeout off for a while, in the releases of torch that can."""
+def longer_timeout(seconds: float) -> Iterator[None]:
+    """Put the world group's timeout off for a while, in the releases of torch that can."""
+    group: Any = dist.group.WORLD
     before = group_timeout(group)
     if before is None or not hasattr(group, "set_timeout"):
         yield
         return
-    group.set_timeout(timeout)
+    group.set_timeout(timedelta(seconds=seconds))
     try:
         yield
     finally:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.features import Feature, names_in
 
 _FETCHER = "torch.utils.data._utils.fetch:_IterableDatasetFetcher"
@@ -58,7 +58,7 @@ def count_stream_items(patches: Patches, dataset: object, *, warn: bool) -> Call
     """
     counters: list[Iterator[int]] = []
 
-    def init(wrapped: Callable[..., None], fetcher: Any, args: Any, kwargs: Any) -> None:
+    def init(wrapped: Proceed, fetcher: Any, args: Any, kwargs: Any) -> None:
         wrapped(*args, **kwargs)
         if fetcher.dataset is dataset and not counters:
             counters.append(itertools.count())

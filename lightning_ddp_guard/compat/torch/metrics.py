@@ -10,7 +10,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import data
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.features import names_in
 
 # The names that ValSyncCheck needs to audit and to repair. They are checked together with those of Lightning's loops.
@@ -49,7 +49,7 @@ def on_sync(patches: Patches, merge: Callable[[Metric], bool]) -> None:
     def is_plain(dist_sync_fn: Any = gather_all_tensors, process_group: Any = None) -> bool:
         return dist_sync_fn is gather_all_tensors and process_group is None
 
-    def sync_dist(wrapped: Callable[..., None], metric: Metric, args: Any, kwargs: Any) -> None:
+    def sync_dist(wrapped: Proceed, metric: Metric, args: Any, kwargs: Any) -> None:
         in_forward = not metric._should_unsync  # dist_sync_on_step, where gradients flow through the states
         if in_forward or not is_plain(*args, **kwargs) or syncs_its_own_way(metric) or not merge(metric):
             wrapped(*args, **kwargs)

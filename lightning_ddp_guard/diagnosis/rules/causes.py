@@ -6,7 +6,8 @@ them in a tie.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Field, Side, states_of
 from lightning_ddp_guard.diagnosis.rules.evidence import States, who
@@ -25,8 +26,7 @@ _ONE_SIDED: dict[str, str] = {
 }
 
 
-@dataclass(frozen=True)
-class Cause:
+class Cause(Struct, frozen=True):
     """The part of an incident that depends on why the ranks disagree."""
 
     culprits: States

@@ -3,8 +3,22 @@
 import sys
 from collections.abc import Sequence
 
-from lightning_ddp_guard.records import Call, Caller, Frame, Incident, Kind, Location, RankState, Row, Status, tables
-from lightning_ddp_guard.records.wording import join_known, name_position, name_ranks, name_site
+from lightning_ddp_guard.records import (
+    Call,
+    Caller,
+    Frame,
+    Incident,
+    Kind,
+    Location,
+    RankState,
+    Row,
+    Status,
+    join_known,
+    name_position,
+    name_ranks,
+    name_site,
+    tables,
+)
 
 States = Sequence[RankState]  # of all ranks, or of some
 

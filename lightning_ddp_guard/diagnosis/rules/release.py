@@ -1,6 +1,6 @@
 """When a gate must open although its ranks did not all meet there. The guard may never be the cause of a wait."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.diagnosis.pairing import first_divergence
@@ -8,8 +8,7 @@ from lightning_ddp_guard.diagnosis.rules.evidence import States, is_held_up
 from lightning_ddp_guard.records import Stage, Status
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(Struct, frozen=True):
     """An order to open gates."""
 
     below: int  # gates before this position open

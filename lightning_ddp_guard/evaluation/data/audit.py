@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from itertools import zip_longest
+
+from msgspec import Struct, field
 
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.evaluation.call_state import CallState
@@ -16,8 +17,7 @@ from lightning_ddp_guard.evaluation.replicas import ReplicaSample, replicas_diff
 from lightning_ddp_guard.records import Stage
 
 
-@dataclass
-class History:
+class History(Struct):
     """What the earlier passes of a Trainer call have shown. The dicts are by loader, and go with the loaders."""
 
     combined_loader: Callable[[], object] = lambda: None  # a weak reference
@@ -33,8 +33,7 @@ class History:
         self.sizes, self.sanity_batches, self.compared = {}, {}, False
 
 
-@dataclass(frozen=True)
-class _StartMessage:
+class _StartMessage(Struct, frozen=True):
     """What each rank tells the others before a pass."""
 
     specs: list[LoaderSpec]

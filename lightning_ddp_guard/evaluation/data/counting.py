@@ -1,9 +1,9 @@
 """What an evaluation loader gave during a pass: batches, samples, and checksums of the first few."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from torch.utils.data import DataLoader
 
 from lightning_ddp_guard._errors import tolerating
@@ -15,8 +15,7 @@ from lightning_ddp_guard.evaluation.loaders import LoaderSpec
 _MOST_BATCHES, _MOST_PER_BATCH, _MOST_CHECKSUMS = 64, 32, 256  # bounds of the sample in which duplicates are sought
 
 
-@dataclass(frozen=True)
-class LoaderCounts:
+class LoaderCounts(Struct, frozen=True):
     """What one loader gave one rank."""
 
     batches: int

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, TensorDataset
 
@@ -19,8 +19,7 @@ FEW_ROWS, MANY_ROWS = 16, 4096  # many are compared only if the ranks differ in 
 _TABLES = (Tensor, np.ndarray, list, tuple, range)  # exactly these: a subclass may load what it is asked for
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(Struct, frozen=True):
     """The first rows of a tensor, array or list that has one row for each sample."""
 
     checksums: tuple[int, ...]

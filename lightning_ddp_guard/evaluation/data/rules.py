@@ -10,9 +10,7 @@ from lightning_ddp_guard.evaluation.data.counting import LoaderCounts
 from lightning_ddp_guard.evaluation.data.duplicates import find_copies
 from lightning_ddp_guard.evaluation.loaders import LoaderSpec
 from lightning_ddp_guard.evaluation.padding.requirements import Reason
-from lightning_ddp_guard.records import Finding
-from lightning_ddp_guard.records.tables import align, group_by
-from lightning_ddp_guard.records.wording import name_ranks
+from lightning_ddp_guard.records import Finding, align, group_by, name_ranks
 
 _MOST_ROWS = 8
 

@@ -7,8 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.interception import Proceed, intercept
+from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.evaluation.loaders import LoaderSpec, index_sampler
 from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements
 from lightning_ddp_guard.records import Name
@@ -111,7 +110,7 @@ def withhold(patches: Patches, loader: Any, spec: LoaderSpec, no_single: bool) -
     size = spec.size
     assert size is not None
     if spec.batch_size is None:
-        intercept(patches, index_sampler(loader), "__iter__", lambda proceed: itertools.islice(proceed(), size - 1))
+        patches.intercept(index_sampler(loader), "__iter__", lambda proceed: itertools.islice(proceed(), size - 1))
         return (spec.length or 1) - 1
     unchanged, ending = _new_ending(size, spec.batch_size, no_single)
 
@@ -121,5 +120,5 @@ def withhold(patches: Patches, loader: Any, spec: LoaderSpec, no_single: bool) -
         rest = iter([index for batch in stock for index in batch])
         yield from (list(itertools.islice(rest, count)) for count in ending)
 
-    intercept(patches, loader.batch_sampler, "__iter__", batches)
+    patches.intercept(loader.batch_sampler, "__iter__", batches)
     return unchanged

@@ -5,9 +5,9 @@ There are two sources: the collectives that were seen in earlier passes, and the
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from torchmetrics import Metric
 
 from lightning_ddp_guard.compat.torch.metrics import has_unreduced_list, metrics_in, syncs_its_own_way
@@ -23,16 +23,14 @@ _PADDED_SIZES = (("sampler", "num_samples"), ("sampler", "total_size"))
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-@dataclass(frozen=True)
-class Reason:
+class Reason(Struct, frozen=True):
     """Why the padding has to stay."""
 
     text: str  # completes "the padding stayed because ..."
     location: Location | None = None
 
 
-@dataclass(frozen=True)
-class Requirements:
+class Requirements(Struct, frozen=True):
     """What a script requires of its batches, each with the first reason that was found."""
 
     equal_batches: Reason | None = None  # every rank's batches must be the same size

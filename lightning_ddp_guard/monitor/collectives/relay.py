@@ -46,11 +46,8 @@ class Relay:
             client.compare_set(f"open/{seq}", "", "abandoned")
 
     def _gates(self) -> list[int]:
-        gates = []
-        for rank in self._node.ranks:
-            if rank.memory.main.at_gate and rank.memory.main.generation == self._generation:
-                gates.append(rank.memory.calls.claimed - 1)
-        return gates
+        memories = [journal.memory for journal in self._journals if journal.memory.main.at_gate]
+        return [memory.calls.claimed - 1 for memory in memories if memory.main.generation == self._generation]
 
     def _run(self) -> None:
         while not self._stopping:
@@ -93,7 +90,7 @@ class Relay:
         previous, node.last_gate = node.last_gate, seq
         if total % (1 << _COUNT_BITS) < node.count:
             self._waiting_at = seq
-            return client.wait_for(f"open/{seq}") == _OPEN
+            return client.wait_for(f"open/{seq}") == [_OPEN]
         agreed = total == share * node.count
         client.set({f"open/{seq}": _OPEN if agreed else _DISPUTED})
         node.spent_keys += [f"gate/{seq}", f"open/{previous}"]  # every node is here, so it has read that one

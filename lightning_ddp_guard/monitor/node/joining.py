@@ -13,8 +13,7 @@ from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.monitor.node import reports
 from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
-from lightning_ddp_guard.records.codec import encode
-from lightning_ddp_guard.records.tables import group_by
+from lightning_ddp_guard.records import encode, group_by
 from lightning_ddp_guard.reporting.folder import new_run_name
 from lightning_ddp_guard.store.client import StoreClient
 from lightning_ddp_guard.store.connections import Connections
@@ -45,7 +44,7 @@ class _Placement(msgspec.Struct):
     node: int
     nodes: int
     rank_zero_hosts: bool  # the store's server
-    ranks: list[tuple[int, int, str]]  # the rank, pid and stem of each rank of the node
+    members: list[_Greeting]  # of the node
 
 
 def join(store: Store, rank: int, world_size: int, patience: float) -> Node:
@@ -81,14 +80,11 @@ def _place_ranks(rendezvous: Rendezvous, me: _Greeting, store: Store, world_size
 
     nodes = group_by(greetings, lambda greeting: greeting.node_key)
     run, hosts = new_run_name(), len(nodes) > 1 and hosts_store(store)
-    placements: dict[str, _Placement] = {}
-    for index, members in enumerate(nodes.values()):
-        placement = _Placement(run, index, len(nodes), hosts, [(each.rank, each.pid, each.stem) for each in members])
-        placements |= {member.token: placement for member in members}
     if len(nodes) > 1:
         roster = [(members[0].host, [member.rank for member in members]) for members in nodes.values()]
         Connections(store, rendezvous.round, hosts).shared().set({"roster": encode(roster)})
-    rendezvous.send(placements)
+    placements = [_Placement(run, index, len(nodes), hosts, members) for index, members in enumerate(nodes.values())]
+    rendezvous.send({member.token: placement for placement in placements for member in placement.members})
 
 
 def _await_placement(rendezvous: Rendezvous, me: _Greeting, patience: float) -> _Placement:
@@ -100,7 +96,7 @@ def _await_placement(rendezvous: Rendezvous, me: _Greeting, patience: float) -> 
 
 
 def _attach(me: LocalRank, placement: _Placement, store: Store, round_: str, world_size: int) -> Node:
-    ranks = [me if rank == me.rank else LocalRank.attach(rank, pid, stem) for rank, pid, stem in placement.ranks]
+    ranks = [me if m.rank == me.rank else LocalRank.attach(m.rank, m.pid, m.stem) for m in placement.members]
     node = Node(me, ranks, world_size, placement.run, placement.node, placement.nodes)
     if placement.nodes > 1:
         node.store = Connections(store, round_, placement.rank_zero_hosts)

@@ -14,8 +14,7 @@ from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.monitor.node import status
 from lightning_ddp_guard.monitor.node.ordering import SEAL_BYTES, fence, read_sealed, write_sealed
 from lightning_ddp_guard.monitor.node.status import Place, view_of
-from lightning_ddp_guard.records import Name
-from lightning_ddp_guard.records.codec import decode, encode
+from lightning_ddp_guard.records import Name, decode, encode
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
 from lightning_ddp_guard.monitor.node.wakeup import Wakeup
@@ -16,8 +16,7 @@ T = TypeVar("T")
 _HALTING = operator.attrgetter("halting")
 
 
-@dataclass(frozen=True)
-class LocalRank:
+class LocalRank(NamedTuple):
     """A rank of this node. Its files share a path, the ``stem``."""
 
     rank: int
@@ -33,8 +32,10 @@ class LocalRank:
     @classmethod
     def create(cls, rank: int, stem: str) -> "LocalRank":
         """This process, with files for its peers to attach to. Raises OSError."""
-        memory, gate, relay = cls.paths(stem)
-        return cls(rank, os.getpid(), SharedMemory.create(memory), Wakeup.create(gate), Wakeup.create(relay))
+        memory, *pipes = cls.paths(stem)
+        for pipe in pipes:
+            os.mkfifo(pipe, 0o600)
+        return cls(rank, os.getpid(), SharedMemory.create(memory), *map(Wakeup.attach, pipes))
 
     @classmethod
     def private(cls, rank: int) -> "LocalRank":

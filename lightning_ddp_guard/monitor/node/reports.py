@@ -5,8 +5,7 @@ import zlib
 
 import msgspec
 
-from lightning_ddp_guard.records import RankState
-from lightning_ddp_guard.records.codec import decode, encode
+from lightning_ddp_guard.records import RankState, decode, encode
 from lightning_ddp_guard.store.client import StoreClient
 
 
@@ -34,5 +33,5 @@ def publish(client: StoreClient, node: int, report: NodeReport) -> None:
 
 def fetch(client: StoreClient, nodes: int) -> list[NodeReport]:
     """The latest report of every node. Raises ValueError or zlib.error for a damaged one."""
-    values = client.wait_for_all([f"state/{node}" for node in range(nodes)])
+    values = client.wait_for(*(f"state/{node}" for node in range(nodes)))
     return [decode(NodeReport, zlib.decompress(value)) for value in values]

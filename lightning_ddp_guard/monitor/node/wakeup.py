@@ -19,11 +19,6 @@ class Wakeup:
         return cls(*os.pipe())
 
     @classmethod
-    def create(cls, path: str) -> "Wakeup":
-        os.mkfifo(path, 0o600)
-        return cls.attach(path)
-
-    @classmethod
     def attach(cls, path: str) -> "Wakeup":
         descriptor = os.open(path, os.O_RDWR)  # both ways, so that a dead peer raises no SIGPIPE
         return cls(descriptor, descriptor)

@@ -42,13 +42,11 @@ class Executor:
             self._state = state
 
     def _begin(self, action: Action) -> None:
-        if action not in self._actions:
-            return
-        if action not in SLOW_ACTIONS:
+        if action in self._actions and action in SLOW_ACTIONS:
+            with tolerating(RuntimeError, when=f"starting a thread for {action.name}"):
+                self._task = Task(lambda: self._perform(action), "shutdown")
+        elif action in self._actions:
             self._perform(action)
-            return
-        with tolerating(RuntimeError, when=f"starting a thread for {action.name}"):
-            self._task = Task(lambda: self._perform(action), "shutdown")
 
     def _perform(self, action: Action) -> None:
         with tolerating(Exception, when=f"performing {action.name}"):

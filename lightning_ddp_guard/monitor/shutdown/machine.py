@@ -51,17 +51,17 @@ def _allowed(phase: Phase, events: Set[Event], timing: Timing) -> float:
     return {
         P.DOUBTING: timing.doubt,
         P.LINGERING: timing.linger_on_backend_error if E.BACKEND_ERROR in events else timing.linger,
-        P.CLAIMING: timing.claim,
+        P.CLAIMING: timing.echo,
         P.COLLECTING: timing.task,
         P.WRITING: timing.task,
         P.SAVING: timing.rescue,
         P.AWAITING_RESCUE: timing.rescue + timing.echo,
         P.CONCLUDING: timing.task,
         P.FOLLOWING: timing.report + timing.rescue if waits_for_rescuer else timing.report,
-        P.AWAITING_NODE: timing.node,
+        P.AWAITING_NODE: timing.report,
         P.INFORMING: timing.echo,
         P.RELEASED: timing.stuck_exit if E.STUCK in events else timing.exit,
-        P.LEAVING: timing.peers,
+        P.LEAVING: timing.report,
         P.STAYING: timing.stay,
     }.get(phase, math.inf)
 

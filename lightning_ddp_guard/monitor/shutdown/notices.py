@@ -6,8 +6,7 @@ import msgspec
 
 from lightning_ddp_guard.monitor.node import Node, Topic
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
-from lightning_ddp_guard.records import Incident
-from lightning_ddp_guard.records.codec import decode
+from lightning_ddp_guard.records import Incident, decode
 
 _MOST_ROWS = 32
 

@@ -39,6 +39,7 @@ class Shutdown:
         self._local = {rank.rank: rank for rank in node.ranks}
         self._run_folder = os.path.join(config.report_dir, node.run)
         self._all_ended = False
+        self._post = node.me.memory.write_notice
         self._forwarded: set[Topic] = set()
         self._claim: Stop | None = None  # what this rank has offered
         self._stop: Stop | None = None  # what the job follows
@@ -183,9 +184,6 @@ class Shutdown:
         for peer in self._node.peers:
             if peer.has_watchdog and self._liveness.is_silent(peer) and not self._liveness.is_gone(peer):
                 processes.kill_rank(peer.pid, self._node.pids)
-
-    def _post(self, topic: Topic, notice: object) -> None:
-        self._node.me.memory.write_notice(topic, notice)
 
     # The incident
 

@@ -20,7 +20,7 @@ def with_silent_stacks(incident: Incident, node: Node, callsites: Callsites) -> 
         request_dump(rank)
     dumps: dict[int, list[tuple[str, int, str]]] = {}
     changed_at = 0.0
-    for waited in polling(TIMING.stack_dump):
+    for waited in polling(TIMING.stacks):
         before, dumps = dumps, {rank.rank: read_dump(rank.memory)[1] for rank in silent}
         if dumps != before:  # a dump is written line by line, and has no mark at its end
             changed_at = waited

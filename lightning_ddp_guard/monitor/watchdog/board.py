@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from lightning_ddp_guard.records.codec import decode, encode
+from lightning_ddp_guard.records import decode, encode
 from lightning_ddp_guard.store.client import StoreClient
 
 _KEY = "board"

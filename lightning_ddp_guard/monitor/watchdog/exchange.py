@@ -18,8 +18,7 @@ from lightning_ddp_guard.monitor.node import Liveness, Node, NodeReport, Sightin
 from lightning_ddp_guard.monitor.watchdog.board import Board, change_board, read_board
 from lightning_ddp_guard.monitor.watchdog.states import States
 from lightning_ddp_guard.monitor.watchdog.survey import Surveyor
-from lightning_ddp_guard.records import Stage
-from lightning_ddp_guard.records.codec import encode
+from lightning_ddp_guard.records import Stage, encode
 from lightning_ddp_guard.store.client import StoreClient
 from lightning_ddp_guard.store.connections import Connections
 

@@ -12,8 +12,7 @@ from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, CallState, Livene
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.monitor.watchdog.stall_warning import StallWarning
 from lightning_ddp_guard.monitor.watchdog.states import States
-from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status
-from lightning_ddp_guard.records.codec import decode
+from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, decode
 
 _RELEASE = "release"  # the board's topic for gates that must open
 _ENDED = (Status.FAILED, Status.LEFT, Status.INTERRUPTED)

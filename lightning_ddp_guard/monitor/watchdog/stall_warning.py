@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.diagnosis.rules.stall import worth_a_warning
 from lightning_ddp_guard.monitor.node import CallState, Liveness, Node
-from lightning_ddp_guard.records import Incident, RankState
-from lightning_ddp_guard.records.wording import name_ranks
+from lightning_ddp_guard.records import Incident, RankState, name_ranks
 from lightning_ddp_guard.reporting.message import render
 from lightning_ddp_guard.reporting.publishing import with_source
 from lightning_ddp_guard.reporting.terminal import say

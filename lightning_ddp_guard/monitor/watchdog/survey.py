@@ -8,8 +8,7 @@ import msgspec
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.monitor.node import UNSET, Liveness, Sighting, reports
-from lightning_ddp_guard.records import RankState, Status
-from lightning_ddp_guard.records.codec import decode
+from lightning_ddp_guard.records import RankState, Status, decode
 from lightning_ddp_guard.store.client import StoreClient
 
 
@@ -34,11 +33,12 @@ class Surveyor:
     def collect(self, client: StoreClient, survey: int, asked_at: float) -> list[Sighting]:
         """Every rank of the job. A node that has not answered is judged by what it published last."""
         if not self._roster:
-            self._roster = decode(list[tuple[str, list[int]]], client.wait_for("roster"))
+            self._roster = decode(list[tuple[str, list[int]]], client.get("roster"))
         answers = reports.fetch(client, self._nodes)
         sightings: list[Sighting] = []
         for node, (answer, (host, ranks)) in enumerate(zip(answers, self._roster, strict=True)):
-            seen = answer.sightings or [_never_started(rank, host) for rank in ranks]
+            unstarted = (Sighting(0, False, 0, UNSET, RankState(rank, host, status=Status.LEFT)) for rank in ranks)
+            seen = answer.sightings or list(unstarted)
             if answer.survey != survey:
                 if node not in self._silences or self._silences[node][0] != answer.written:
                     self._silences[node] = answer.written, asked_at
@@ -46,10 +46,6 @@ class Surveyor:
                 seen = [aged(each, age, gone=answer.keepalive in answers[0].closed_keepalives) for each in seen]
             sightings += seen
         return sightings
-
-
-def _never_started(rank: int, host: str) -> Sighting:
-    return Sighting(0, False, 0, UNSET, RankState(rank, host, status=Status.LEFT))
 
 
 def aged(sighting: Sighting, age: float, gone: bool) -> Sighting:

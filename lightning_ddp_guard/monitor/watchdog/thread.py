@@ -11,11 +11,8 @@ from lightning_ddp_guard.monitor.config import Config
 from lightning_ddp_guard.monitor.node import CallState, Liveness, Node, NodeReport, fence, reports
 from lightning_ddp_guard.monitor.shutdown.running import Shutdown
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
+from lightning_ddp_guard.monitor.watchdog import heartbeat, judge, snapshots, states
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
-from lightning_ddp_guard.monitor.watchdog.heartbeat import Heartbeat
-from lightning_ddp_guard.monitor.watchdog.judge import Judge
-from lightning_ddp_guard.monitor.watchdog.snapshots import Snapshots
-from lightning_ddp_guard.monitor.watchdog.states import States
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting.terminal import say
 
@@ -24,17 +21,17 @@ _JUDGING = (Phase.WATCHING, Phase.DOUBTING, Phase.LINGERING)
 
 
 class Watchdog:
-    """The main thread calls ``start``, ``tell`` and ``stop``. Any thread may call ``wake``, and wait for ``done``."""
+    """The main thread calls ``start``, ``tell``, ``await_end`` and ``stop``. Any thread may use the rest."""
 
     def __init__(self, node: Node, recorder: Recorder, config: Config) -> None:
         self.done = threading.Event()  # an incident has been dealt with, or the thread has ended
         self.proposal: Incident | None = None  # an incident that the main thread wants declared
         self._node, self._recorder = node, recorder
         self._liveness = liveness = Liveness(node)
-        self._states = States(node, liveness, config)
-        self._heartbeat = Heartbeat(node, liveness, recorder, config.callsites)
-        self._judge = Judge(node, liveness, self._states, config.settings)
-        self._snapshots = Snapshots(node, liveness, self._states, config.report_dir)
+        self._states = states.States(node, liveness, config)
+        self._heartbeat = heartbeat.Heartbeat(node, liveness, recorder, config.callsites)
+        self._judge = judge.Judge(node, liveness, self._states, config.settings)
+        self._snapshots = snapshots.Snapshots(node, liveness, self._states, config.report_dir)
         self.shutdown = Shutdown(node, liveness, config, self._leaders_exchange)
         self._relay: Relay | None = None
         self._exchange: Exchange | None = None
@@ -62,7 +59,8 @@ class Watchdog:
             self._exchange.wake()
 
     def await_end(self) -> None:
-        """After ``tell(RETURNED)``: wait until the rank has lingered, and any incident has been dealt with."""
+        """The guarded call is over: wait until the rank has lingered, and any incident has been dealt with."""
+        self.tell(Event.RETURNED)
         if self._task is not None:
             self._task.finished(wait=threading.TIMEOUT_MAX)
 

@@ -10,7 +10,7 @@ from jinja2.filters import do_filesizeformat
 
 from lightning_ddp_guard.offline.sentry import envelopes, spool
 from lightning_ddp_guard.offline.sentry.dsn import Destination, parse_dsn
-from lightning_ddp_guard.records.codec import decode
+from lightning_ddp_guard.records import decode
 
 DAMAGED, REJECTED = "damaged", "rejected"  # the folders, inside the spool, for what is set aside
 

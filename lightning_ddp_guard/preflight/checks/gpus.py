@@ -19,8 +19,7 @@ from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.checks.launcher import Environ, number
 from lightning_ddp_guard.preflight.records import Problem, startup_incident
-from lightning_ddp_guard.records import Finding, Incident
-from lightning_ddp_guard.records.codec import decode
+from lightning_ddp_guard.records import Finding, Incident, decode
 
 _NO_DEVICE, _NOT_READY, _MISMATCH = 100, 802, 803  # values of CUresult
 _ALLOCATIONS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from lightning_ddp_guard.preflight.network.interfaces import VARIABLES
 from lightning_ddp_guard.preflight.network.ports import name_range
 from lightning_ddp_guard.preflight.records import Endpoint, Library, Member, PortRange, startup_incident
-from lightning_ddp_guard.records import Incident, Row
-from lightning_ddp_guard.records.tables import group_by
+from lightning_ddp_guard.records import Incident, Row, group_by
 
 
 class Path(NamedTuple):

@@ -17,6 +17,7 @@ from msgspec import structs
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
+from lightning_ddp_guard.preflight.checks import versions
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
 from lightning_ddp_guard.preflight.network.host import HostNetwork
 from lightning_ddp_guard.preflight.publisher import Publisher, first_on_node
@@ -38,29 +39,15 @@ class RollCall:
     """
 
     def __init__(
-        self,
-        place: Placement,
-        publisher: Publisher,
-        warn_after: float,
-        limit: float,
-        versions: str = "",
-        checks: Sequence[Check] = (),
+        self, place: Placement, publisher: Publisher, warn_after: float, limit: float, checks: Sequence[Check] = ()
     ) -> None:
         self.place, self._publisher = place, publisher
         self.client = StoreClient("ddp_guard/rollcall")
         self.rendezvous = Rendezvous(self.client)
         self.waits = Waits(place, self.client, warn_after, limit)
-        self.me = Member(
-            token=self.rendezvous.token,
-            rank=place.rank,
-            world_size=place.world_size,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            network=interfaces.namespace_id(),
-            backend=place.backend,
-            versions=versions,
-            checks=tuple(checks),
-        )
+        process = socket.gethostname(), os.getpid(), interfaces.namespace_id()
+        me = Member(self.rendezvous.token, place.rank, place.world_size, *process)
+        self.me = structs.replace(me, backend=place.backend, versions=versions.in_use(), checks=tuple(checks))
         self.coordinator: Coordinator | None = None
         self.ordered_to_stop = False
         self._host = HostNetwork(place)

@@ -88,9 +88,9 @@ def _census(call: RollCall, returned: threading.Event) -> Incident:
     """Find out who is missing. The ranks were let go together, so all that are alive come here at about one time."""
     topic = f"alive/at limit={call.waits.waited > call.waits.limit}"  # the warning's census is a list of its own
     incident = verdicts.master_silent(call.place, "does not answer")
-    with call.client.briefly(3 * TIMING.census):
+    with call.client.briefly(3 * TIMING.startup_answer):
         call.rendezvous.post(topic, call.place.rank)
-        returned.wait(TIMING.census)
+        returned.wait(TIMING.startup_answer)
         alive = {*call.rendezvous.read(topic, int), *call.rendezvous.read(Topic.INITIALIZED, int)}
         members = call.rendezvous.read(MEMBERS, Member)[: call.place.world_size]
         incident = verdicts.not_connected(call.place, members, alive)

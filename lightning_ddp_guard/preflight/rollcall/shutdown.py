@@ -64,7 +64,7 @@ class Shutdown:
             Action.POST_OVER: self._leave_store,
             Action.EXIT: _exit,
         }
-        timing = dataclasses.replace(TIMING, echo=self.patience, exit=TIMING.init_exit)
+        timing = dataclasses.replace(TIMING, echo=self.patience, exit=TIMING.init_echo)
         executor = Executor(self._look, actions, timing)
         for _ in polling(math.inf):
             if returned():

@@ -5,9 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from lightning_ddp_guard.preflight.records import GPU_CHECK, Member, Placement, libraries, startup_incident, states
-from lightning_ddp_guard.records import Incident, RankState, Row, Stage, Status
-from lightning_ddp_guard.records.tables import group_by
-from lightning_ddp_guard.records.wording import name_ranks
+from lightning_ddp_guard.records import Incident, RankState, Row, Stage, Status, group_by, name_ranks
 
 _SRUN = (
     "SLURM counts several tasks, but this process belongs to no job step: a batch script runs once, on the first "
