@@ -87,9 +87,9 @@ def main() -> None:
         print(f"  the gate adds {ratio:.2f} of what the cheaper alternative adds")
         for steps, memory, keys in run_ranks(footprint, nodes=nodes, timeout=600).values[0]:
             print(f"  after {steps} collectives: {memory:.1f} MiB resident, {keys} store keys")
-        (speaker, _), (waiter, delay) = run_ranks(idling, nodes=nodes).values
+        (leader, _), (waiter, delay) = run_ranks(idling, nodes=nodes).values
         print(
-            f"  idle: rank 0 uses {speaker:.2%} of a core, rank 1 {waiter:.2%}; it wakes in {delay:.1f} ms", flush=True
+            f"  idle: rank 0 uses {leader:.2%} of a core, rank 1 {waiter:.2%}; it wakes in {delay:.1f} ms", flush=True
         )
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from lightning_ddp_guard._durations import format_duration
+from lightning_ddp_guard._errors import log
 
 T = TypeVar("T")
 
@@ -102,6 +103,7 @@ class Task(Generic[T]):
         try:
             self._value = call()
         except Exception as error:
+            log.debug("%s ended with an error", self._thread.name, exc_info=True)
             self._error = error
 
     def finished(self, wait: float = 0.0) -> bool:

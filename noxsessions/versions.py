@@ -12,11 +12,12 @@ _TEST_TOOLS = ("pytest", "pytest-timeout", "jsonargparse[signatures]", "scikit-l
 
 # Lightning 2.3 imports pkg_resources, and the rich progress bar of 2.3 and 2.4 fails with rich 14.1.
 _OLDEST_LIGHTNING = ("lightning==2.3.0", "pytorch-lightning==2.3.0", "setuptools<81", "rich==13.*")
+_OLDEST = (*_OLDEST_LIGHTNING, "click==8.1.0", "msgspec==0.21.0", "wrapt==1.14.1")
 
 # name: (Python, torch, the rest). None is the Python that runs nox.
 _ENVIRONMENTS = {
-    "oldest": ("3.10", "torch==2.4.0", (*_OLDEST_LIGHTNING, "torchmetrics==1.4.0")),
-    "2.3": (None, TORCH, _OLDEST_LIGHTNING),
+    "oldest": ("3.10", "torch==2.4.0", (*_OLDEST, "torchmetrics==1.4.0")),
+    "2.3": (None, TORCH, _OLDEST),
     "2.4": (None, TORCH, ("lightning==2.4.0", "pytorch-lightning==2.4.0", "torchmetrics==1.6.*", "rich<14.1")),
     "2.5": (None, TORCH, ("lightning==2.5.*", "pytorch-lightning==2.5.*", "torchmetrics==1.8.*")),
     "newest": ("3.13", "torch==2.14.1", ("lightning", "pytorch-lightning", "torchmetrics")),

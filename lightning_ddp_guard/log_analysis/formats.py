@@ -128,7 +128,7 @@ class Message(Enum):
     GUARDED = ("Full report: ddp-guard explain {folder:rest}",)
 
 
-class Format(Struct, frozen=True):
+class Format(Struct, frozen=True, dict=True):
     """One template, as a pattern."""
 
     kind: Message

@@ -8,7 +8,7 @@ from lightning_ddp_guard.compat.torch.c10d import STOCK_TIMEOUT
 
 STARTUP_CHECKS = Feature(
     "the launcher and the network are not checked at start-up, and port_range is not applied",
-    ("Strategy._get_process_group_backend", "{tree}.strategies:DDPStrategy._start_method"),
+    ("Strategy._get_process_group_backend", "Strategy._start_method"),
 )
 _TIMEOUT = Feature("the backend keeps its own timeout, and may speak before the guard", ("Strategy._timeout",))
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from torchmetrics import Metric
 
 from lightning_ddp_guard.compat.torch.metrics import has_unreduced_list, metrics_in, syncs_its_own_way
@@ -38,7 +38,7 @@ class Requirements(Struct, frozen=True):
     no_single: Reason | None = None  # a batch of one sample would break
 
     def __or__(self, other: "Requirements") -> "Requirements":
-        return Requirements(**{name: mine or getattr(other, name) for name, mine in vars(self).items()})
+        return Requirements(**{name: mine or getattr(other, name) for name, mine in structs.asdict(self).items()})
 
 
 def requirements_of_call(call: Call, in_step: bool) -> Requirements:
