@@ -17,26 +17,39 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
+
+import torch
 
 from benchmarks.campaign_job import BATCHES, DISTURBANCES, FAULTS, LIMIT_S, SIGNALS, STALLS, Plan, job
 from tests.harness import Outcome, free_port, run_command, run_ranks
 
-# "external" ranks are started as srun starts them, but forked from a warm server. The others start interpreters.
-LAUNCHERS = {"external": 62, "external, 2 nodes": 22, "fork": 6, "popen": 4, "torchrun": 4, "spawn": 2}
+REAL_LAUNCHERS = ("torchrun", "popen", "spawn", "fork")  # "popen" is Lightning's own
+# These ranks are started as srun starts them, but forked from a warm server, which is many times cheaper.
+EXTERNAL = ("external", "external", "external", "external, 2 nodes")
+NEED_EXTERNAL = ("pause", "Ctrl-C", "requeue")  # they take the ranks' pids, a terminal's signal, or SLURM's variables
 STAGES = ("train", "sanity", "validation", "test", "predict")
 MISMATCHES = ("extra", "skipped", "size", "dtype", "name")
 
 
+class Result(NamedTuple):
+    shortfall: str | None
+    delay: float | None = None  # seconds from the fault to its report
+    rescued: bool = False
+
+
 def draw(seed: int, number: int, healthy: bool, cheap: bool) -> Plan:
+    """Every other run has a real launcher, and two in eight have NCCL's timing: one with each sort of launcher."""
     rng = random.Random(f"{seed} {number} {healthy}")
-    event = rng.choice(DISTURBANCES if healthy else list(FAULTS))
-    launchers = dict(list(LAUNCHERS.items())[:2]) if cheap or event in (*SIGNALS, "pause") else LAUNCHERS
-    (launcher,) = rng.choices(list(launchers), list(launchers.values()))
+    is_real = number % 2 == 1 and not cheap
+    launcher = rng.choice(REAL_LAUNCHERS if is_real else EXTERNAL)
+    events = DISTURBANCES if healthy else FAULTS
+    event = rng.choice([event for event in events if not (is_real and event in NEED_EXTERNAL)])
     ranks = 4 if "nodes" in launcher else rng.choice((2, 3, 3, 4, 5) if launcher == "external" else (2, 3))
     stages = ("train", "validation") if event in SIGNALS else [s for s in STAGES if (event, s) != ("name", "predict")]
     stage = rng.choice([stage for stage in stages if (event, stage) != ("ran out", "sanity")])
     batch = rng.randrange(1, 2 if stage == "sanity" else BATCHES - 1)
-    return Plan(event, launcher, ranks, rng.randrange(ranks), stage, batch, rng.getrandbits(32))
+    return Plan(event, launcher, ranks, rng.randrange(ranks), stage, batch, rng.getrandbits(32), number % 8 < 2)
 
 
 def launch(plan: Plan, folder: Path) -> Outcome:
@@ -74,6 +87,27 @@ def score_fault(plan: Plan, outcome: Outcome) -> str | None:
     return None if incident["summary"] in outcome.output else "printed no message"
 
 
+def can_be_rescued(plan: Plan) -> bool:
+    """Whether there is training to save, and some rank is sure to be alive with a free device.
+
+    On NCCL's timing every rank that goes on with a training step blocks its device. That leaves the culprit, if it
+    can still run Python and has enqueued no doomed call itself.
+    """
+    if plan.stage == "train" and plan.nccl_timing:
+        return plan.event in ("raise", "sleep", "ran out")
+    return plan.stage in ("train", "validation") and plan.event in FAULTS
+
+
+def score_rescue(plan: Plan, outcome: Outcome, path: Path | None) -> str | None:
+    if path is None:
+        return (
+            f"wrote no checkpoint: {outcome.incident and outcome.incident['rescue']}" if can_be_rescued(plan) else None
+        )
+    steps = torch.load(path, weights_only=False)["global_step"]
+    expected = plan.batch if plan.stage == "train" else BATCHES
+    return None if steps == expected else f"rescued step {steps}, and not {expected}"
+
+
 def score_healthy(plan: Plan, outcome: Outcome) -> str | None:
     if outcome.incident is not None:
         return f"false stop: {outcome.incident['summary']}"
@@ -85,8 +119,7 @@ def score_healthy(plan: Plan, outcome: Outcome) -> str | None:
     return None if (outcome.codes, outcome.errors) == (expected, errors) else f"ended {outcome.codes} {outcome.errors}"
 
 
-def play(plan: Plan) -> tuple[str | None, float | None]:
-    """The shortfall, and the seconds from a fault to its report."""
+def play(plan: Plan) -> Result:
     burn = [sys.executable, "-c", "import time\nend = time.time() + 60\nwhile time.time() < end: pass"]
     hogs = [subprocess.Popen(burn) for _ in range(2 * (os.cpu_count() or 1) * (plan.event == "starvation"))]
     try:
@@ -94,13 +127,15 @@ def play(plan: Plan) -> tuple[str | None, float | None]:
             folder = Path(scratch)
             outcome = launch(plan, folder)  # it raises on a hang, a process left behind or a leak
             if not (folder / "event").exists():
-                return "the event never took place", None
+                return Result("the event never took place")
             if plan.event not in FAULTS:
-                return score_healthy(plan, outcome), None
-            report = next(folder.glob("reports/*/incident.json"), None)
-            return score_fault(plan, outcome), report and report.stat().st_mtime - (folder / "event").stat().st_mtime
+                return Result(score_healthy(plan, outcome))
+            rescue, delay = next(folder.glob("reports/*/rescue.ckpt"), None), None
+            if report := next(folder.glob("reports/*/incident.json"), None):
+                delay = report.stat().st_mtime - (folder / "event").stat().st_mtime
+            return Result(score_fault(plan, outcome) or score_rescue(plan, outcome, rescue), delay, bool(rescue))
     except AssertionError as error:
-        return str(error).splitlines()[0], None
+        return Result(str(error).splitlines()[0])
     finally:
         for hog in hogs:
             hog.kill()
@@ -125,18 +160,24 @@ def main() -> None:
         with ThreadPoolExecutor(args.parallel) as pool:
             for number, plan, result in zip(numbers, plans, pool.map(play, plans), strict=True):
                 results.append(result)
-                if result[0]:
-                    print(f"run {number}, {plan}: {result[0]}", flush=True)
-        wrong = sum(shortfall is not None for shortfall, _ in results)
+                if result.shortfall:
+                    print(f"run {number}, {plan}: {result.shortfall}", flush=True)
+        wrong = sum(result.shortfall is not None for result in results)
         failed |= wrong > 0
         print(f"{'healthy' if healthy else 'faults'}: {count - wrong} passed, {wrong} failed")
         for field in ("event", "launcher"):
             print(
                 "  " + ", ".join(f"{n} {name}" for name, n in Counter(getattr(p, field) for p in plans).most_common())
             )
-        delays = sorted(s for plan, (_, s) in zip(plans, results, strict=True) if s and plan.event not in STALLS)
+        print(f"  {sum(plan.nccl_timing for plan in plans)} on NCCL's timing")
+        played = list(zip(plans, results, strict=True))
+        if possible := [result.rescued for plan, result in played if can_be_rescued(plan)]:
+            print(f"  rescued in {sum(possible)} of the {len(possible)} runs where that is always possible")
+        delays = sorted(result.delay for plan, result in played if result.delay and plan.event not in STALLS)
         if delays:
-            print(f"  provable fault to report: median {statistics.median(delays):.2f} s, longest {delays[-1]:.2f} s")
+            print(
+                f"  provable fault to final report: median {statistics.median(delays):.2f} s, longest {delays[-1]:.2f} s"
+            )
     sys.exit(failed)
 
 

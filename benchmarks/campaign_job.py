@@ -19,6 +19,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_ddp_guard import GuardedDDP, ValSyncCheck
+from tests import nccl_timing
 from tests.harness import trainer
 
 BATCHES = 5
@@ -43,6 +44,7 @@ class Plan:
     stage: str
     batch: int
     seed: int
+    nccl_timing: bool = False
     guarded: bool = True
 
 
@@ -129,11 +131,13 @@ def _as_under_slurm() -> list[SLURMEnvironment]:
 
 def job(plan: Plan) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if plan.nccl_timing:
+        nccl_timing.install()
     start = {"start_method": plan.launcher} if plan.launcher in ("fork", "spawn") else {}
     limits = dict.fromkeys(("train", "sanity", "validation", "test", "predict"), LIMIT_S)
     healthy = plan.event not in FAULTS
     run = trainer(
-        strategy=GuardedDDP(stage_timeouts=limits, **start) if plan.guarded else DDPStrategy(),
+        strategy=GuardedDDP(stage_timeouts=limits, rescue=True, **start) if plan.guarded else DDPStrategy(**start),
         callbacks=[ValSyncCheck()] if healthy and plan.guarded and plan.seed % 2 else [],
         plugins=_as_under_slurm() if plan.event == "requeue" else [],
         **{} if plan.launcher.startswith("external") else {"devices": plan.ranks, "num_nodes": 1},
@@ -149,5 +153,7 @@ def job(plan: Plan) -> None:
         run.fit(Model(plan), loader("train"), loader("validation"))
 
 
+if __name__ == "__mp_main__" and json.loads(sys.argv[1])["nccl_timing"]:  # a spawned rank
+    nccl_timing.install()
 if __name__ == "__main__":
     job(Plan(**json.loads(sys.argv[1])))

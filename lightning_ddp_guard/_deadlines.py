@@ -55,6 +55,7 @@ class Timing:
     gate_deadlock: float = 2.0  # for a peer that is blocked elsewhere to move on, before a gate opens
     latecomer: float = 2.0  # that a verdict waits for ranks that could tell who is the odd one
     after_return: float = 5.0  # that a rank in teardown may wait for ranks that have returned
+    on_device: float = 1.0  # of stall with a collective in flight, after which a rank is taken to wait for it
     link_grace: float = 2.0  # for the death behind a backend error to come to light
 
     # The store
@@ -67,19 +68,24 @@ class Timing:
     survey_abandoned: float = 6.0  # after this, another node may start a survey of its own
 
     # Stopping a job, in the order of the phases that they end
-    doubt: float = 2.0  # for a verdict, when a signal follows the death of a peer
+    doubt: float = 10.0  # for a verdict, when a signal follows the death of a peer
     linger: float = 3.0  # for a verdict, after this rank has raised or Lightning's launcher has seen one fail
     linger_on_backend_error: float = 8.0  # the fault is then somebody else's, and takes longer to find
+    linger_to_rescue: float = 30.0  # once it has raised, its device may be the only one that stays free
     stacks: float = 2.0  # for halted ranks to publish their stacks, and silent ones to dump theirs
     write: float = 5.0  # for the disk to take a report, or a listener an incident
     task: float = 12.0  # for one step of the report, whatever it is made of
     optimizer_step: float = 5.0  # for a step that is under way to end, before a rescue
+    device: float = 4.0  # for a device to complete one more collective, before it counts as blocked
     rescue: float = 600.0  # to write the checkpoint, unless the user has set a limit for the checkpoint stage
     report: float = 20.0  # for another rank to do its part of a stop, beside the rescue
     echo: float = 2.0  # for a notice to reach the other nodes, or the store to say whose verdict came first
     stuck_exit: float = 1.0  # a stuck rank goes first: that frees the ranks that are blocked in the backend
     exit: float = 6.0  # for any other rank to raise GuardError
     stay: float = 3600.0  # that an exiting rank stays for a stop: its peers' watchdogs keep the real deadlines
+    frozen: float = 20.0  # without the watchdog getting the GIL, at any point of a stop
+    exception_hooks: float = 60.0  # for Lightning's on_exception hooks, on a rank whose device is blocked
+    threads_exit: float = 15.0  # of a stopped job, for the user's threads that are no daemons
     interpreter_exit: float = 60.0  # of a stopped job: destroying a group with a call in flight can block for good
 
     # Anywhere
@@ -90,14 +96,29 @@ class Timing:
 TIMING = Timing()
 
 
-class Task(Generic[T]):
-    """A call that runs on a thread of its own, named ``ddp-guard-<name>``. Any thread may wait for it."""
+class NoThread(OSError):
+    """The process may start no more threads, as under a container's limit."""
 
-    def __init__(self, call: Callable[[], T], name: str = "task") -> None:
+
+class Task(Generic[T]):
+    """A call that runs on a thread of its own, named ``ddp-guard-<name>``. Any thread may wait for it.
+
+    Where no thread can be started it raises NoThread or, with ``or_inline``, makes the call at once.
+    """
+
+    def __init__(self, call: Callable[[], T], name: str = "task", *, or_inline: bool = False) -> None:
         self._value: T
         self._error: Exception | None = None
+        self._ended = threading.Event()  # Thread.join takes a thread for ended once a signal handler has raised in it
         self._thread = threading.Thread(target=self._run, args=(call,), name=f"ddp-guard-{name}", daemon=True)
-        self._thread.start()
+        vars(self._thread)["pydev_do_not_trace"] = True  # an IDE's debugger then leaves it running at a breakpoint
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            log.debug("%s could not be started", self._thread.name, exc_info=True)
+            if not or_inline:
+                raise NoThread(str(error)) from error
+            self._run(call)
 
     def _run(self, call: Callable[[], T]) -> None:
         try:
@@ -105,11 +126,16 @@ class Task(Generic[T]):
         except Exception as error:
             log.debug("%s ended with an error", self._thread.name, exc_info=True)
             self._error = error
+        finally:
+            self._ended.set()
 
     def finished(self, wait: float = 0.0) -> bool:
         """Whether the call has ended, or does within ``wait`` seconds."""
-        self._thread.join(wait)
-        return not self._thread.is_alive()
+        if not self._ended.wait(wait):
+            return False
+        if self._thread.is_alive():
+            self._thread.join()
+        return True
 
     def result(self) -> T:
         """Return what the finished call returned, or raise what it raised."""
@@ -121,9 +147,10 @@ class Task(Generic[T]):
 def within(seconds: float, call: Callable[[], T], meanwhile: Callable[[], object] = lambda: None) -> T:
     """Return or raise as ``call`` does, or raise TimeoutError, which is an OSError, if it takes longer than that.
 
-    ``meanwhile`` runs ten times a second on the waiting thread, and may end the wait by raising.
+    ``meanwhile`` runs ten times a second on the waiting thread, and may end the wait by raising. With no thread to be
+    had the call is made all the same, and has no deadline.
     """
-    task, deadline = Task(call), time.monotonic() + seconds
+    task, deadline = Task(call, or_inline=True), time.monotonic() + seconds
     while not task.finished(wait=0.1):
         meanwhile()
         if time.monotonic() > deadline:

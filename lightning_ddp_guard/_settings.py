@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lightning_ddp_guard._durations import parse_duration
@@ -37,6 +37,11 @@ class Settings:
             elif text := os.environ.get(variable, "").strip():
                 values[name] = parse(text, variable)
         return cls(**values)
+
+    def falling_back_on(self, outer: "Settings") -> "Settings":
+        """These settings, with those of ``outer`` wherever they are the default."""
+        unset = [name for name in _PARSERS if getattr(self, name) == getattr(Settings(), name)]
+        return replace(self, **{name: getattr(outer, name) for name in unset})
 
     def limit(self, stage: str) -> float | None:
         """The limit that the user set for ``stage``, if any."""

@@ -1,4 +1,4 @@
-"""guard(), stage() and idle() with no Trainer."""
+"""guard(), stage() and idle() around plain torch.distributed, Fabric and Trainers."""
 
 import os
 import signal
@@ -7,14 +7,16 @@ import sys
 import time
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
+from lightning.pytorch.strategies import DDPStrategy
 
-from lightning_ddp_guard import guard, idle, stage
-from tests.harness import free_port, run_ranks
-from tests.models import marked_line
+from lightning_ddp_guard import GuardedDDP, gather_all, guard, idle, stage
+from tests.harness import free_port, run_ranks, trainer
+from tests.models import Scripted, loader, marked_line
 
 
 def mismatch():
@@ -169,3 +171,80 @@ def test_guard_before_the_process_group_is_an_error(monkeypatch):
 def test_the_package_imports_no_torch():
     code = "import sys, lightning_ddp_guard as g; g.GuardError; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def lone_gather(module):
+    if module.global_rank == 1:
+        module.all_gather(torch.ones(3))  # here
+
+
+def trainer_inside(strategy, has_group):
+    if has_group:
+        dist.init_process_group("gloo")
+    run = trainer(strategy=strategy(), enable_checkpointing=True, num_sanity_val_steps=0)
+    with guard():
+        run.fit(Scripted(on_validation_epoch_end=lone_gather), loader(), loader())
+
+
+@pytest.mark.parametrize(("strategy", "has_group"), [(GuardedDDP, True), (DDPStrategy, False)])
+def test_a_trainer_in_the_block_gets_stages_lines_and_rescue(strategy, has_group):
+    outcome = run_ranks(trainer_inside, strategy, has_group, ranks=3)
+    incident = outcome.incident
+    assert (incident["culprits"], incident["stage"]) == ([1], "validation")
+    assert incident["location"]["line"] == marked_line(lone_gather)
+    assert incident["rescue"].endswith("rescue.ckpt")
+    assert set(outcome.errors.values()) == {"GuardError"}
+
+
+def raises(module, batch, index):
+    raise ValueError("corrupt sample")
+
+
+def goes_on_after_trainers():
+    run = trainer(strategy=DDPStrategy())
+    with guard():
+        run.validate(Scripted(), loader(), verbose=False)
+        assert type(run.strategy) is DDPStrategy and run.strategy._timeout == timedelta(minutes=30)
+        with stage("outer"):
+            with pytest.raises(ValueError, match="corrupt sample"):
+                run.fit(Scripted(training_step=raises), loader())
+            dist.all_reduce(torch.zeros(1 + (dist.get_rank() == 2)))
+
+
+def test_the_block_is_guarded_again_after_a_trainer_call_that_returned_or_raised():
+    incident = run_ranks(goes_on_after_trainers, ranks=3).incident
+    assert (incident["kind"], incident["culprits"], incident["stage"]) == ("mismatch", [2], "outer")
+
+
+def makes_its_group_inside():
+    with guard():
+        dist.init_process_group("gloo")
+        time.sleep(600)
+
+
+def test_a_group_that_is_made_in_the_block_but_not_by_a_trainer_is_refused_at_once():
+    assert run_ranks(makes_its_group_inside).output.count("RuntimeError: guard() needs the process group") == 2
+
+
+def terminated(after_a_death):
+    dist.init_process_group("gloo")
+    with guard():
+        pids = gather_all(os.getpid())
+        time.sleep(0.3)
+        if after_a_death and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        while after_a_death and psutil.pid_exists(pids[1]):
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGTERM)
+        dist.barrier() if after_a_death else time.sleep(600)
+
+
+def test_a_sigterm_with_no_fault_ends_the_ranks_as_without_the_guard():
+    outcome = run_ranks(terminated, False, ranks=3)
+    assert (outcome.codes, outcome.incident, outcome.output) == ([-signal.SIGTERM] * 3, None, "")
+
+
+def test_a_sigterm_that_follows_a_death_is_part_of_the_fault():
+    outcome = run_ranks(terminated, True, ranks=3)
+    assert (outcome.incident["kind"], outcome.incident["culprits"]) == ("rank_lost", [1])
+    assert outcome.errors == {0: "GuardError", 2: "GuardError"}

@@ -35,7 +35,7 @@ def explain(paths: tuple[str, ...], as_json: bool, html: Path | None, everything
 
     PATH is a run's folder, a report_dir (its newest run), or the logs of one job. '-' is standard input.
     """
-    if not paths and sys.stdin.isatty():
+    if not paths and sys.stdin is not None and sys.stdin.isatty():
         refuse("name a run's folder or a log, or pipe a log in: ddp-guard explain PATH")
     report = _read_report(paths or [STDIN], everything)
     if html:

@@ -31,11 +31,12 @@ def list_spool(folder: Path) -> None:
 
     with _spools_in(folder) as spools:
         found = inventory.take_inventory(spools)
+        sent = list(inventory.describe_sent(spools))
     for destination, entries in found.entries.items():
         show(f"{destination}: {inventory.describe(entries)}")
     for path, cause in found.damaged.items():
         show(f"{path} is damaged: {cause}")
-    for note in found.notes(folder):
+    for note in (*found.notes(folder), *sent):
         show(note)
 
 
@@ -46,7 +47,8 @@ def list_spool(folder: Path) -> None:
 def send(folder: Path, given_dsn: str | None, max_wait: float) -> None:
     """Upload the spool. Safe to interrupt and run again. Exits with 1 if anything was not delivered.
 
-    DIR is the spool, or the report_dir that holds it.
+    DIR is the spool, or the report_dir that holds it. What has been sent moves to the spool's folder 'sent'; name that
+    folder to send it again.
     """
     from lightning_ddp_guard.offline.sentry import dsn, inventory, replay  # they import sentry_sdk
 
@@ -73,6 +75,8 @@ def send(folder: Path, given_dsn: str | None, max_wait: float) -> None:
         if not kept:  # until then, each run tells what the job dropped
             for path in found.tallies:
                 path.unlink(missing_ok=True)
+        for line in inventory.describe_sent(spools):
+            show(line)
     if fates or kept or aside:
         show(f"{fates[replay.Fate.SENT]} sent, {kept} kept for another try, {aside} set aside.")
     raise click.exceptions.Exit(1 if kept or aside else 0)

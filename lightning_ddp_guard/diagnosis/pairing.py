@@ -80,12 +80,26 @@ def first_divergence(states: Sequence[RankState]) -> Divergence | None:
             continue
         sides = _as_sides(_merged(variants))
         if len(sides) > 1:
-            fields = {difference(sides[0].call, side.call) for side in sides[1:]}
-            # A side's first call may leave unknown the very field in which another of its calls differs.
-            return Divergence(seq, next((field for field in Field if field in fields), Field.OP), sides)
+            return _divergence(seq, sides)
         if seq in aborted_in:  # they might have paired, but gloo has shown that they did not
             return Divergence(seq, Field.OP, _as_sides(variants))
     return None
+
+
+def divergence_in_a_group(states: Sequence[RankState]) -> Divergence | None:
+    """A collective of a subgroup, or of a second backend, that is the latest call of ranks that disagree on it."""
+    latest = [(state.last_call, state) for state in states if state.last_call and state.last_call.group]
+    for (_, number), calls in tables.group_by(latest, lambda made: (made[0].group, made[0].number)).items():
+        sides = _as_sides(_merged(list(tables.group_by(calls, lambda made: signature(made[0])).values())))
+        if len(sides) > 1:
+            return _divergence(number or 0, sides)
+    return None
+
+
+def _divergence(seq: int, sides: tuple[Side, ...]) -> Divergence:
+    fields = {difference(sides[0].call, side.call) for side in sides[1:]}
+    # A side's first call may leave unknown the very field in which another of its calls differs.
+    return Divergence(seq, next((field for field in Field if field in fields), Field.OP), sides)
 
 
 def first_slip(divergence: Divergence) -> Divergence | None:

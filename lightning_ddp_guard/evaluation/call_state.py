@@ -8,6 +8,7 @@ from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Requirements
 from lightning_ddp_guard.evaluation.replicas import ReplicaSample, sample_replica
 from lightning_ddp_guard.evaluation.reporter import Reporter
+from lightning_ddp_guard.syncing.columns import Columns
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
 from lightning_ddp_guard.syncing.metrics import MetricSync
@@ -28,6 +29,7 @@ class CallState:
 
     def __post_init__(self) -> None:
         self.loops = Loops(self.trainer)
+        self._columns = Columns()
         self.distributed = is_distributed(self.trainer)
         self.metrics = MetricSync(self.trainer.lightning_module, self.loops.in_training_batch)
 
@@ -37,7 +39,9 @@ class CallState:
 
     def value_sync(self, where: str, *, training: bool) -> LoggedValueSync:
         name = f"the values logged in {where}"
-        return LoggedValueSync(self.trainer, self.metrics, name, training=training, repairing=self.repairing)
+        return LoggedValueSync(
+            self.trainer, self.metrics, self._columns, name, training=training, repairing=self.repairing
+        )
 
     def sample_replica(self) -> ReplicaSample | None:
         """None where the ranks' models are not meant to be the same."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard.syncing.exchange import exchange, world_size
+from lightning_ddp_guard.syncing.exchange import Arrivals, exchange, world_size
 from lightning_ddp_guard.syncing.metric_states import interleaved
 
 
@@ -31,11 +31,18 @@ def gather_all(data: Any, interleave: bool = False) -> Any:
         ValueError: On every rank, if the parts differ in more than their length.
 
     """
-    parts = exchange("gather_all", data) if world_size() > 1 else [data]
-    return join(parts, interleave)
+    if world_size() == 1:
+        return join([data], interleave)
+    # The parts are joined on the CPU, so that a device holds the result and nothing beside it.
+    arrivals: Arrivals = {}
+    joined = join(exchange("gather_all", data, arrivals), interleave, arrivals=arrivals)
+    for reference, device in arrivals.values():
+        if (tensor := reference()) is not None:  # it is in the result as it came, as the items of a list are
+            tensor.data = tensor.to(device)
+    return joined
 
 
-def join(parts: Sequence[Any], interleave: bool = False, path: str = "data") -> Any:
+def join(parts: Sequence[Any], interleave: bool = False, path: str = "data", arrivals: Arrivals | None = None) -> Any:
     """Join one part per rank. Tensors, arrays and lists hold samples; dicts, tuples and dataclasses hold fields."""
     held = {rank: part for rank, part in enumerate(parts) if not _is_nothing(part)}
     if not held:
@@ -44,11 +51,13 @@ def join(parts: Sequence[Any], interleave: bool = False, path: str = "data") -> 
     first = next(iter(held.values()))
     _require_alike(held, path)
     if isinstance(first, Tensor | np.ndarray):
-        return _join_arrays(list(held.values()), interleave)
+        array = _join_arrays(list(held.values()), interleave)
+        homes = [arrivals[id(part)][1] for part in held.values() if arrivals and id(part) in arrivals]
+        return array.to(homes[0]) if homes else array
 
     def field(read: Callable[[Any, Any], Any], key: object, name: str) -> Any:
         fields = {rank: read(part, key) for rank, part in held.items()}
-        return join([fields.get(rank) for rank in range(len(parts))], interleave, path + name)
+        return join([fields.get(rank) for rank in range(len(parts))], interleave, path + name, arrivals)
 
     if isinstance(first, Mapping):
         keys = dict.fromkeys(itertools.chain(*held.values()))

@@ -3,14 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_ddp_guard.syncing.exchange import to_floats
-from lightning_ddp_guard.syncing.reduction import reduce
 
 Place = tuple[int, int]  # the loader, and the logger's step number
-Columns = dict[str, tuple[str, dict[Place, float]]]  # by name: the reduction, and the value at each place
+StepValues = dict[str, tuple[str, bytes]]  # by name: the reduction, and a record for each step
+
+_RECORD = np.dtype([("place", "i8"), ("value", "f8")])
+_STEPS = 1 << 40  # a place as one number is loader * _STEPS + step
 
 
 class StepRows:
@@ -25,23 +29,39 @@ class StepRows:
             self._rows.pop((place[0], place[1] - 1), None)
         self._rows[place] = row
 
-    def columns(self, reductions: Mapping[str, str]) -> Columns:
+    def columns(self, reductions: Mapping[str, str]) -> StepValues:
         """This rank's values under the names that are to be synced."""
         columns = {}
         for name, reduction in reductions.items():
-            if values := {place: row[name] for place, row in self._rows.items() if name in row}:
-                columns[name] = reduction, dict(zip(values, to_floats(list(values.values())), strict=True))
+            values = {loader * _STEPS + step: row[name] for (loader, step), row in self._rows.items() if name in row}
+            if values:
+                records = list(zip(values, to_floats(list(values.values())), strict=True))
+                columns[name] = reduction, np.array(records, _RECORD).tobytes()
         return columns
 
-    def merged(self, everyone: Sequence[Columns]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def merged(self, everyone: Sequence[StepValues]) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each step's number and row, with the synced values reduced over the ranks that took the step."""
-        cells: dict[Place, dict[str, tuple[str, list[float]]]] = {}
+        by_name: dict[str, tuple[str, list[bytes]]] = {}
         for columns in everyone:
-            for name, (reduction, values) in columns.items():
-                for place, value in values.items():
-                    cells.setdefault(place, {}).setdefault(name, (reduction, []))[1].append(value)
-        for place in sorted(cells):
-            row = dict(self._rows.get(place, {}))
-            for name, cell in cells[place].items():
-                row[name] = row.get(name, torch.empty(0)).new_tensor(reduce(*cell))
-            yield place[1], row
+            for name, (reduction, records) in columns.items():
+                by_name.setdefault(name, (reduction, []))[1].append(records)
+        cells: dict[Place, dict[str, float]] = {}
+        for name, (reduction, parts) in by_name.items():
+            for place, value in _reduced(reduction, np.frombuffer(b"".join(parts), _RECORD)):
+                cells.setdefault(divmod(place, _STEPS), {})[name] = value
+        for loader, step in sorted(cells):
+            row = dict(self._rows.get((loader, step), {}))
+            for name, value in cells[loader, step].items():
+                row[name] = row.get(name, torch.empty(0)).new_tensor(value)
+            yield step, row
+
+
+def _reduced(reduction: str, records: NDArray[np.void]) -> Iterator[tuple[int, float]]:
+    """Each place, with the sum, min, max or mean of its values. NaN comes through as it does in torch."""
+    records = records[records["place"].argsort(kind="stable")]
+    places, starts, counts = np.unique(records["place"], return_index=True, return_counts=True)
+    with np.errstate(all="ignore"):
+        values = {"min": np.minimum, "max": np.maximum}.get(reduction, np.add).reduceat(records["value"], starts)
+    if reduction == "mean":
+        values /= counts
+    return zip(places.tolist(), values.tolist(), strict=True)

@@ -27,3 +27,4 @@ class Config(Struct, frozen=True):
     rescue: Rescue | None = None
     rescue_limit: float = TIMING.rescue
     callsites: Callsites = field(default_factory=Callsites)
+    device: str | None = None  # the type on which the job trains, which picks the main backend of a group with several

@@ -14,7 +14,9 @@ It owns the threads, patches and files of that call, and takes them all away in 
 """
 
 import contextlib
+import math
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
@@ -26,6 +28,7 @@ from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.monitor import process
+from lightning_ddp_guard.monitor.backstop import Backstop
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.collectives.intercept import Interceptor
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
@@ -34,13 +37,15 @@ from lightning_ddp_guard.monitor.limits import Limits
 from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, CallState, Node, Topic, fence
 from lightning_ddp_guard.monitor.node.dumps import dumping_to
 from lightning_ddp_guard.monitor.node.notices import Failure
+from lightning_ddp_guard.monitor.node.sigterm import SigtermTrap
 from lightning_ddp_guard.monitor.position import Position, Section
 from lightning_ddp_guard.monitor.shutdown.leaving import leave
+from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
 from lightning_ddp_guard.monitor.watchdog.thread import Watchdog
 from lightning_ddp_guard.records import Call, Incident, Stage
 
-__all__ = ["UNSET", "Callsites", "Config", "Guard", "Section"]
+__all__ = ["UNSET", "Callsites", "Config", "ExitTimer", "Guard", "Section"]
 
 
 class Guard:
@@ -56,16 +61,18 @@ class Guard:
         node.generation += 1
         limits = Limits(config.settings, config.default_limit)
         self.thread: int | None = threading.get_ident()  # None once closed, and in a forked child
-        self.backstop = limits.backstop
+        self.backstop = Backstop(limits.backstop)
+        self.main_devices: frozenset[str] | None = None  # their types, if the world group has a second backend
         self.patches = Patches()  # undone by `close`
         self.counts = node.me.memory.counts  # for the caller to keep up to date
         self._node, self._main, self._callsites = node, node.me.memory.main, config.callsites
-        self._cleanup = contextlib.ExitStack()
+        self._has_rescue = config.rescue is not None
+        self._cleanup, self._dumps, self._trap = contextlib.ExitStack(), contextlib.ExitStack(), SigtermTrap()
         self._position = Position(node.me.memory, limits)
         self._recorder = Recorder(node, self._position, config.callsites, counter, self.hold)
-        self._watchdog = Watchdog(node, self._recorder, config)
+        self._watchdog = Watchdog(node, self._recorder, config, self._trap)
         # These run in every training step, so they are bound here, and cost no further call.
-        self.move, self.set_hot, self.is_halted = self._position.move, self._position.set_hot, node.is_halted
+        self.move, self.is_halted = self._position.move, node.is_halted
         self.start_backward, self.end_backward = self._recorder.start_backward, self._recorder.end_backward
         self.collective = self._recorder.collective  # for a backend that is no ProcessGroup, as in a simulation
         self._open()
@@ -75,13 +82,17 @@ class Guard:
         """Guard the default process group. Returns None where a guard runs already, or none can: the job goes on."""
         if cls.running is not None:
             return None
-        found = process.find_node(config.settings.limit(Stage.STARTUP) or config.default_limit, config.report_dir)
+        patience = config.settings.limit(Stage.STARTUP) or config.default_limit
+        found = process.find_node(patience, config.report_dir, config.device)
         if found is None:
             return None
-        cls.running = guard = cls(*found, config)
-        guard._cleanup.enter_context(dumping_to(guard._node.me.memory))
+        node, backend = found
+        cls.running = guard = cls(node, backend.counter, config)
+        guard.main_devices = backend.devices
+        guard._dumps.enter_context(dumping_to(node.me.memory))
         if dist.group.WORLD is not None:
-            Interceptor(guard._recorder).install(guard.patches)
+            Interceptor(guard._recorder, backend).install(guard.patches)
+            guard.backstop.install(guard.patches)
         return guard
 
     @classmethod
@@ -104,20 +115,45 @@ class Guard:
     def enter(self, stage: str, hook: str = "") -> None:
         """Like ``move``, for a stage that lasts: the other nodes learn its limit at once."""
         self.move(stage, hook)
+        self._note_limit()
         self._watchdog.announce()
+
+    def start_hot_loop(self) -> None:
+        """Until it ends, collectives are journalled but not gated."""
+        self._position.set_hot(True)
+
+    def end_hot_loop(self) -> None:
+        """Every rank has been through this training batch, so none is still in an earlier stage with no limit."""
+        self._position.set_hot(False)
+        if self.backstop.is_lifted:
+            self.backstop.lift(False)
+            self._note_limit()
+
+    def _note_limit(self) -> None:
+        if math.isinf(self._node.me.memory.place().limit):
+            self.backstop.lift(True)
 
     def note_progress(self) -> None:
         self._main.progress += 1
 
-    @contextlib.contextmanager
-    def section(self, section: Section) -> Iterator[None]:
+    @property
+    def sections(self) -> tuple[Section, ...]:
+        return self._position.sections
+
+    def enter_section(self, section: Section) -> None:
         self._position.enter(section)
+        self._note_limit()
         if self._position.gated:
             self._watchdog.announce()
-        try:
-            yield
-        finally:
-            self._position.leave()
+
+    def leave_section(self, section: Section) -> None:
+        """It may have been entered under an earlier guard, or under none."""
+        if not any(each is section for each in self.sections):
+            return
+        self._position.leave()
+        if section.gated is False and self.backstop.is_lifted:  # the user's own training step
+            self.backstop.lift(False)
+        self._note_limit()
 
     # Its collectives
 
@@ -147,7 +183,7 @@ class Guard:
             raise RuntimeError("saving it needs the other ranks, as a sharded optimizer does")
         self._watchdog.shutdown.is_holding = True
         self._watchdog.wake()
-        self._watchdog.done.wait()
+        self._await_done(math.inf)
         if incident := self.incident:
             raise GuardError(incident) from None
 
@@ -161,23 +197,30 @@ class Guard:
 
     def await_verdict(self, seconds: float) -> bool:
         """Wait that long for the job to be halted and, if it is, for its report and rescue. Returns whether it is."""
-        if self._main.state != CallState.INTERRUPTED and not self._watchdog.done.wait(seconds) and self.is_halted():
-            self._watchdog.done.wait()
+        if self._main.state != CallState.INTERRUPTED and not self._await_done(seconds) and self.is_halted():
+            self._await_done(math.inf)
         return self.is_halted() and self._main.state != CallState.INTERRUPTED
 
-    def interrupt(self) -> None:
-        """A signal asks the job to end. From here on the guard stands aside, unless a fault came first."""
+    def _await_done(self, seconds: float) -> bool:
+        return any(self._watchdog.done for _ in polling(seconds))
+
+    def interrupt(self) -> bool:
+        """A signal asks the job to end. Returns whether the guard stands aside: it does unless a fault came first."""
         self._watchdog.tell(Event.SIGNAL)
-        undecided = (Phase.WATCHING, Phase.DOUBTING, Phase.CLAIMING)
+        undecided = (Phase.WATCHING, Phase.DOUBTING, Phase.LINGERING, Phase.CLAIMING)
         for _ in polling(TIMING.doubt + TIMING.echo):
-            if self._watchdog.shutdown.phase not in undecided or self._watchdog.done.is_set():
+            if self._watchdog.shutdown.phase not in undecided or self._watchdog.done:
                 break
         if self.is_halted():
-            self.hold()
+            # An optimizer step is let finish, for the rescue's sake, and a call that is closing waits by itself.
+            if self._main.state == CallState.OPEN and (self.counts.can_rescue or not self._has_rescue):
+                self.hold()
+            return False
         self._recorder.gating = False
         self._main.state = CallState.INTERRUPTED
         self._node.wake_gates()
         self._watchdog.announce()
+        return True
 
     # Opening and closing
 
@@ -187,56 +230,89 @@ class Guard:
         counts.batches = counts.train_passes = counts.train_batches = counts.eval_passes = counts.eval_batches = 0
         counts.can_rescue = False
         main.thread, main.native_thread = threading.get_ident(), threading.get_native_id()
-        self.move(Stage.OTHER)
+        self.enter(Stage.OTHER)
         main.state = CallState.OPEN
         fence()  # or a peer might see this generation as closed, and take the rank to have left it
         main.generation = self._node.generation
         self._node.me.memory.calls.claimed = self._node.generation << GENERATION_SHIFT
+        if self._node.peers:
+            self._trap.set()
         self._watchdog.start()
-        for step in (self._watchdog.stop, self._recorder.retire, self._let_go, self._watchdog.await_end):
+        retire = self._recorder.numbering.retire
+        for step in (self._watchdog.stop, retire, self.backstop.restore, self._let_go, self._watchdog.await_end):
             self._cleanup.callback(step)  # they run last first, each even if one before it was interrupted
 
-    def close(self, error: BaseException | None = None, interrupted: bool = False) -> None:
-        """End the guarded call. Raises GuardError in place of ``error`` where that only echoes another rank's fault."""
+    def close(self, error: BaseException | None = None, *, interrupted: bool = False, is_noted: bool = False) -> None:
+        """End the guarded call. Raises GuardError in place of ``error`` where that only echoes another rank's fault.
+
+        ``is_noted`` says that the same error has ended the guarded call before this one.
+        """
         if self.thread is None:  # a forked child that unwinds its parent's stack
             return
+        # What follows a death need not come from the backend: a launcher signals a rank's DataLoader workers too.
+        is_echo = error is not None and (c10d.is_link_error(error) or self._node.has_lost_a_peer())
         with self._cleanup:
-            self._note_outcome(error, interrupted or isinstance(error, KeyboardInterrupt))
-        if (incident := self.incident) and (error is None or c10d.is_link_error(error)):
+            self._note_outcome(error, interrupted or isinstance(error, KeyboardInterrupt), is_echo, is_noted)
+        if error is not None or self.incident:
+            process.watch_exit()
+        if (incident := self.incident) and (error is None or is_echo):
             raise GuardError(incident) from None
 
     def _let_go(self) -> None:
         """Undo the patches, and have the wrappers that others have kept do nothing. A forked child needs no more."""
         self.thread = None
         self.patches.undo()
+        self._dumps.close()
+        self._trap.close()
         if Guard.running is self:
             Guard.running = None
+
+    @staticmethod
+    def can_start_alone() -> bool:
+        """Whether ``start`` needs no rendezvous with the other ranks."""
+        return not dist.is_initialized() or process.has_joined()
 
     def leave(self) -> None:
         """After ``close``, where the process is about to exit with an error and runs no exit handlers."""
         leave(self._node, uncaught_error=True)
 
-    def _note_outcome(self, error: BaseException | None, interrupted: bool) -> None:
+    def _note_outcome(self, error: BaseException | None, interrupted: bool, is_echo: bool, is_noted: bool) -> None:
         node, main = self._node, self._main
-        main.left_at = max(self._recorder.next_seq(), node.generation << GENERATION_SHIFT)
+        main.left_at = max(self._recorder.numbering.next(), node.generation << GENERATION_SHIFT)
         node.me.memory.calls.claimed = main.left_at
         fence()  # a rank that is seen to have left must be seen to have got that far
         if interrupted or main.state == CallState.INTERRUPTED:
             main.state = CallState.INTERRUPTED
         elif error is None:
             main.state = CallState.CLOSED
-        elif self.is_halted():
+        elif self.is_halted() or is_noted:
             main.state = CallState.FAILED
         else:
-            failure = Failure.of(error, node.generation, self._callsites.of_error(error))
+            failure = Failure.of(error, node.generation, is_echo, self._callsites.of_error(error))
             node.me.memory.write_notice(Topic.FAILURE, failure)
             main.state = CallState.FAILED
-            self._watchdog.tell(Event.BACKEND_ERROR if failure.from_backend else Event.RAISED)
+            self._watchdog.tell(Event.BACKEND_ERROR if is_echo else Event.RAISED)
+
+
+# A forked child is no rank. It starts with SIGTERM blocked, so that it has let go before a handler of ours can run.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}) if Guard.running else None
+
+
+def _after_fork() -> None:
+    if _forking.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
 def _let_go_in_child() -> None:
-    if Guard.running is not None:
-        Guard.running._let_go()
+    try:
+        if Guard.running is not None:
+            Guard.running._let_go()
+    finally:
+        _after_fork()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_let_go_in_child)

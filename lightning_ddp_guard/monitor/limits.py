@@ -1,11 +1,12 @@
 """How long a rank may go without progress."""
 
+import math
 from typing import NamedTuple
 
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.records import STAGES, Stage
 
-_FOREVER_S = 365 * 86400.0
+FOREVER_S = 365 * 86400.0
 
 # "auto": a place's limit is this many times the longest wait seen there, once it has been passed often enough.
 _MARGIN = 20
@@ -19,12 +20,14 @@ class Limit(NamedTuple):
     is_set: bool  # a limit that is not set applies only while another rank is kept waiting
 
 
-def backstop(settings: Settings, default: float) -> float:
-    """The backend's own timeout: after every limit, so that the guard speaks first.
+def backstop(settings: Settings, default: float, *stages: Stage) -> float:
+    """The backend's own timeout: after every limit, so that the guard speaks first, and not long after.
 
-    Not long after: a hang on the devices, with every rank's call enqueued, shows to the backend alone.
+    A stage with no limit does not count, unless it is one of ``stages``.
     """
-    return min(1.1 * max([default, *settings.limits()]) + 60, _FOREVER_S)
+    if any(settings.limit(stage) == math.inf for stage in stages):
+        return FOREVER_S
+    return min(1.1 * max([default, *filter(math.isfinite, settings.limits())]) + 60, FOREVER_S)
 
 
 class Limits:
@@ -32,7 +35,7 @@ class Limits:
 
     def __init__(self, settings: Settings, default: float) -> None:
         self.learning = settings.stage_timeouts == "auto"
-        self.backstop = backstop(settings, default)
+        self.backstop = backstop(settings, default, Stage.DATA, Stage.TRAIN)  # for those, ranks wait in the backend
         self._settings = settings
         self._default = default
         self._passes: dict[tuple[str, str], int] = {}

@@ -50,6 +50,11 @@ class Position:
             if section.gated is not None:
                 self.gated = section.gated
 
+    @property
+    def sections(self) -> tuple[Section, ...]:
+        """Those that are open, outermost first."""
+        return tuple(self._sections)
+
     def enter(self, section: Section) -> None:
         self._sections.append(section)
         self._refresh()

@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from types import EllipsisType
 
 from lightning_ddp_guard._durations import Duration, format_duration
 from lightning_ddp_guard._errors import warn_user
 from lightning_ddp_guard._settings import parse_limit
+from lightning_ddp_guard.compat.torch.execution import breaks_graph, forbids_graph_break
 from lightning_ddp_guard.monitor.guard import Guard, Section
 from lightning_ddp_guard.monitor.limits import Limit
 from lightning_ddp_guard.records import STAGES, Stage
@@ -19,32 +19,58 @@ def stage(name: str, timeout: Duration | EllipsisType | None = ...) -> AbstractC
 
     ``timeout=None`` means no limit. Left out, it is that of the built-in stage of this name, or else of ``other``.
     In ``stage("train")`` collectives are journalled but not gated, which suits a hot loop. Where no guard runs, this
-    does nothing.
+    does nothing. In a compiled function it breaks the graph; under ``fullgraph=True`` it does nothing.
     """
+    if forbids_graph_break():
+        return contextlib.nullcontext()
+    return _stage(name, timeout)
+
+
+def idle() -> AbstractContextManager[None]:
+    """Wait for requests for ever: a stage with no limit and no stall warning. A dead rank is still noticed."""
+    return _Within(Section(Stage.IDLE, Limit(math.inf, True), gated=True))
+
+
+@breaks_graph
+def _stage(name: str, timeout: Duration | EllipsisType | None) -> AbstractContextManager[None]:
     if not isinstance(name, str) or not name.strip():
         raise ValueError(f"stage() needs a name, not {name!r}. Any text will do; built in are {', '.join(STAGES)}.")
     if name.strip().lower() in STAGES:
         name = name.strip().lower()
     limit = None if isinstance(timeout, EllipsisType) else Limit(parse_limit(timeout, "timeout"), True)
-    return _within(Section(name, limit, gated=False if name == Stage.TRAIN else None))
+    return _Within(Section(name, limit, gated=False if name == Stage.TRAIN else None))
 
 
-def idle() -> AbstractContextManager[None]:
-    """Wait for requests for ever: a stage with no limit and no stall warning. A dead rank is still noticed."""
-    return _within(Section(Stage.IDLE, Limit(math.inf, True), gated=True))
+class _Within(contextlib.ContextDecorator):
+    """It looks for the guard at each end, since a Trainer call or a fork in the block changes which one runs."""
+
+    def __init__(self, section: Section) -> None:
+        self._section = section
+
+    def __enter__(self) -> None:
+        if not forbids_graph_break():
+            _enter(self._section)
+
+    def __exit__(self, *error: object) -> None:
+        if not forbids_graph_break():
+            _leave(self._section)
 
 
-@contextlib.contextmanager
-def _within(section: Section) -> Iterator[None]:
+@breaks_graph
+def _enter(section: Section) -> None:
     guard = Guard.current()
     if guard is None:
-        yield
         return
-    if section.limit and guard.backstop < section.limit.seconds < math.inf:
+    if section.limit and guard.backstop.seconds < section.limit.seconds < math.inf:
         warn_user(
             f"stage({section.name!r}) allows {format_duration(section.limit.seconds)}, but ranks that wait for it in a "
-            f"training step meet the backend's timeout after {format_duration(guard.backstop)}. Raise `timeout`.",
-            stacklevel=3,
+            f"training step meet the backend's timeout after {format_duration(guard.backstop.seconds)}. "
+            "Raise `timeout`."
         )
-    with guard.section(section):
-        yield
+    guard.enter_section(section)
+
+
+@breaks_graph
+def _leave(section: Section) -> None:
+    if guard := Guard.current():
+        guard.leave_section(section)

@@ -26,5 +26,6 @@ def probe(targets: Mapping[str, Mapping[str, Any]]) -> dict[str, bool]:
     # urllib3 is slow to import: only a process that probes pays for it, and within the deadline.
     from lightning_ddp_guard.offline.web import answers
 
-    tasks = {url: Task(partial(answers, url, options, _PATIENCE_S), "probe") for url, options in targets.items()}
+    calls = {url: partial(answers, url, options, _PATIENCE_S) for url, options in targets.items()}
+    tasks = {url: Task(call, "probe", or_inline=True) for url, call in calls.items()}
     return {url: task.finished(wait=deadline - time.monotonic()) and task.result() for url, task in tasks.items()}

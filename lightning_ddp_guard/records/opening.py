@@ -46,6 +46,8 @@ def opened(path: str, may_be_empty: bool = False) -> Iterator[Source]:
     try:
         if path == STDIN:
             path = "standard input"
+            if sys.stdin is None:
+                raise Unreadable(f"{path} is closed: name a run's folder or a log.")
             yield _as_text(path, sys.stdin.buffer, 0, may_be_empty)
         else:
             with open(path, "rb") as file:

@@ -34,6 +34,8 @@ class Call:
     hook: str = ""
     epoch: int | None = None
     batch: int | None = None
+    group: str = ""  # for a collective with no `seq`: its subgroup, or the world group's second backend
+    number: int | None = None  # its place among the collectives that Python code has made there
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,9 @@ class RankState:
     link_error: bool = False  # `error` is the backend's report of a lost peer: a symptom, not a cause
     stack: tuple[Frame, ...] = ()
     collectives: tuple[Call, ...] = ()
+    in_flight: int | None = (
+        None  # collectives enqueued on its device and not completed; None where calls wait, as gloo's
+    )
 
     @property
     def site(self) -> Frame | None:

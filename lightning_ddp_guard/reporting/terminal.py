@@ -8,6 +8,10 @@ from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.records.wording import printable
 
 
+class Unprintable(Exception):
+    """A command's result could not be written. The text is the cause."""
+
+
 def say(text: str, *, may_block: bool = False) -> None:
     """Print to standard error in one write, with control characters escaped. It never raises.
 
@@ -32,11 +36,18 @@ def show(text: str, file: TextIO | None = None) -> None:
     """Print a command's result to standard output, or to ``file``.
 
     Control characters are escaped, and so is whatever the stream's encoding lacks. Unlike ``say``, it waits for a slow
-    reader such as a pager, and raises if the stream is closed.
+    reader such as a pager, and raises: BrokenPipeError if the reader has left, and otherwise Unprintable.
     """
     file = file or sys.stdout
+    if file is None:
+        raise Unprintable("it is closed")
     encoding = file.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+    try:
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Unprintable(error.strerror) from error
 
 
 def flush() -> None:

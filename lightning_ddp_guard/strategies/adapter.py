@@ -15,6 +15,7 @@ from lightning_ddp_guard.compat.lightning import strategy as private
 from lightning_ddp_guard.compat.lightning.trainer import constructor_arguments
 from lightning_ddp_guard.monitor.limits import backstop
 from lightning_ddp_guard.offline import incidents
+from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.strategies.call import TrainerCall, run_guarded
 from lightning_ddp_guard.strategies.offline import OfflineMode
@@ -29,9 +30,9 @@ class Adapter:
         self._strategy = strategy
         self._awaits_trainer = True
         # The user's `timeout` becomes the limit of stages that have none, and the backend's own comes after it.
-        self._default_limit = private.timeout_of(strategy).total_seconds()
-        private.set_timeout(strategy, timedelta(seconds=backstop(settings, self._default_limit)))
-        self._startup = StartupChecks(strategy, settings, self._default_limit, incidents.report_incident)
+        self.default_limit = private.timeout_of(strategy).total_seconds()
+        private.set_timeout(strategy, timedelta(seconds=backstop(settings, self.default_limit, Stage.STARTUP)))
+        self._startup = StartupChecks(strategy, settings, self.default_limit, incidents.report_incident)
         self._offline = OfflineMode(settings)
 
     def look_for_trainer(self) -> None:
@@ -43,6 +44,11 @@ class Adapter:
         """Lightning has no hook that spans a whole call, errors included, in the rank's own process. This is one."""
         if launcher is not None and getattr(launcher.launch, "func", None) is not _launch:
             launcher.launch = functools.partial(_launch, self, launcher)
+
+    @staticmethod
+    def give_back(launcher: Any) -> None:
+        if launcher is not None and getattr(launcher.launch, "func", None) is _launch:
+            del launcher.launch
 
     def before_launch(self, trainer: Any) -> None:
         self._startup.before_launch(self._met_trainer(trainer.default_root_dir))
@@ -63,7 +69,7 @@ class Adapter:
         with self._startup.making_process_group(self._report_dir()):
             yield
         if (call := TrainerCall.of(self._strategy)) and (trainer := self._trainer()) is not None:
-            call.start_guard(trainer, self.settings, self._default_limit, self._report_dir())
+            call.start_guard(trainer, self.settings, self.default_limit, self._report_dir())
 
     def _met_trainer(self, root_dir: str | None) -> str:
         """Return the folder for that Trainer's reports, where offline mode keeps its spool from now on."""

@@ -17,6 +17,7 @@ from lightning_ddp_guard.compat.lightning.strategy import launches_workers
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.records import Stage
+from lightning_ddp_guard.strategies import teardown
 from lightning_ddp_guard.strategies.rescue import Rescue
 from lightning_ddp_guard.strategies.tracker import Tracker
 
@@ -27,6 +28,7 @@ _calls: dict[int, "TrainerCall"] = {}
 @dataclass
 class TrainerCall:
     root: FrameType  # the frame that entered Lightning: the user's code above it made no collective
+    trainer: Any = None
     guard: Guard | None = None
     tracker: Tracker | None = None
 
@@ -50,8 +52,9 @@ class TrainerCall:
             settings = replace(settings, stage_timeouts={})
 
         callsites = Callsites(self.root, trainer.lightning_module)
-        config = Config(settings, default_limit, report_dir, incidents.report_incident, rescue, rescue_limit, callsites)
-        self.guard = Guard.start(config)
+        listener, device = incidents.report_incident, trainer.strategy.root_device.type
+        config = Config(settings, default_limit, report_dir, listener, rescue, rescue_limit, callsites, device)
+        self.trainer, self.guard = trainer, Guard.start(config)
         if self.guard is None:
             return
         _defer_to_guard(self.guard, trainer)
@@ -70,8 +73,9 @@ def _defer_to_guard(guard: Guard, trainer: Any) -> None:
     """Lightning ends a job from outside its loops in two ways. The guard has a word before each."""
 
     def handle_signal(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-        if guard.thread is not None:  # Lightning keeps its handlers after the call, and a forked child inherits them
-            guard.interrupt()
+        # Lightning keeps its handlers after the call, and a forked child inherits them.
+        if guard.thread is not None and not guard.interrupt():
+            return None  # the signal is the launcher's answer to a fault
         return wrapped(*args, **kwargs)
 
     def check_children(wrapped: Callable[..., Any], observer: object, args: Any, kwargs: Any) -> Any:
@@ -102,9 +106,15 @@ def run_guarded(strategy: object, function: Callable[..., Any], /, *args: Any, *
 
 
 def _close(strategy: object, error: BaseException | None) -> None:
-    guard = _calls.pop(id(strategy)).guard
-    if guard is None:
+    call = _calls.pop(id(strategy))
+    guard = call.guard
+    if guard is None or guard.thread is None:
         return
-    guard.close(error, interrupted=private.is_sigterm_exit(error))
-    if error is not None and launches_workers(strategy):
-        guard.leave()
+    try:
+        guard.close(error, interrupted=private.is_sigterm_exit(error))
+    finally:
+        has_failed = error is not None or guard.incident is not None
+        if has_failed and launches_workers(strategy):
+            guard.leave()
+        elif has_failed:
+            teardown.skip_if_blocked(call.trainer)

@@ -5,12 +5,17 @@ The hooks sit between Lightning's class and any subclass of the user's. So code 
 """
 
 import abc
+import contextlib
 import copy
 import functools
+from collections.abc import Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.compat.lightning import strategy as private
 from lightning_ddp_guard.compat.lightning.trees import stock_class_of
+from lightning_ddp_guard.compat.torch.groups import STOCK_TIMEOUT
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.strategies.adapter import Adapter
 from lightning_ddp_guard.strategies.call import TrainerCall
@@ -26,6 +31,29 @@ def attach(strategy: Any, settings: Settings) -> None:
     if not isinstance(strategy, Hooks):
         strategy.__class__ = _with_hooks(strategy.__class__)
     strategy._guard_adapter = Adapter(strategy, settings)
+
+
+def can_attach(strategy: Any) -> bool:
+    return stock_class_of(type(strategy)).__name__ == "DDPStrategy"
+
+
+@contextlib.contextmanager
+def attached(strategy: Any, settings: Settings, default_limit: float) -> Iterator[None]:
+    """Guard ``strategy`` in the block, and leave it as it was. What it has been given itself goes before these."""
+    cls, timeout, adapter = strategy.__class__, private.timeout_of(strategy), vars(strategy).get("_guard_adapter")
+    own_limit = timedelta(seconds=adapter.default_limit) if adapter else timeout
+    Adapter.give_back(strategy.launcher)
+    private.set_timeout(strategy, timedelta(seconds=default_limit) if own_limit == STOCK_TIMEOUT else own_limit)
+    attach(strategy, adapter.settings.falling_back_on(settings) if adapter else settings)
+    try:
+        yield
+    finally:
+        Adapter.give_back(strategy.launcher)
+        private.set_timeout(strategy, timeout)
+        del strategy._guard_adapter
+        strategy.__class__ = cls
+        if adapter:
+            strategy._guard_adapter = adapter
 
 
 class Hooks(_Base):

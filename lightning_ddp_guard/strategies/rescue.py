@@ -1,11 +1,13 @@
 """The rescue checkpoint: one rank writes it on a thread of its own, while its main thread is held or blocked."""
 
+import math
 from typing import Any
 
 import torch
 
-from lightning_ddp_guard._deadlines import TIMING, polling
+from lightning_ddp_guard._deadlines import TIMING, polling, within
 from lightning_ddp_guard.compat.lightning import checkpoint
+from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch, on_host
 from lightning_ddp_guard.strategies.tracker import Tracker
 
 
@@ -26,11 +28,22 @@ class Rescue:
             raise RuntimeError(f"rank {trainer.global_rank} is in the middle of an optimizer step")
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.set_device(trainer.strategy.root_device)  # it is set per thread
-        if tracker.in_validation_epoch:
-            checkpoint.restore_trained_weights(trainer)
-        state = checkpoint.dump(trainer)
+        try:
+            state = self._state_on_host(tracker)
+        except Blocked as error:
+            raise RuntimeError(f"rank {trainer.global_rank} was the best placed to write one, but {error}") from None
         if tracker.owes_validation:
             checkpoint.resume_before_validation(state)
         else:
             checkpoint.resume_before_batch(state, tracker.in_new_epoch)
         checkpoint.write(trainer, state, path)
+
+    def _state_on_host(self, tracker: Tracker) -> dict[str, Any]:
+        device = DeviceWatch(self._trainer.strategy.root_device)
+        device.await_idle()
+        if tracker.in_validation_epoch:
+            checkpoint.restore_trained_weights(self._trainer)
+        state = checkpoint.dump(self._trainer)
+        # The main thread may yet reach backward, and enqueue an all_reduce in front of the copies.
+        moved: dict[str, Any] = within(math.inf, lambda: on_host(state), meanwhile=device.check_collectives)
+        return moved

@@ -101,7 +101,7 @@ class Tracker:
             self._start_training_epoch()
         self._stage, self.in_new_epoch = Stage.TRAIN, False
         self._counts.batch = self._counts.batches = private.training_batches_done(self._trainer)
-        self._guard.set_hot(True)
+        self._guard.start_hot_loop()
         self._guard.move(Stage.TRAIN)
         try:
             result = wrapped(*args, **kwargs)
@@ -163,7 +163,7 @@ class Tracker:
         self._counts.batch = UNSET
         self._counts.batches = private.training_batches_done(self._trainer)
         self._end_optimizer_step()
-        self._guard.set_hot(False)
+        self._guard.end_hot_loop()
         if private.is_last_training_batch(self._trainer):
             self._end_training_pass()
 

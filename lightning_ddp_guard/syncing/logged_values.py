@@ -8,10 +8,11 @@ wait.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from msgspec import Struct, structs
+from msgspec import structs
 
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.lightning.results import Results
@@ -19,20 +20,21 @@ from lightning_ddp_guard.compat.torch.metrics import clear_cache, is_cached, met
 from lightning_ddp_guard.records import Finding, Location
 from lightning_ddp_guard.syncing import rules
 from lightning_ddp_guard.syncing.code_scan import users_frames
+from lightning_ddp_guard.syncing.columns import Columns, Packed
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_floats
 from lightning_ddp_guard.syncing.metrics import MetricSync, Snapshot, compute_from, has_changed
-from lightning_ddp_guard.syncing.reduction import RankValue, ValueSpec, merge, samples_behind
+from lightning_ddp_guard.syncing.reduction import ByRank, RankValue, Samples, ValueSpec, merge
 
 
-class _Message(Struct, frozen=True):
-    """What one rank sends in an exchange."""
+class _Messages(NamedTuple):
+    """What the ranks send in an exchange. Each field has one item for each rank, which sends them as a plain tuple."""
 
-    values: dict[str, RankValue]
-    samples: list[int]
-    final: bool  # false if the rank only wants to read, and will exchange again
-    should_stop: bool
-    cached: set[str]  # the metrics that would not sync again; sent in the first `sync` after the batches
-    payload: tuple[Any, ...]
+    values: Sequence[Packed]
+    samples: Sequence[list[int]]
+    final: Sequence[bool]  # false if the rank only wants to read, and will exchange again
+    should_stop: Sequence[bool]
+    cached: Sequence[set[str]]  # the metrics that would not sync again; sent in the first `sync` after the batches
+    payloads: Sequence[tuple[Any, ...]]
 
 
 class LoggedValueSync:
@@ -41,13 +43,15 @@ class LoggedValueSync:
     ``name`` is what the ranks call their exchanges. A *key* is Lightning's key for a logged value: see ``Results``.
     """
 
-    def __init__(self, trainer: Any, metrics: MetricSync, name: str, *, training: bool, repairing: bool) -> None:
+    def __init__(
+        self, trainer: Any, metrics: MetricSync, columns: Columns, name: str, *, training: bool, repairing: bool
+    ) -> None:
         self.results = Results(trainer, training=training)
         self.quiet = False  # reads leave out what is not synced yet, and never start an exchange
         self.step_reductions: dict[str, str] = {}  # the synced per-step values of an evaluation, by their label
         self.snapshots: dict[int | None, Snapshot] = {}  # of the metrics, as each loader left them
         self._trainer, self._metrics, self._name, self._repairing = trainer, metrics, name, repairing
-        self._monitors = _monitors(trainer)
+        self._columns, self._monitors = columns, _monitors(trainer)
         self._specs: dict[str, ValueSpec] = {}  # of the keys that have an epoch value
         self._defers_step_sync: dict[str, bool] = {}  # for every key seen
         self._left_to_lightning: set[str] = set()  # keys with a group or a sync of the user's own
@@ -59,7 +63,7 @@ class LoggedValueSync:
         self._calls: Counter[str] = Counter()
         self._logged: dict[str, None] = {}  # an ordered set
         self._outbox: dict[str, RankValue] = {}
-        self._received: dict[str, dict[int, RankValue]] = {}
+        self._received: dict[str, ByRank] = {}
         self._unresolved: dict[str, None] = {}  # an ordered set
         self._extra_entries: dict[str, object] = {}  # resolved values for which Lightning has no entry on this rank
         self._absent_metrics: list[Finding] = []
@@ -80,13 +84,13 @@ class LoggedValueSync:
             return [(item,) for item in payload]
         while True:
             messages = self._exchange(final=True, payload=payload, after_batches=after_batches)
-            if all(message.final for message in messages):
+            if all(messages.final):
                 break
         if self._repairing:
-            if any(message.should_stop for message in messages):
+            if any(messages.should_stop):
                 self._trainer.should_stop = True
             self.publish()
-        return list(zip(*(message.payload for message in messages), strict=True))
+        return list(zip(*messages.payloads, strict=True))
 
     def publish(self) -> None:
         """Show the other ranks' values on a rank that has logged nothing."""
@@ -170,41 +174,45 @@ class LoggedValueSync:
         }
         return self.results.read(waiting, self._extra_entries)
 
-    def _exchange(self, *, final: bool, payload: tuple[Any, ...] = (), after_batches: bool = False) -> list[_Message]:
+    def _exchange(self, *, final: bool, payload: tuple[Any, ...] = (), after_batches: bool = False) -> _Messages:
         cached = self._metrics.cached() if after_batches else set()
         self._collect()
         if self._left_to_lightning and self._repairing:
             # Lightning's own collectives go first, so that a rank that reads alone makes its calls in the same order.
             self.results.read(self.results.keys - self._left_to_lightning, {})
-        mine = _Message(self._outbox, self.samples, final, bool(self._trainer.should_stop), cached, payload)
-        messages = exchange(self._name, mine)
+        should_stop = bool(self._trainer.should_stop)
+        mine = self._columns.pack(self._outbox), self.samples, final, should_stop, cached, payload
+        messages = _Messages(*zip(*exchange(self._name, mine), strict=True))
         self._outbox = {}
-        for rank, message in enumerate(messages):
-            for key, value in message.values.items():
-                self._received.setdefault(key, {})[rank] = value
-                self._unresolved[key] = None
-        if self._repairing:
-            readers = [message for message in messages if not message.final]
-            if after_batches and not readers:
-                self._metrics.agree_on_caches([message.cached for message in messages])
-            wanted = {key for reader in readers for key, value in reader.values.items() if value.spec.synced}
-            self._resolve([key for key in self._unresolved if key in wanted or not readers], messages)
+        arrived = self._columns.unpack(messages.values)
+        for key, by_rank in arrived.items():
+            self._received[key] = self._received[key].updated(by_rank) if key in self._received else by_rank
+            self._unresolved[key] = None
+        if not self._repairing:
+            return messages
+        keys = list(self._unresolved)
+        if not all(messages.final):  # the other keys wait for the final exchange
+            is_reader = ~np.array(messages.final)
+            wanted = {key for key, each in arrived.items() if each.is_synced_anywhere and is_reader[each.ranks].any()}
+            keys = [key for key in keys if key in wanted]
+        elif after_batches:
+            self._metrics.agree_on_caches(messages.cached)
+        self._resolve(keys, Samples(messages.samples))
         return messages
 
-    def _resolve(self, keys: list[str], messages: Sequence[_Message]) -> None:
+    def _resolve(self, keys: list[str], samples: Samples) -> None:
         """Work out the epoch value of each key, from what has been received."""
-        samples = [message.samples for message in messages]
-        names = {value.spec.call.name for by_rank in self._received.values() for value in by_rank.values()}
+        names = {by_rank.spec.call.name for by_rank in self._received.values()}
         metrics = {}
         for key in keys:
             del self._unresolved[key]
-            by_rank = self._received[key] = dict(sorted(self._received[key].items()))
-            first = by_rank[min(by_rank)]
-            if first.spec.call.attribute is not None:
-                metrics[key] = first.spec
-            elif (value := merge(by_rank, samples_behind(first.spec, names, samples))) is not None:
-                dtype = torch.float64 if first.double else torch.float32
-                self._set(key, first.spec, torch.tensor(value, dtype=dtype, device=self._trainer.strategy.root_device))
+            by_rank = self._received[key]
+            spec = by_rank.spec
+            if spec.call.attribute is not None:
+                metrics[key] = spec
+            elif (value := merge(by_rank, samples.behind(spec, names))) is not None:
+                dtype = torch.float64 if by_rank.double else torch.float32
+                self._set(key, spec, torch.tensor(value, dtype=dtype, device=self._trainer.strategy.root_device))
         if metrics:
             self._compute(metrics)
 

@@ -1,10 +1,11 @@
 """Each rank's part of a logged value, and the one number that the parts make together. All of it is pure."""
 
-import math
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from lightning_ddp_guard.compat.lightning.results import LogCall
 from lightning_ddp_guard.records import Location
@@ -55,52 +56,77 @@ class RankValue(Struct, frozen=True):
     weighed: bool = True  # false if the weight only counts calls: no batch was at hand, and no batch_size given
     double: bool = False
 
+
+class ByRank(Struct, frozen=True):
+    """One logged value on the ranks that logged it: the fields of their ``RankValue``, as arrays in rank order."""
+
+    spec: ValueSpec  # the lowest rank's
+    ranks: NDArray[np.int64]
+    parts: NDArray[np.float64]  # a row for each rank: total, weight, weighed, double
+    is_synced_anywhere: bool  # by the spec of some rank
+
     @property
-    def value(self) -> float:
-        return self.total / self.weight if self.weight else math.nan
+    def values(self) -> NDArray[np.float64]:
+        total, weight = self.parts[:, 0], self.parts[:, 1]
+        with np.errstate(all="ignore"):
+            return np.where(weight != 0, total / weight, np.nan)
+
+    @property
+    def double(self) -> bool:
+        return bool(self.parts[0, 3])
+
+    def updated(self, newer: "ByRank") -> "ByRank":
+        """With the parts of ``newer`` in place of those that the same ranks sent before."""
+        ranks, rows = np.unique(np.concatenate([newer.ranks, self.ranks]), return_index=True)
+        spec = newer.spec if newer.ranks[0] == ranks[0] else self.spec
+        parts = np.concatenate([newer.parts, self.parts])[rows]
+        return ByRank(spec, ranks, parts, self.is_synced_anywhere or newer.is_synced_anywhere)
 
 
-ByRank = Mapping[int, RankValue]  # one logged value, on the ranks that logged it
+class Samples:
+    """How many samples each rank has seen, from each rank's counts per loader."""
+
+    def __init__(self, counts: Sequence[Sequence[int]]) -> None:
+        self._counts, self._loaders = counts, min(map(len, counts))
+        self._totals = np.array(list(map(sum, counts)))
+
+    def behind(self, spec: ValueSpec, names: Container[str]) -> NDArray[np.int64]:
+        """How many of them a value from the epoch's end sums up.
+
+        Lightning does not know its loader. But where ``names`` has ``loss_0`` and ``loss_1`` for two, it is plain.
+        """
+        name = spec.call.name
+        if spec.from_end and self._loaders > 1:
+            for number in re.finditer(r"\d+", name):
+                siblings = [f"{name[: number.start()]}{n}{name[number.end() :]}" for n in range(self._loaders)]
+                if name in siblings and all(sibling in names for sibling in siblings):
+                    loader = siblings.index(name)
+                    return np.array([mine[loader] for mine in self._counts])
+        return self._totals
 
 
-def reduce(reduction: str, values: Sequence[float], weights: Sequence[float] = ()) -> float:
-    """The sum, min, max or weighted mean. NaN comes through as it does in torch."""
-    if reduction == "sum":
-        return sum(values)
-    if reduction != "mean":
-        return next(filter(math.isnan, values), {"min": min, "max": max}[reduction](values))
-    if not any(weights):
-        weights = [1.0] * len(values)
-    # A rank without samples has no say, and its mean of nothing is often NaN.
-    return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight) / sum(weights)
-
-
-def samples_behind(spec: ValueSpec, names: Container[str], samples: Sequence[Sequence[int]]) -> list[int]:
-    """Of each rank's ``samples`` per loader, how many a value from the epoch's end sums up.
-
-    Lightning does not know its loader. But where ``names`` has ``loss_0`` and ``loss_1`` for two, it is plain.
-    """
-    name, loaders = spec.call.name, min(map(len, samples))
-    if spec.from_end and loaders > 1:
-        for number in re.finditer(r"\d+", name):
-            siblings = [f"{name[: number.start()]}{n}{name[number.end() :]}" for n in range(loaders)]
-            if name in siblings and all(sibling in names for sibling in siblings):
-                return [mine[siblings.index(name)] for mine in samples]
-    return [sum(mine) for mine in samples]
-
-
-def merge(by_rank: ByRank, samples: Sequence[int]) -> float | None:
+def merge(by_rank: ByRank, samples: NDArray[np.int64]) -> float | None:
     """The value for every rank, or None where each keeps its own. ``samples`` is how many each rank saw."""
-    first = by_rank[min(by_rank)]
-    spec = first.spec
+    spec, values = by_rank.spec, by_rank.values
     if spec.call.rank_zero_only:
-        return first.value if 0 in by_rank else None
+        return float(values[0]) if by_rank.ranks[0] == 0 else None
     if not spec.synced and not spec.reducible:
-        return first.value if spec.monitor else None
+        return float(values[0]) if spec.monitor else None
     ranks_in_name = [int(number) for number in _NAMES_A_RANK.findall(spec.call.name)]
-    if not spec.synced and not spec.monitor and ranks_in_name == list(by_rank):
+    if not spec.synced and not spec.monitor and np.array_equal(ranks_in_name, by_rank.ranks):
         return None  # a figure such as memory_rank_3, of which the other ranks need not hear
-    weights = [part.weight for part in by_rank.values()]
-    if spec.from_end and not any(part.weighed for part in by_rank.values()):
-        weights = [samples[rank] for rank in by_rank]
-    return reduce(spec.call.reduction, [part.value for part in by_rank.values()], weights)
+    weights = by_rank.parts[:, 1]
+    if spec.from_end and not by_rank.parts[:, 2].any():
+        weights = samples[by_rank.ranks].astype(np.float64)
+    with np.errstate(all="ignore"):
+        return _reduce(spec.call.reduction, values, weights)
+
+
+def _reduce(reduction: str, values: NDArray[np.float64], weights: NDArray[np.float64]) -> float:
+    """The sum, min, max or weighted mean. NaN comes through as it does in torch."""
+    if reduction != "mean":
+        return float(getattr(values, reduction)())
+    if not weights.any():
+        return float(values.mean())
+    has_say = weights != 0  # a rank without samples has none, and its mean of nothing is often NaN
+    return float((values[has_say] * weights[has_say]).sum() / weights.sum())

@@ -1,7 +1,9 @@
 """The findings on logged values: pure functions of what every rank logged."""
 
-import math
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
 
 from lightning_ddp_guard.records import Finding, name_ranks
 from lightning_ddp_guard.syncing.reduction import ByRank, ValueSpec
@@ -9,10 +11,6 @@ from lightning_ddp_guard.syncing.reduction import ByRank, ValueSpec
 ActiveRanks = Callable[[int | None], set[int]]  # those that had batches of a loader, or for None of any
 
 _MOST_LINES = 5
-
-
-def _spec(value: ByRank) -> ValueSpec:
-    return value[min(value)].spec
 
 
 def _detail(lines: list[str]) -> str:
@@ -23,20 +21,23 @@ def _detail(lines: list[str]) -> str:
 
 def keys_differ(values: Iterable[ByRank], active: ActiveRanks, repaired: bool) -> Iterator[Finding]:
     """Some ranks lack a synced value. Only those in ``active(loader)`` count, since the others had no batches."""
-    synced = [value for value in values if _spec(value).synced]
-    gaps = [(value, absent) for value in synced if (absent := active(_spec(value).call.dataloader_idx) - value.keys())]
+    synced = [value for value in values if value.spec.synced]
+    expected = functools.cache(lambda loader: np.fromiter(active(loader), np.int64))
+    missing = (np.setdiff1d(expected(each.spec.call.dataloader_idx), each.ranks, assume_unique=True) for each in synced)
+    gaps = [(value, absent.tolist()) for value, absent in zip(synced, missing, strict=True) if len(absent)]
     if not gaps:
         return
     value, absent = gaps[0]
-    spec = _spec(value)
-    summary = f"{name_ranks(value)} logged {spec.call.label()!r} to be synced, and {name_ranks(absent)} did not."
+    spec = value.spec
+    logged = name_ranks(value.ranks.tolist())
+    summary = f"{logged} logged {spec.call.label()!r} to be synced, and {name_ranks(absent)} did not."
     fix = "Each value was reduced by name, over the ranks that logged it."
     if not repaired:
         fix = (
             "Lightning pairs synced values by position, so they get mixed up or the job hangs. Log the same names "
             "on every rank, or use GuardedDDP with ValSyncCheck(repair=True)."
         )
-    lines = [f"{_spec(each).call.label()!r}: not on {name_ranks(ranks)}" for each, ranks in gaps if len(gaps) > 1]
+    lines = [f"{each.spec.call.label()!r}: not on {name_ranks(ranks)}" for each, ranks in gaps if len(gaps) > 1]
     yield Finding("keys-differ", summary, fix, _detail(lines), repaired, spec.location, tuple(sorted(absent)))
 
 
@@ -63,7 +64,7 @@ def unsynced_values(values: Iterable[ByRank], repairing: bool) -> Iterator[Findi
     """Values without ``sync_dist`` differ: one finding for those that were reduced, and one for the others."""
     groups: dict[bool, list[ByRank]] = {False: [], True: []}
     for value in values:
-        spec = _spec(value)
+        spec = value.spec
         if spec.synced or spec.call.rank_zero_only or _agree(value):
             continue
         repaired = repairing and spec.reducible
@@ -71,18 +72,18 @@ def unsynced_values(values: Iterable[ByRank], repairing: bool) -> Iterator[Findi
             groups[repaired].append(value)
     for repaired, group in groups.items():
         if group:
-            yield _unsynced_value(sorted(group, key=lambda value: not _spec(value).monitor), repaired, repairing)
+            yield _unsynced_value(sorted(group, key=lambda value: not value.spec.monitor), repaired, repairing)
 
 
 def _agree(value: ByRank) -> bool:
-    numbers = [part.value for part in value.values()]
-    return all(map(math.isnan, numbers)) or all(math.isclose(numbers[0], other, rel_tol=1e-6) for other in numbers)
+    numbers = value.values
+    return np.allclose(numbers, numbers[0], rtol=1e-6, atol=0, equal_nan=True)
 
 
 def _unsynced_value(group: list[ByRank], repaired: bool, repairing: bool) -> Finding:
-    value, spec = group[0], _spec(group[0])
-    ranked = sorted(value, key=lambda rank: value[rank].value)
-    low, high = (f"{value[rank].value:.6g} on rank {rank}" for rank in (ranked[0], ranked[-1]))
+    value, spec = group[0], group[0].spec
+    ranked = value.values.argsort(kind="stable")
+    low, high = (f"{value.values[row]:.6g} on rank {value.ranks[row]}" for row in (ranked[0], ranked[-1]))
     summary = f"{spec.call.label()!r} is logged without sync_dist, is {low} but {high}"
     if spec.monitor:
         summary += f", and it steers {spec.monitor}"
@@ -90,6 +91,6 @@ def _unsynced_value(group: list[ByRank], repaired: bool, repairing: bool) -> Fin
     if repaired:
         fix = "It was reduced over the ranks. Log it with sync_dist=True."
     elif spec.monitor and repairing:
-        fix = f"Every rank was given rank {min(value)}'s value. {fix}"
-    detail = _detail([f"so is {_spec(other).call.label()!r}" for other in group[1:]])
+        fix = f"Every rank was given rank {value.ranks[0]}'s value. {fix}"
+    detail = _detail([f"so is {other.spec.call.label()!r}" for other in group[1:]])
     return Finding("unsynced-value", f"{summary}.", fix, detail, repaired, spec.location)

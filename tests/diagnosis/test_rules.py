@@ -126,7 +126,7 @@ def test_idle_waiters_get_neither_a_warning_nor_the_default_limit():
 
 
 def test_a_gate_opens_when_it_alone_is_in_the_way():
-    assert release([waiting(0), rank(1, GATHER)]) == Release(1, for_good=True)
+    assert release([waiting(0), rank(1, GATHER)]) == Release(1, unseen=True)
     assert release([waiting(0), rank(1, status="waiting")]) == Release(1)
     assert release([waiting(0), rank(1)]) is None
     assert release([waiting(0), waiting(1, Call(0, "barrier"))]) is None

@@ -59,6 +59,7 @@ class Job:
         self.report = None  # the rank whose report is on disk
         self.writers, self.notified = set(), 0
         self.saved = False
+        self.report_before_rescue = None  # until one begins
         self.releases = []  # for each rank that was let go: whether the report and the checkpoint existed
 
     def _sometimes(self, chance):
@@ -114,6 +115,7 @@ class Job:
             Event.STUCK: rank.is_stuck,
             Event.TASK_DONE: rank.task is None,
             Event.STOP: "stop" in notices,
+            Event.WRITTEN: "written" in notices,
             Event.RESCUED: "rescued" in notices,
             Event.END: "end" in notices,
             Event.OVER: "over" in notices,
@@ -152,7 +154,7 @@ class Job:
     def _forward(self, rank):
         if rank.claim:
             self.board.setdefault("stop", rank.claim)
-        for topic in ("stop", "rescued", "end"):
+        for topic in ("stop", "written", "rescued", "end"):
             if topic in rank.node.notices:
                 self.board.setdefault(topic, rank.node.notices[topic])
             elif topic in self.board:
@@ -162,6 +164,8 @@ class Job:
 
     def _perform(self, rank, action):
         node = rank.node
+        if action is Action.SAVE_CHECKPOINT:
+            self.report_before_rescue = self.report is not None
         if action in SLOW_ACTIONS:
             takes = self.save_takes if action is Action.SAVE_CHECKPOINT else self.rng.choice((0.0, 0.3, 2.0))
             rank.task = action, self.now + takes
@@ -173,7 +177,7 @@ class Job:
         elif action is Action.PRINT and "printed" not in node.notices:
             node.notices["printed"] = True
             node.printed += 1
-        elif action in (Action.POST_RESCUED, Action.POST_END, Action.POST_OVER):
+        elif action in (Action.POST_WRITTEN, Action.POST_RESCUED, Action.POST_END, Action.POST_OVER):
             node.notices[action.name.removeprefix("POST_").lower()] = True
         elif action is Action.KILL_SILENT:
             for peer in filter(self._is_silent, self.peers(rank)):

@@ -79,6 +79,12 @@ def test_no_rank_is_let_go_during_a_rescue_that_can_succeed():
     assert rescued > 50
 
 
+def test_the_report_is_on_disk_before_any_rank_begins_a_rescue():
+    rescues = [(seed, job) for seed, job in jobs() if undisturbed(job) and job.report_before_rescue is not None]
+    assert sum(job.rescuer != job.report for _, job in rescues) > 30
+    assert [seed for seed, job in rescues if not job.report_before_rescue] == []
+
+
 def test_with_no_fault_nothing_is_halted_printed_or_ended():
     for seed in range(100):
         job = Job(seed, faulty=False).run()
@@ -104,6 +110,12 @@ def test_a_signal_after_a_death_waits_for_the_verdict_but_not_for_ever():
     assert doubting == State(Phase.DOUBTING, TIMING.doubt)
     assert settle({Event.SIGNAL, Event.FAULT, Event.NO_STORE}, doubting)[0].phase is Phase.COLLECTING
     assert settle({Event.SIGNAL}, doubting, now=TIMING.doubt + 1)[0].phase is Phase.STANDING_ASIDE
+
+
+def test_a_rank_that_raised_stays_longer_where_only_its_device_may_be_free():
+    assert settle({Event.RAISED})[0] == State(Phase.LINGERING, TIMING.linger)
+    assert settle({Event.RAISED, Event.MAY_RESCUE})[0] == State(Phase.LINGERING, TIMING.linger_to_rescue)
+    assert settle({Event.RAISED, Event.MAY_RESCUE, Event.SIGNAL})[0].phase is Phase.CLOSED
 
 
 def test_the_reporter_writes_the_report_before_it_rescues():

@@ -1,26 +1,58 @@
 """Merging the ranks' values, on records alone."""
 
 import math
+import random
 
+import numpy as np
+import pytest
 from msgspec.structs import replace
 
 from lightning_ddp_guard.compat.lightning.results import LogCall
+from lightning_ddp_guard.syncing.columns import Columns
 from lightning_ddp_guard.syncing.reduction import RankValue, ValueSpec, merge
 
 CALL = LogCall("validation_step", "x", None, True, False, True, False, True, "mean", True, False, False, None)
 
 
-def by_rank(*values, **logged):
-    return {rank: RankValue(ValueSpec(replace(CALL, **logged)), value) for rank, value in enumerate(values)}
+def by_rank(*values, monitor="", weighed=True, **logged):
+    spec, columns = ValueSpec(replace(CALL, **logged), monitor=monitor), Columns()
+    return columns.unpack([columns.pack({"x": RankValue(spec, value, weighed=weighed)}) for value in values])["x"]
 
 
 def test_nan_and_infinity_come_through_as_on_one_process():
     for reduction in ("mean", "sum", "min", "max"):
-        assert math.isnan(merge(by_rank(1, math.nan, reduction=reduction), [1, 1]))
-    assert math.isnan(merge(by_rank(math.inf, -math.inf, reduction="sum"), [1, 1]))
+        assert math.isnan(merge(by_rank(1, math.nan, reduction=reduction), np.ones(2)))
+    assert math.isnan(merge(by_rank(math.inf, -math.inf, reduction="sum"), np.ones(2)))
 
 
 def test_without_any_samples_an_epoch_end_mean_is_plain():
-    at_end = by_rank(1, 3, hook="on_validation_epoch_end")
-    unweighed = {rank: replace(part, weighed=False) for rank, part in at_end.items()}
-    assert (merge(unweighed, [0, 0]), merge(unweighed, [3, 1])) == (2, 1.5)
+    unweighed = by_rank(1, 3, weighed=False, hook="on_validation_epoch_end")
+    assert (merge(unweighed, np.zeros(2)), merge(unweighed, np.array([3, 1]))) == (2, 1.5)
+
+
+def test_a_column_is_described_once_and_only_its_numbers_travel_after_that():
+    columns, values = Columns(), {"x": RankValue(ValueSpec(CALL), 2.0)}
+    first = columns.pack(values)
+    columns.unpack([first])
+    assert b"validation_step" in first[1]
+    assert columns.pack(values) == (first[0], b"")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_rank_gets_each_ranks_latest_value_whoever_logged_what(seed):
+    rng = random.Random(seed)
+    ranks, expected, received = [Columns() for _ in range(rng.randint(1, 6))], {}, {}
+    specs = [ValueSpec(CALL), ValueSpec(replace(CALL, sync_dist=False))]
+    for _ in range(4):
+        keys = [rng.sample("abcde", rng.randint(0, 5)) for _ in ranks]
+        logged = [{key: RankValue(rng.choice(specs), rng.random(), 2.0) for key in mine} for mine in keys]
+        packed = [columns.pack(mine) for columns, mine in zip(ranks, logged, strict=True)]
+        arrived = rng.choice([columns.unpack(packed) for columns in ranks])
+        assert list(arrived) == list(dict.fromkeys(key for mine in keys for key in mine))
+        for key, value in arrived.items():
+            received[key] = received[key].updated(value) if key in received else value
+            expected.setdefault(key, {}).update({rank: mine[key] for rank, mine in enumerate(logged) if key in mine})
+    for key, value in received.items():
+        parts = sorted(expected[key].items())
+        assert list(zip(value.ranks, value.values, strict=True)) == [(rank, part.total / 2) for rank, part in parts]
+        assert value.spec == parts[0][1].spec

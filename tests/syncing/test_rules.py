@@ -1,7 +1,5 @@
 """The findings on logged values, on records alone."""
 
-from msgspec.structs import replace
-
 from lightning_ddp_guard.syncing import rules
 from tests.syncing.test_reduction import by_rank
 
@@ -24,7 +22,7 @@ def test_another_order_of_the_same_names_is_found():
 
 def test_an_unsynced_mean_that_was_reduced_is_reported_only_if_it_is_monitored():
     plain = by_rank(1, 2, sync_dist=False)
-    monitored = {rank: replace(part, spec=replace(part.spec, monitor="EarlyStopping")) for rank, part in plain.items()}
+    monitored = by_rank(1, 2, sync_dist=False, monitor="EarlyStopping")
     assert not list(rules.unsynced_values([plain], repairing=True))
     assert [finding.repaired for finding in rules.unsynced_values([plain], repairing=False)] == [False]
     (finding,) = rules.unsynced_values([monitored], repairing=True)

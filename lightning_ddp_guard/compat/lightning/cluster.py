@@ -5,6 +5,9 @@ from importlib.util import find_spec
 
 from lightning_ddp_guard.records import Name
 
+_LIGHTNING = ("lightning", "lightning_fabric")
+_PLACING = ("world_size", "global_rank", "local_rank", "node_rank")  # the methods that give a process its place
+
 
 class Launcher(Name):
     """Who starts the processes. Each value is the name of the cluster environment that Lightning has for it."""
@@ -16,9 +19,11 @@ class Launcher(Name):
 
 
 def launcher_of(environment: object) -> Launcher:
-    """A subclass is OTHER: it may read any variable it likes."""
+    """A subclass is OTHER, and so is one whose methods were replaced: either may read any variable it likes."""
     kind = type(environment)
-    if kind.__module__.startswith("lightning") and kind.__name__ in tuple(Launcher):
+    parts = [kind, *(getattr(environment, name, None) for name in _PLACING)]
+    is_stock = all(str(getattr(part, "__module__", "")).partition(".")[0] in _LIGHTNING for part in parts)
+    if is_stock and kind.__name__ in tuple(Launcher):
         return Launcher(kind.__name__)
     return Launcher.OTHER
 

@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 from lightning_ddp_guard.compat.features import Feature
-from lightning_ddp_guard.compat.torch.c10d import STOCK_TIMEOUT
+from lightning_ddp_guard.compat.torch.groups import STOCK_TIMEOUT
 
 STARTUP_CHECKS = Feature(
     "the launcher and the network are not checked at start-up, and port_range is not applied",

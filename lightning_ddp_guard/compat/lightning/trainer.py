@@ -3,11 +3,12 @@
 import pkgutil
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches, Wrapper
 from lightning_ddp_guard.compat.features import Feature, names_in
-from lightning_ddp_guard.compat.lightning.trees import FABRICS, lightning_module, tree_of
+from lightning_ddp_guard.compat.lightning.trees import FABRICS, TREES, lightning_module, tree_of
 
 _HOOK_CALLERS = (
     "_call_callback_hooks",
@@ -26,6 +27,9 @@ TRACKING = Feature(
         *names_in("Trainer", "validate_loop.run", "predict_loop.run"),
         *names_in("Trainer.fit_loop.epoch_loop", "advance", "batch_progress.is_last_batch"),
     ),
+)
+TEARDOWN = Feature(
+    "a rank whose device is blocked may hang", names_in("Trainer", "_teardown", "_signal_connector.teardown")
 )
 _SIGNALS = Feature("a pre-empted job may look like a fault", names_in("Trainer._signal_connector", *_SIGNAL_HANDLERS))
 _LAUNCHER_KILL = Feature("Lightning's launcher may kill the ranks before they have reported", (f"{_OBSERVER}._run",))
@@ -77,6 +81,27 @@ def wrap_launcher_kill(patches: Patches, trainer: Any, wrapper: Wrapper) -> None
     """The call by which Lightning's launcher kills every rank once one has failed."""
     if _LAUNCHER_KILL.is_available(trainer, warn=trainer.is_global_zero):
         patches.wrap(pkgutil.resolve_name(_OBSERVER.format(fabric=FABRICS[tree_of(trainer)])), "_run", wrapper)
+
+
+def intercept_teardown(patches: Patches, trainer: Any, handler: Callable[..., None]) -> None:
+    patches.intercept(trainer, "_teardown", handler)
+
+
+def restore_signal_handlers(trainer: Any) -> None:
+    """The one part of the teardown that touches no device."""
+    trainer._signal_connector.teardown()
+
+
+def wrap_trainer_calls(patches: Patches, wrapper: Wrapper) -> bool:
+    """The function that runs each ``fit``, ``validate``, ``test`` and ``predict``, and takes the Trainer first.
+
+    It imports nothing. Returns whether the program has imported a Trainer.
+    """
+    modules = [sys.modules.get(f"{tree}.trainer.call") for tree in TREES]
+    found = [module for module in modules if hasattr(module, "_call_and_handle_interrupt")]
+    for module in found:
+        patches.wrap(module, "_call_and_handle_interrupt", wrapper)
+    return bool(found)
 
 
 def a_child_failed(observer: Any) -> bool:

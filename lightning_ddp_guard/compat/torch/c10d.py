@@ -1,9 +1,6 @@
-"""torch.distributed's private side: the ProcessGroup methods, their arguments, and the group's counter and store."""
+"""torch.distributed's private side: the ProcessGroup methods, their arguments, and the default store."""
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -12,19 +9,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches, Wrapper
 from lightning_ddp_guard.compat.features import Feature, names_in
+from lightning_ddp_guard.compat.torch.groups import BACKENDS
 
 C10D_FILE = distributed_c10d.__file__
 WRAPPER_FILES = ("eval_frame.py", "wrapt/wrappers.py")  # of torch.compiler.disable, and of wrapt without its C part
-STOCK_TIMEOUT = timedelta(minutes=30)
 
 _GROUP = "torch.distributed:ProcessGroup"
 _COUNTING = names_in(_GROUP, "_get_sequence_number_for_group", "_start_coalescing", "_end_coalescing")
-MONITORING = Feature("the job goes on unguarded", (*_COUNTING, "torch.distributed.distributed_c10d:_get_default_store"))
+_STORE = "torch.distributed.distributed_c10d:_get_default_store"
+MONITORING = Feature("the job goes on unguarded", (*_COUNTING, *BACKENDS, _STORE))
 BUFFER_BROADCASTS = Feature("DDP's broadcasts of buffers are not compared", ("torch.distributed:_broadcast_coalesced",))
-TIMEOUTS = Feature("guard() takes the timeout to be 30 minutes", names_in(_GROUP, "_get_backend", "_device_types"))
 
 
 class Arguments(NamedTuple):
@@ -118,9 +114,14 @@ def wrap_coalescing(patches: Patches, start: Wrapper, end: Wrapper) -> None:
     patches.wrap(dist.ProcessGroup, "_end_coalescing", end)
 
 
-def uncompiled(wrapper: Wrapper) -> Wrapper:
-    """After a graph break, torch.compile would go on to compile the guard's own frames."""
-    return torch.compiler.disable(wrapper) if "torch._dynamo" in sys.modules else wrapper
+def device_type(args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    """The type of device that a call is for, which picks the group's backend. A barrier has it in its options."""
+    for argument in (*args, *kwargs.values()):
+        while isinstance(argument, list | tuple) and argument:
+            argument = argument[0]
+        if isinstance(device := getattr(argument, "device", None), torch.device):
+            return device.type
+    return None
 
 
 def blocks(caller: FrameType) -> bool:
@@ -128,41 +129,8 @@ def blocks(caller: FrameType) -> bool:
     return caller.f_code.co_filename == C10D_FILE and not caller.f_locals.get("async_op", True)
 
 
-def counter(group: Any) -> Callable[[], int]:
-    """Reads how many operations the backend has enqueued. It is a plain integer: no device is involved."""
-    read: Callable[[], int] = group._get_sequence_number_for_group
-    read()  # raises for a backend that keeps none
-    return read
-
-
 def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
-
-
-def group_timeout(group: Any) -> timedelta | None:
-    """The timeout that the group was made with, where its backend tells."""
-    if group is None or not TIMEOUTS.is_available(warn=group.rank() == 0):
-        return None
-    with tolerating(AttributeError, RuntimeError, IndexError, when="reading the group's timeout"):
-        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
-        return timeout
-    return None
-
-
-@contextlib.contextmanager
-def longer_timeout(seconds: float) -> Iterator[None]:
-    """Put the world group's timeout off for a while, in the releases of torch that can."""
-    group: Any = dist.group.WORLD
-    before = group_timeout(group)
-    if before is None or not hasattr(group, "set_timeout"):
-        yield
-        return
-    group.set_timeout(timedelta(seconds=seconds))
-    try:
-        yield
-    finally:
-        with tolerating(RuntimeError, when="restoring the group's timeout"):
-            group.set_timeout(before)
 
 
 def is_link_error(error: BaseException) -> bool:

@@ -15,6 +15,7 @@ _RULES = (
     departure.cut_off,
     mismatch.left_early,
     departure.backend_failed,
+    mismatch.group_calls_differ,
     stall.over_limit,
 )
 

@@ -48,7 +48,7 @@ def _failure(failed: States, states: States) -> Incident | None:
 def _waits_unnumbered(state: RankState) -> bool:
     """Whether the rank waits in a way that ``reached`` does not show: it lost a peer, or has stood in a subgroup."""
     in_subgroup = state.last_call is not None and state.last_call.seq is None
-    return state.link_error or (state.status == Status.WAITING and in_subgroup and state.stalled_for >= 1)
+    return state.link_error or (is_held_up(state) and in_subgroup and state.stalled_for >= 1)
 
 
 def died(states: States) -> Incident | None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.records import (
     Call,
     Caller,
@@ -35,7 +36,13 @@ _WORDS = {
 
 def is_held_up(state: RankState) -> bool:
     """Whether the rank is waiting for others, or was until the backend gave up."""
-    return state.status == Status.WAITING or state.link_error
+    return state.status == Status.WAITING or state.link_error or waits_on_device(state)
+
+
+def waits_on_device(state: RankState) -> bool:
+    """On NCCL a rank does not wait in the call, but wherever it next reads its device."""
+    is_alive = state.status in (Status.RUNNING, Status.WAITING)
+    return is_alive and bool(state.in_flight) and state.stalled_for >= TIMING.on_device
 
 
 def who(states: States) -> str:

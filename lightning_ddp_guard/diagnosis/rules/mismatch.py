@@ -3,7 +3,15 @@
 from dataclasses import replace
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard.diagnosis.pairing import Divergence, Field, Side, first_divergence, first_slip, states_of
+from lightning_ddp_guard.diagnosis.pairing import (
+    Divergence,
+    Field,
+    Side,
+    divergence_in_a_group,
+    first_divergence,
+    first_slip,
+    states_of,
+)
 from lightning_ddp_guard.diagnosis.rules import causes
 from lightning_ddp_guard.diagnosis.rules.evidence import States, blame, call_cells, is_held_up, locate, rows_of, who
 from lightning_ddp_guard.records import Call, Frame, Incident, Kind, RankState, Row, Stage, Status, wording
@@ -39,6 +47,25 @@ def calls_differ(states: States) -> Incident | None:
         advice += f"\nThe backend aborted {who(dead)} on this call."
     incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, advice)
     return replace(_placed(incident, cause.at or call, call.site), rows=rows, divergence=divergence.seq)
+
+
+def group_calls_differ(states: States) -> Incident | None:
+    """The members of a subgroup wait in calls that cannot pair.
+
+    Calls from C++ get no number there, so the numbers alone prove nothing. It takes a job that has come to a stand.
+    """
+    if not all(is_held_up(state) and state.stalled_for >= TIMING.gate_deadlock for state in states):
+        return None
+    divergence = divergence_in_a_group(states)
+    if divergence is None:
+        return None
+    odd = _minority(divergence)
+    summary = f"{who(states_of(divergence.sides))} made calls that cannot pair: they differ in {divergence.field}"
+    advice = "Every member of a group must make the same collectives in it, in the same order."
+    rows = tuple(Row(side.ranks, call_cells(side.call, _detail(side.call, divergence))) for side in divergence.sides)
+    rows += rows_of([state for state in states if not any(state.rank in side.ranks for side in divergence.sides)])
+    incident = blame(Kind.MISMATCH, states_of(odd), states, summary, advice)
+    return replace(_placed(incident, odd[0].call, odd[0].call.site), rows=rows, divergence=None)
 
 
 def _placed(incident: Incident, at: Call | RankState, site: Frame | None) -> Incident:
@@ -81,11 +108,11 @@ def left_early(states: States) -> Incident | None:
     if not gone:
         return None
     least = min(state.reached for state in gone)
-    waiter = next((state for state in states if state.reached > least and _needs_the_others(state)), None)
+    waiters = [state for state in states if state.reached > least and state.status != Status.LEFT]
+    waiter = next(filter(_needs_the_others, waiters), None)
     if waiter is None:
         return None
     gone = [state for state in gone if state.reached < waiter.reached]
-    waiters = [state for state in states if state.reached > least and state.status != Status.LEFT]
     coming = any(state.reached <= least and state.status == Status.RUNNING for state in states)
     if coming and waiter.arrived_ago < TIMING.latecomer:
         return None

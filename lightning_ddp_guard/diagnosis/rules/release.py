@@ -12,7 +12,7 @@ class Release(Struct, frozen=True):
     """An order to open gates."""
 
     below: int  # gates before this position open
-    for_good: bool = False  # a peer passes this call unseen, so do not wait at its line again
+    unseen: bool = False  # every peer has entered this call, though the gate did not see it
 
 
 def release(states: States) -> Release | None:
@@ -32,7 +32,7 @@ def release(states: States) -> Release | None:
     waited = min(state.stalled_for for state in gated if state.reached == below)
     behind = [state for state in states if state.reached < below]
     if not behind:
-        return Release(below, for_good=True) if waited >= TIMING.gate_passed else None
+        return Release(below, unseen=True) if waited >= TIMING.gate_passed else None
     if all(state.status == Status.LEFT for state in behind) and all(state.stage == Stage.TEARDOWN for state in gated):
         return Release(below)
     blocked = all(is_held_up(s) and not s.at_gate and s.stalled_for >= TIMING.gate_deadlock for s in behind)

@@ -1,6 +1,6 @@
 """Which rank writes the rescue checkpoint."""
 
-from lightning_ddp_guard.records import Incident, Kind, Stage, Status
+from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status
 
 
 def choose_rescuer(incident: Incident) -> tuple[int | None, str]:
@@ -13,5 +13,19 @@ def choose_rescuer(incident: Incident) -> tuple[int | None, str]:
         able = [state for state in incident.ranks if state.status == Status.RUNNING and state.rank not in blamed]
     if not able:
         return None, "No rescue checkpoint: every rank that could write one is in the middle of an optimizer step."
+    if incident.kind == Kind.STALL and all(state.in_flight for state in able):
+        return None, "No rescue checkpoint: every rank that could write one has a blocked device."
     # A culprit's weights are as good as any, but its device or disk may be the trouble. Rank 0 usually saves.
-    return min(able, key=lambda state: (state.rank in blamed, state.rank)).rank, ""
+    return min(able, key=lambda state: (_risk_of_blocking(state), state.rank in blamed, state.rank)).rank, ""
+
+
+def _risk_of_blocking(state: RankState) -> tuple[int, ...]:
+    """On NCCL a device is blocked by the first collective that some rank does not join.
+
+    So the safest rank has enqueued the fewest, has none in flight, and is not on its way to the gradients' all_reduce,
+    which nothing can hold back. That is often the culprit.
+    """
+    if state.in_flight is None:
+        return ()
+    heads_for_backward = state.status == Status.RUNNING and state.stage == Stage.TRAIN
+    return state.reached - state.at_gate, bool(state.in_flight), heads_for_backward

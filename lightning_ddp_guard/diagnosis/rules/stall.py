@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, is_held_up, who
+from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, is_held_up, waits_on_device, who
 from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, wording
 
 _ADVICE: dict[str, str] = {
@@ -24,6 +24,10 @@ _SILENT_ADVICE = (
 _DEADLOCK_ADVICE = (
     "No rank is behind the others. Either they wait in different groups, or in send and recv calls that do not match, "
     "or the network or a device has stopped."
+)
+_DEVICE_ADVICE = (
+    "No rank is behind the others, so a device or the network has stopped. Look for Xid errors in `dmesg` and for a "
+    "GPU that `nvidia-smi` has lost, check the links, and run again with NCCL_DEBUG=INFO."
 )
 
 
@@ -68,6 +72,10 @@ def _stall(states: States, allowed: Callable[[RankState, bool], float]) -> Incid
     late = [s for s in suspects if s in late or min(s.stalled_for, settled) > 0.8 * allowed(s, keeps_waiting)]
     first = late[0]
     time = format_duration(min(first.stalled_for, settled))
+    if not awaited and all(map(waits_on_device, present)):
+        summary = f"every rank has enqueued a collective, and no device has completed one for {time}"
+        in_groups = any(state.last_call and state.last_call.seq is None for state in present)
+        return blame(Kind.STALL, late, states, summary, _DEADLOCK_ADVICE if in_groups else _DEVICE_ADVICE)
     if not awaited:
         summary = f"every rank has been waiting in a collective for {time}"
         return blame(Kind.STALL, late, states, summary, _DEADLOCK_ADVICE)

@@ -69,14 +69,9 @@ class Callsites:
         users = [n for n, frame in enumerate(stack) if frame.user][-_MOST_FRAMES // 2 :]
         return tuple(frame for n, frame in enumerate(stack) if n in users or n >= len(stack) - _MOST_FRAMES // 2)
 
-    def stack(self, frame: FrameType) -> tuple[Frame, ...]:
-        return self._walked(reversed(list(traceback.walk_stack(frame))))
-
     def of_error(self, error: BaseException) -> tuple[Frame, ...]:
-        return self._walked(traceback.walk_tb(error.__traceback__))
-
-    def _walked(self, lines: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
-        return self.frames((frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in lines)
+        walk = traceback.walk_tb(error.__traceback__)
+        return self.frames((frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walk)
 
     def is_users(self, file: str) -> bool:
         if file not in self._files:

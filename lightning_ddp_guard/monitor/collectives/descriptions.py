@@ -21,14 +21,14 @@ class Description(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def describe(
-    op: str, arguments: tuple[Any, ...], name: str, via: str, site: Site | None, place: tuple[str, str]
+    op: str, arguments: tuple[Any, ...], name: str, via: str, site: Site | None, place: tuple[str, str], group: str = ""
 ) -> Description:
     """What the ranks must agree on always fits. The evidence around it is cut until it does."""
     dtype, count, root, reduction, shape = arguments
     name_digest = zlib.crc32(name.encode(errors="replace"))
     if len(json.dumps(name)) > 160:
         name = f"{name.encode('ascii', 'replace').decode()[:60]}~{name_digest:08x}"
-    compared = [op, str(dtype or "").removeprefix("torch."), count, root, getattr(reduction, "name", ""), name]
+    compared = [op, str(dtype or "").removeprefix("torch."), count, root, getattr(reduction, "name", ""), name, group]
     short_site = site and (site[0][-100:], site[1], "")
     for evidence in ([shape, via, site, *place], [None, via, short_site, *place], [None, "", None, "", ""]):
         text = json.dumps(compared + evidence, separators=(",", ":")).encode()
@@ -38,11 +38,10 @@ def describe(
 
 
 @lru_cache(maxsize=1024)
-def read_call(text: bytes, seq: int | None, epoch: int, batch: int) -> Call:
+def read_call(text: bytes, seq: int | None, epoch: int, batch: int, number: int | None = None) -> Call:
     *compared, shape, via, site, stage, hook = json.loads(text)
-    op, dtype, count, root, reduction, name = compared
+    op, dtype, count, root, reduction, name, group = compared
     shape = None if shape is None else tuple(shape)
     site = site and Frame(site[0], site[1], site[2], user=True)
-    return Call(
-        seq, op, dtype, count, root, reduction, name, shape, via, site, stage, hook, optional(epoch), optional(batch)
-    )
+    position = stage, hook, optional(epoch), optional(batch)
+    return Call(seq, op, dtype, count, root, reduction, name, shape, via, site, *position, group, number)

@@ -28,7 +28,7 @@ class Gate:
                 return
 
     def wait(self, seq: int) -> bool:
-        """Wait for the other ranks. Returns False if some pass this call unseen, so that waiting again is a waste."""
+        """Wait for the other ranks. Returns False if some pass this call unseen, or the guard has stood down."""
         main = self._memory.main
         main.at_gate = True
         try:
@@ -52,6 +52,8 @@ class Gate:
         while True:
             if node.is_halted():
                 self._hold()
+            if node.has_stood_down():
+                return False
             missing = [peer for peer in missing if not self._agrees(peer, seq)]
             if not missing:
                 if node.count == 1 or any(watchdog.no_store for watchdog in node.watchdogs):
@@ -62,7 +64,7 @@ class Gate:
                 if not relay_told:
                     relay_told = True
                     first.relay_wakeup.wake()
-            if has_slept and any(watchdog.released_for_good > seq for watchdog in node.watchdogs):
+            if has_slept and any(watchdog.passed_unseen > seq for watchdog in node.watchdogs):
                 return False
             if has_slept and self._is_released(seq):
                 return True

@@ -2,30 +2,35 @@
 
 import functools
 import sys
+import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 
-from lightning_ddp_guard._errors import log
+from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard._patching import Patches, Proceed, Wrapper
-from lightning_ddp_guard.compat.torch import c10d
+from lightning_ddp_guard.compat.torch import c10d, groups
 from lightning_ddp_guard.compat.torch.c10d import Arguments
+from lightning_ddp_guard.compat.torch.execution import uncompiled
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
 
 
 class Interceptor:
     """Its wrappers run on any thread. Once the patches are undone they do nothing, in case somebody has kept one."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, backend: groups.MainBackend) -> None:
+        self._recorder, self._numbering = recorder, recorder.numbering
+        self._counts_messages, self._main_devices = backend.counts_messages, backend.devices
+        self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._world: dist.ProcessGroup | None = None
 
     def install(self, patches: Patches) -> None:
         patches.set(self, "_world", dist.group.WORLD)
         for name, method in c10d.methods().items():
-            patches.wrap(dist.ProcessGroup, name, c10d.uncompiled(self._wrapper_of(method)))
-        c10d.wrap_buffer_broadcast(patches, c10d.uncompiled(self._broadcast_buffers))
+            patches.wrap(dist.ProcessGroup, name, uncompiled(self._wrapper_of(method)))
+        c10d.wrap_buffer_broadcast(patches, uncompiled(self._broadcast_buffers))
         c10d.wrap_coalescing(patches, self._start_coalescing, self._end_coalescing)
 
     def _wrapper_of(self, method: c10d.Method) -> Wrapper:
@@ -40,36 +45,69 @@ class Interceptor:
                 arguments = Arguments()
             frame = _caller()
             if group is not self._world:
-                return self._recorder.aside(f"{method.op} in a subgroup", arguments, frame, run, counted=False)
+                label = self._label(group) if method.ordered else ""
+                self._recorder.aside(f"{method.op} in a subgroup", arguments, frame, label)
+                return run()
+            if self._main_devices and (device := self._other_device(args, kwargs)):
+                self._recorder.aside(method.op, arguments, frame, f"world on {device}" if method.ordered else "")
+                return run()
             if not method.ordered:
-                return self._recorder.aside(method.op, arguments, frame, run)
+                self._recorder.aside(method.op, arguments, frame)
+                return self._run_uncounted(method, run)
             return self._recorder.collective(method.op, arguments, frame, c10d.blocks(frame), run)
 
         return record
+
+    def _other_device(self, args: Any, kwargs: Any) -> str | None:
+        """The call's type of device, if that sends it to a second backend."""
+        device = c10d.device_type(args, kwargs)
+        return None if self._main_devices is None or device in self._main_devices else device
+
+    def _label(self, group: object) -> str:
+        """Empty for a group that torch.distributed did not make, whose calls then get no numbers."""
+        if group not in self._labels:
+            self._labels[group] = ""
+            with tolerating(KeyError, ValueError, RuntimeError, AttributeError, when="naming a subgroup"):
+                self._labels[group] = groups.label_of(group)
+        return self._labels[group]
+
+    def _run_uncounted(self, method: c10d.Method, run: Callable[[], Any]) -> Any:
+        if self._counts_messages and method.op in ("send", "recv"):
+            return self._numbering.skip_one(run)
+        if self._numbering.is_paused or not self._recorder.is_own():
+            return run()
+        self._numbering.pause()
+        try:
+            return run()
+        finally:
+            self._numbering.resume()
 
     def _broadcast_buffers(self, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
         run = functools.partial(wrapped, *args, **kwargs)
         # With no tensors nothing is sent, and a rank may well make the call alone.
         if self._world is None or len(args) < 2 or args[0] is not self._world or not args[1]:
             return run()
+        if self._main_devices and self._other_device(args[1:2], {}):
+            return run()
         return self._recorder.collective("broadcast of module state", Arguments(), _caller(), True, run)
 
     def _start_coalescing(self, wrapped: Proceed, group: object, args: Any, kwargs: Any) -> Any:
-        if group is not self._world:
+        """Releases of torch count a coalesced batch in different ways, so the guard does not count it at all."""
+        if group is not self._world or not self._recorder.is_own():
             return wrapped(*args, **kwargs)
-        self._recorder.start_coalescing()
+        self._numbering.pause()
         try:
             return wrapped(*args, **kwargs)
         except BaseException:
-            self._recorder.end_coalescing()
+            self._numbering.resume()
             raise
 
     def _end_coalescing(self, wrapped: Proceed, group: object, args: Any, kwargs: Any) -> Any:
         try:
             return wrapped(*args, **kwargs)
         finally:
-            if group is self._world:
-                self._recorder.end_coalescing()
+            if group is self._world and self._recorder.is_own():
+                self._numbering.resume()
 
 
 def _caller() -> FrameType:

@@ -1,14 +1,14 @@
 """A rank's journal: a ring of its latest collectives, in shared memory, for its peers and the watchdogs to read.
 
-Calls outside the world group's order (``send``, ``recv``, and calls on subgroups) are *asides*. They have a small ring
-of their own, and serve as evidence only.
+Calls outside the world group's order (``send``, ``recv``, and calls on subgroups or a second backend) are *asides*.
+They have a small ring of their own, and pass no gate.
 """
 
 import struct
 
 from lightning_ddp_guard.diagnosis.pairing import difference
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, read_call
-from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, index_of
+from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, index_of, optional
 from lightning_ddp_guard.monitor.node.memory import JOURNAL_BYTES, SharedMemory
 from lightning_ddp_guard.monitor.node.ordering import read_sealed, write_sealed
 from lightning_ddp_guard.records import Call
@@ -16,21 +16,21 @@ from lightning_ddp_guard.records import Call
 RING = 256
 _ASIDE_RING = 8
 _SLOT_BYTES = JOURNAL_BYTES // (RING + _ASIDE_RING)
-_HEAD = struct.Struct("qqqq")  # seq, signature, epoch, batch; the description's text follows
+_HEAD = struct.Struct("qqqq")  # seq, signature (for an aside, its number), epoch, batch; then the description's text
 
 
 class Journal:
-    """The thread that makes a collective writes its entry. Any thread of any rank may read."""
+    """The rank's own calls write their entries. Any thread of any rank may read."""
 
     def __init__(self, memory: SharedMemory) -> None:
         self.memory = memory
 
     def write(self, seq: int, description: Description) -> None:
-        write_sealed(self._slot(seq % RING), self._entry(seq, description))
+        write_sealed(self._slot(seq % RING), self._entry(seq, description.signature, description))
 
-    def write_aside(self, description: Description) -> None:
+    def write_aside(self, description: Description, number: int = UNSET) -> None:
         calls = self.memory.calls
-        write_sealed(self._slot(RING + calls.asides % _ASIDE_RING), self._entry(calls.claimed, description))
+        write_sealed(self._slot(RING + calls.asides % _ASIDE_RING), self._entry(calls.claimed, number, description))
         calls.asides += 1
 
     def erase(self, seq: int) -> None:
@@ -70,9 +70,9 @@ class Journal:
     def _slot(self, number: int) -> memoryview:
         return self.memory.journal[number * _SLOT_BYTES : (number + 1) * _SLOT_BYTES]
 
-    def _entry(self, seq: int, description: Description) -> bytes:
+    def _entry(self, seq: int, key: int, description: Description) -> bytes:
         counts = self.memory.counts
-        return _HEAD.pack(seq, description.signature, counts.epoch, counts.batch) + description.text
+        return _HEAD.pack(seq, key, counts.epoch, counts.batch) + description.text
 
     def _read(self, seq: int) -> bytes:
         entry = read_sealed(self._slot(seq % RING))
@@ -80,5 +80,5 @@ class Journal:
 
 
 def _call(entry: bytes, seq: int | None) -> Call:
-    _, _, epoch, batch = _HEAD.unpack_from(entry)
-    return read_call(entry[_HEAD.size :], seq, epoch, batch)
+    _, key, epoch, batch = _HEAD.unpack_from(entry)
+    return read_call(entry[_HEAD.size :], seq, epoch, batch, optional(key) if seq is None else None)

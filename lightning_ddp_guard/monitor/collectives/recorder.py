@@ -1,19 +1,23 @@
 """Gives each collective of this rank its sequence number, journals it, and takes it to the gate.
 
-DDP makes some collectives from C++, where nothing can intercept them, but the backend counts them all. So a sequence
-number is the backend's count plus an offset, which takes out the calls that ranks need not make equally often.
+A rank's *own* calls are those of its main thread, and those that autograd makes while the main thread waits in
+backward. Calls of other threads, such as a background save, come at other moments on each rank. They are neither
+journalled nor taken for progress, and where the backend counts them they pass like calls from C++.
 """
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TypeVar
 
 from lightning_ddp_guard.compat.torch.c10d import Arguments
+from lightning_ddp_guard.compat.torch.execution import in_backward
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, describe, read_call
 from lightning_ddp_guard.monitor.collectives.gate import Gate
 from lightning_ddp_guard.monitor.collectives.journal import Journal
+from lightning_ddp_guard.monitor.collectives.numbering import Numbering
 from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, Node
 from lightning_ddp_guard.monitor.position import Position
 from lightning_ddp_guard.records import Call, Caller
@@ -21,11 +25,14 @@ from lightning_ddp_guard.records import Call, Caller
 T = TypeVar("T")
 
 _UNKNOWN = Arguments()
+# A line at which a peer keeps passing unseen, as from C++, is not gated until the next multiple of this many calls.
+# One miss proves nothing: a slow store looks the same.
+_MISSES, _RETRY_EVERY = 3, 1024
 
 
 class Recorder:
-    """Any thread may make a call, but only the main thread's are gated. The watchdog may call ``enqueued``, and the
-    relay ``names``.
+    """Any thread may make a call, but only the main thread's are gated. The watchdog may read ``numbering``, and
+    the relay call ``names``.
 
     ``counter`` reads the backend's count. ``hold`` is called, and should raise, when the job is being stopped.
     """
@@ -36,31 +43,18 @@ class Recorder:
         self.name = ""  # for the main thread's calls
         self.observer: Callable[[Call], None] | None = None  # is told of those that have no such name
         self.gating = True
+        self.numbering = Numbering(counter, node.generation << GENERATION_SHIFT)
         self._node, self._position, self._callsites = node, position, callsites
-        self._counter, self._hold = counter, hold
+        self._hold = hold
         self._journal, self._calls = Journal(node.me.memory), node.me.memory.calls
         self._gate = Gate(node, hold)
         self._main = threading.get_ident()
-        self._offset = (node.generation << GENERATION_SHIFT) - counter()
-        self._uncounted = 0  # calls in progress whose operations will be taken off the count
-        self._coalescing_from: int | None = None
-        self._passed_unseen: set[object] = set()  # lines at which some rank makes its call from C++
+        self._group_numbers: dict[str, Iterator[int]] = {}
+        self._misses: dict[object, int] = {}  # in a row, by line
+        self._ungated_until: dict[object, int] = {}
         self._names = 0
         self._names_at = (UNSET, 0)
         self._backward_at = UNSET
-
-    def next_seq(self) -> int:
-        return self._counter() + self._offset
-
-    def retire(self) -> None:
-        """Let go of the process group: the user may destroy it, and expect its port back."""
-        self._counter, self._offset = int, self.next_seq()
-
-    def enqueued(self) -> int | None:
-        """The next seq as the watchdog may publish it: None while it is about to be corrected."""
-        offset = self._offset
-        seq = self._counter() + offset
-        return None if self._uncounted or offset != self._offset else seq
 
     def names(self, seq: int) -> int:
         """The digest of the named, ungated calls between the previous gate and the one at ``seq``."""
@@ -68,9 +62,10 @@ class Recorder:
         return digest if gate == seq else 0
 
     def collective(self, op: str, arguments: Arguments, frame: FrameType, blocks: bool, run: Callable[[], T]) -> T:
-        """A collective on the world group. ``blocks`` says whether its caller goes on to wait for it."""
-        if self._coalescing_from is not None:
-            return self.aside(op, arguments, frame, run)
+        """A collective of the world group's main backend. ``blocks`` says whether its caller goes on to wait for it."""
+        if self.numbering.is_paused or not self.is_own():
+            self.aside(op, arguments, frame)
+            return run()
         description, line = self._describe(op, arguments, frame)
         seq = self._announce(description, line, blocks)
         while self._calls.claimed != seq + 1:  # a signal handler made collectives of its own meanwhile
@@ -79,47 +74,29 @@ class Recorder:
         try:
             return run()
         finally:
-            # The peers have seen it, so it keeps its number even if it was rejected or went to a second backend.
-            if self.next_seq() == seq:
-                self._offset += 1
+            self.numbering.use_up(seq)
 
-    def aside(self, op: str, arguments: Arguments, frame: FrameType, run: Callable[[], T], counted: bool = True) -> T:
-        """A message, or a call on a subgroup. ``counted`` says whether the world group's backend may count it."""
+    def aside(self, op: str, arguments: Arguments, frame: FrameType, group: str = "") -> None:
+        """Note any other call. A collective is numbered within its ``group``: a subgroup, or a second backend."""
         if self._node.is_halted():
             self._hold()
-        description, _ = self._describe(op, arguments, frame)
-        self._journal.write_aside(description)
-        self._tell_observer(description)
-        if not counted or self._coalescing_from is not None:
-            return run()
-        self._uncounted += 1
-        before = self._counter()
-        try:
-            return run()
-        finally:
-            self._offset -= self._counter() - before
-            self._uncounted -= 1
+        number = next(self._group_numbers.setdefault(group, itertools.count())) if group else UNSET
+        if self.is_own():
+            description, _ = self._describe(op, arguments, frame, group)
+            self._journal.write_aside(description, number)
+            self._tell_observer(description)
 
-    def start_coalescing(self) -> None:
-        """Releases of torch count a coalesced batch in different ways, so the guard does not count it at all."""
-        if self._coalescing_from is None:
-            self._uncounted += 1
-            self._coalescing_from = self._counter()
-
-    def end_coalescing(self) -> None:
-        if self._coalescing_from is not None:
-            self._offset -= self._counter() - self._coalescing_from
-            self._coalescing_from = None
-            self._uncounted -= 1
+    def is_own(self) -> bool:
+        return threading.get_ident() == self._main or in_backward()
 
     def start_backward(self) -> None:
         """DDP reduces gradients in C++. Leave an entry for that, which counts only if the backend gets there."""
-        self._backward_at = self.next_seq()
+        self._backward_at = self.numbering.next()
         description = describe("all_reduce", _UNKNOWN, "gradients", Caller.BACKWARD, None, self._position.place)
         self._journal.write(self._backward_at, description)
 
     def end_backward(self) -> None:
-        seq = self.next_seq()
+        seq = self.numbering.next()
         if seq == self._backward_at:
             self._journal.erase(seq)
         else:
@@ -129,8 +106,8 @@ class Recorder:
         """Journal the call, and pass the gate with it. Returns its seq."""
         if self._node.is_halted():
             self._hold()
-        seq, on_main, in_gated_place = self.next_seq(), self._is_main(), self._position.gated
-        gated = on_main and blocks and in_gated_place and line not in self._passed_unseen
+        seq, on_main, in_gated_place = self.numbering.next(), self._is_main(), self._position.gated
+        gated = on_main and blocks and in_gated_place and seq >= self._ungated_until.get(line, 0)
         if gated:
             self._names_at, self._names = (seq, self._names), 0
         elif description.name_digest and not in_gated_place:
@@ -143,20 +120,27 @@ class Recorder:
             self._gate.check(seq)
             if in_gated_place:  # in a hot loop even this system call is too much
                 self._gate.wake_peers(seq)
-        elif not self._gate.wait(seq):
-            self._passed_unseen.add(line)
+        elif self._gate.wait(seq):
+            self._misses.pop(line, None)
+        else:
+            self._note_miss(line, seq)
         return seq
+
+    def _note_miss(self, line: object, seq: int) -> None:
+        self._misses[line] = self._misses.get(line, 0) + 1
+        if self._misses[line] >= _MISSES:
+            self._ungated_until[line] = (seq // _RETRY_EVERY + 1) * _RETRY_EVERY  # the same call on every rank
 
     def _is_main(self) -> bool:
         return threading.get_ident() == self._main
 
-    def _describe(self, op: str, arguments: Arguments, frame: FrameType) -> tuple[Description, object]:
+    def _describe(self, op: str, arguments: Arguments, frame: FrameType, group: str = "") -> tuple[Description, object]:
         """The call's description, and a key for the line that made it."""
         via, name, site = self._callsites.origin(frame)
         if self.name and self._is_main():
             name = self.name
         place = self._position.place
-        return describe(op, arguments, name, via, site, place), (op, via, site, place)
+        return describe(op, arguments, name, via, site, place, group), (op, via, site, place)
 
     def _tell_observer(self, description: Description) -> None:
         if self.observer is not None and not self.name and self._is_main():

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.compat.torch.execution import Line, with_autograd
 from lightning_ddp_guard.monitor.node.memory import SharedMemory
 from lightning_ddp_guard.monitor.node.ranks import LocalRank
 
@@ -25,7 +26,7 @@ _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
 def dumping_to(memory: SharedMemory) -> Iterator[None]:
     """Signals that somebody already handles are left alone: a JVM, for one, lives on SIGSEGV."""
     with contextlib.ExitStack() as undo:
-        free = _free_signals() if memory.descriptor >= 0 else set()
+        free = free_signals() if memory.descriptor >= 0 else set()
         if _STACK_SIGNAL in free:
             faulthandler.register(_STACK_SIGNAL, memory.descriptor)
             undo.callback(faulthandler.unregister, _STACK_SIGNAL)
@@ -35,11 +36,11 @@ def dumping_to(memory: SharedMemory) -> Iterator[None]:
         yield
 
 
-def _free_signals() -> set[int]:
+def free_signals() -> set[int]:
     """Those with no handler, not even in native code, which the signal module cannot see. None, if nothing tells."""
     with tolerating(OSError, when="reading the signal handlers"):
         if caught := re.search(rb"SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes()):
-            return {number for number in (_STACK_SIGNAL, *_FATAL) if not int(caught[1], 16) >> (number - 1) & 1}
+            return {number for number in signal.valid_signals() if not int(caught[1], 16) >> (number - 1) & 1}
     return set()
 
 
@@ -58,10 +59,13 @@ def request_dump(rank: LocalRank) -> None:
         os.kill(rank.pid, signal.SIGCONT)
 
 
-def read_dump(memory: SharedMemory) -> tuple[str, list[tuple[str, int, str]]]:
-    """The fatal signal's name, if any, and the (file, line, function) of the main thread's frames, outermost first."""
+def read_dump(memory: SharedMemory) -> tuple[str, list[Line]]:
+    """The fatal signal's name, if any, and the main thread's stack, outermost frame first."""
     dump = memory.dump()
     fatal = re.search(r"Fatal Python error: (.+)", dump)
-    stacks = re.findall(rf"[Tt]hread 0x0*{memory.main.thread:x}\b.*\n((?:  .*\n)*)", dump)
-    places = re.findall(r'File "(.*)", line (\d+) in (.*)', "".join(stacks[-1:]))
-    return fatal[1] if fatal else "", [(file, int(line), function) for file, line, function in reversed(places)]
+    stacks = {}
+    for thread, text in re.findall(r"[Tt]hread 0x([0-9a-f]+)\b.*\n((?:  .*\n)*)", dump):
+        frames = reversed(re.findall(r'File "(.*)", line (\d+) in (.*)', text))
+        stacks[int(thread, 16)] = [(file, int(line), function) for file, line, function in frames]
+    main = stacks.pop(memory.main.thread, [])
+    return fatal[1] if fatal else "", with_autograd(main, stacks.values())

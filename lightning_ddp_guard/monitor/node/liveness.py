@@ -7,7 +7,7 @@ No election is needed: every rank sees the same heartbeats, and the next takes o
 import time
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard.monitor.node.processes import is_gone
+from lightning_ddp_guard.monitor.node.processes import is_gone, is_traced
 from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
 from lightning_ddp_guard.monitor.node.status import UNSET
 from lightning_ddp_guard.records import Stage
@@ -45,6 +45,14 @@ class Liveness:
                 track.reached, track.arrived_at = reached, self.now
             if heartbeat != track.heartbeat:
                 track.heartbeat, track.beat_at = heartbeat, self.now
+            if self._is_in_debugger(rank):  # no limit runs there, and none for the ranks that wait for it
+                track.progressed_at = track.arrived_at = self.now
+
+    def _is_in_debugger(self, rank: LocalRank) -> bool:
+        has_missed_a_beat = self.now - self._tracks[rank.rank].beat_at > TIMING.missed_heartbeat
+        if has_missed_a_beat and rank.has_watchdog:
+            return not self.is_gone(rank) and is_traced(rank.pid)
+        return rank.memory.watchdog.debugged
 
     def stalled_for(self, rank: LocalRank) -> float:
         """Seconds since the rank made progress. It is 0 for a rank that has moved since the last look."""
@@ -86,5 +94,5 @@ def _reached(rank: LocalRank) -> int:
 
 
 def _progress(rank: LocalRank) -> tuple[int, ...]:
-    memory = rank.memory
-    return memory.main.progress, memory.main.state, _reached(rank), memory.calls.asides, memory.watchdog.blocked
+    main, watchdog = rank.memory.main, rank.memory.watchdog
+    return main.progress, main.state, _reached(rank), rank.memory.calls.asides, watchdog.blocked, watchdog.completed

@@ -26,6 +26,7 @@ class Topic(Name):
     STACK = "stack"
     STOP = "stop"
     PRINTED = "printed"
+    WRITTEN = "written"
     RESCUED = "rescued"
     END = "end"
     OVER = "over"
@@ -33,7 +34,8 @@ class Topic(Name):
 
 JOURNAL_BYTES = 264 * 768
 _VIEW_BYTES = 128  # a cache line or two for each view, so that one writer does not slow the readers of another
-_NOTICE_BYTES = dict.fromkeys(Topic, 32768) | {Topic.STOP: 262144, Topic.PRINTED: 64, Topic.OVER: 64}
+_FLAGS = (Topic.PRINTED, Topic.WRITTEN, Topic.OVER)
+_NOTICE_BYTES = dict.fromkeys(Topic, 32768) | {Topic.STOP: 262144} | dict.fromkeys(_FLAGS, 64)
 _DUMP_BYTES = 32768
 _SIZE = 8 * _VIEW_BYTES + JOURNAL_BYTES + sum(_NOTICE_BYTES.values()) + _DUMP_BYTES
 

@@ -4,7 +4,6 @@ import traceback
 
 import msgspec
 
-from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
 from lightning_ddp_guard.records import Frame
 from lightning_ddp_guard.records.wording import printable
@@ -18,15 +17,15 @@ class Stack(msgspec.Struct, frozen=True):
 class Failure(msgspec.Struct, frozen=True):
     generation: int
     error: str
-    from_backend: bool  # it reports a lost peer, so it is a symptom and not a cause
+    from_backend: bool  # it reports a lost peer or follows its death, so it is a symptom and not a cause
     frames: tuple[Frame, ...]
 
     @classmethod
-    def of(cls, error: BaseException, generation: int, frames: tuple[Frame, ...]) -> "Failure":
+    def of(cls, error: BaseException, generation: int, from_backend: bool, frames: tuple[Frame, ...]) -> "Failure":
         lines = traceback.format_exception_only(type(error), error)
         text = lines[-1] if isinstance(error, SyntaxError) else lines[0]
         summary = printable(text.strip().splitlines()[0][:300])
-        return cls(generation, summary, c10d.is_link_error(error), frames)
+        return cls(generation, summary, from_backend, frames)
 
 
 def current_stack(memory: SharedMemory) -> tuple[Frame, ...]:

@@ -12,7 +12,7 @@ from typing import NoReturn
 import psutil
 
 from lightning_ddp_guard._errors import tolerating
-from lightning_ddp_guard.reporting.terminal import flush
+from lightning_ddp_guard.reporting.terminal import flush, say
 
 
 def is_gone(pid: int) -> bool:
@@ -24,14 +24,22 @@ def is_gone(pid: int) -> bool:
     return False
 
 
+def is_traced(pid: int) -> bool:
+    """Whether a native debugger such as gdb has stopped it, which the kernel tells apart from SIGSTOP."""
+    with tolerating(psutil.Error, OSError, when="looking for a rank's process"):
+        return psutil.Process(pid).status() == psutil.STATUS_TRACING_STOP
+    return False
+
+
 def kill_rank(pid: int, ranks: Collection[int]) -> None:
     _kill_workers(pid, ranks)
     with tolerating(OSError, when="killing a rank"):
         os.kill(pid, signal.SIGKILL)
 
 
-def exit_now(ranks: Collection[int]) -> NoReturn:
+def exit_now(ranks: Collection[int], line: str) -> NoReturn:
     flush()
+    say(line)
     _kill_workers(os.getpid(), ranks)
     os._exit(1)
 

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
+from lightning_ddp_guard.monitor.node.processes import is_gone
+from lightning_ddp_guard.monitor.node.status import CallState
 from lightning_ddp_guard.monitor.node.wakeup import Wakeup
 from lightning_ddp_guard.reporting.folder import new_run_name
 from lightning_ddp_guard.store.connections import Connections
 
 T = TypeVar("T")
 
-_HALTING = operator.attrgetter("halting")
+_HALTING, _STOOD_DOWN = operator.attrgetter("halting"), operator.attrgetter("stood_down")
 
 
 class LocalRank(NamedTuple):
@@ -48,7 +50,7 @@ class LocalRank(NamedTuple):
 
     @property
     def has_watchdog(self) -> bool:
-        return self.memory.main.watched and not self.memory.watchdog.failed
+        return self.memory.main.watched and not self.memory.watchdog.stood_down
 
 
 @dataclass
@@ -84,6 +86,19 @@ class Node:
     def is_halted(self) -> bool:
         """Whether the job is being stopped. It is asked before every hook and every collective."""
         return any(map(_HALTING, self.watchdogs))
+
+    def has_stood_down(self) -> bool:
+        """Whether some rank's guard cannot work. The others would take that rank for frozen, so none goes on."""
+        return any(map(_STOOD_DOWN, self.watchdogs))
+
+    def has_lost_a_peer(self) -> bool:
+        """Whether a peer has died in this guarded call. The kernel is asked: a launcher is quicker than a heartbeat."""
+        for peer in self.peers:
+            main = peer.memory.main
+            is_guarded = main.generation == self.generation and main.state in (CallState.OPEN, CallState.FAILED)
+            if is_guarded and is_gone(peer.pid) and not peer.memory.watchdog.terminated:
+                return True
+        return False
 
     def wake_gates(self) -> None:
         """Have the ranks that wait at a gate look again."""

@@ -66,7 +66,7 @@ class Counts(ctypes.Structure):
 
 @_shared
 class CallFields(ctypes.Structure):
-    """Written by the thread that makes a collective. A right program makes them one at a time."""
+    """Written by the main thread, or by autograd's while the main thread waits for it in backward."""
 
     claimed: int  # the seq after the last collective that Python code has announced
     asides: int  # how many calls were outside the world group's order
@@ -74,14 +74,18 @@ class CallFields(ctypes.Structure):
 
 @_shared
 class WatchdogFields(ctypes.Structure):
-    """Written by the rank's watchdog. The last four speak for the whole node, so readers ask every rank."""
+    """Written by the rank's watchdog. The last five speak for the whole node, so readers ask every rank."""
 
     heartbeat: int
     enqueued: int  # the backend's own seq, which DDP's calls from C++ advance too
+    in_flight: int  # as in `RankState`, or UNSET. It is kept up to date only while the rank makes no progress
+    completed: int  # collectives that its device has completed, likewise
     blocked: bool  # the main thread is inside a call of torch.distributed
-    failed: bool  # the watchdog has given up after an error of its own
+    debugged: bool  # the main thread is stopped in a debugger
+    terminated: bool  # the rank is ending of a SIGTERM that no fault came before
+    stood_down: bool  # the guard cannot work, so the job goes on without it. The main thread may set it too
     released: int  # gates below this seq open although not all ranks met there
-    released_for_good: int  # the same, and the lines that made those calls are not gated again
+    passed_unseen: int  # the same, where every rank has entered the call: a line that keeps doing so is not gated
     no_store: bool  # the store is lost, so gates compare this node alone
     halting: bool  # the job is being stopped
 

@@ -43,8 +43,7 @@ class Executor:
 
     def _begin(self, action: Action) -> None:
         if action in self._actions and action in SLOW_ACTIONS:
-            with tolerating(RuntimeError, when=f"starting a thread for {action.name}"):
-                self._task = Task(lambda: self._perform(action), "shutdown")
+            self._task = Task(lambda: self._perform(action), "shutdown", or_inline=True)
         elif action in self._actions:
             self._perform(action)
 

@@ -4,13 +4,12 @@ A launcher kills every rank as soon as one fails, and takes the job's status fro
 about to exit says so and gives the ranks of its node the time to report, and it does not exit 0 from a stopped job.
 """
 
-import faulthandler
 import math
-import os
 
 from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard.monitor.node import CallState, Node, Topic, processes
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
+from lightning_ddp_guard.monitor.shutdown.timer import limit_exit
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
 
 
@@ -30,14 +29,10 @@ def leave(node: Node, uncaught_error: bool) -> None:
             Event.ALONE: all(not peer.has_watchdog or processes.is_gone(peer.pid) for peer in node.peers),
         }
 
-    actions = {Action.ARM_TIMER: _arm_timer, Action.EXIT: lambda: processes.exit_now(node.pids)}
+    line = f"ddp-guard: rank {node.me.rank} had finished, but exits with status 1: the job has been stopped."
+    actions = {Action.ARM_TIMER: limit_exit, Action.EXIT: lambda: processes.exit_now(node.pids, line)}
     executor = Executor(events, actions, TIMING, Phase.CLOSED)
     for waited in polling(math.inf):
         executor.advance(waited)
         if executor.phase is Phase.GONE:
             return
-
-
-def _arm_timer() -> None:
-    """This timer is written in C, so it works while the interpreter is being taken apart."""
-    faulthandler.dump_traceback_later(TIMING.interpreter_exit, exit=True, file=os.open(os.devnull, os.O_WRONLY))

@@ -50,13 +50,14 @@ def _allowed(phase: Phase, events: Set[Event], timing: Timing) -> float:
     waits_for_rescuer = E.RESCUE_PLANNED in events and E.RESCUES not in events
     return {
         P.DOUBTING: timing.doubt,
-        P.LINGERING: timing.linger_on_backend_error if E.BACKEND_ERROR in events else timing.linger,
+        P.LINGERING: _linger(events, timing),
         P.CLAIMING: timing.echo,
         P.COLLECTING: timing.task,
         P.WRITING: timing.task,
         P.SAVING: timing.rescue,
         P.AWAITING_RESCUE: timing.rescue + timing.echo,
         P.CONCLUDING: timing.task,
+        P.HALTED: timing.report,
         P.FOLLOWING: timing.report + timing.rescue if waits_for_rescuer else timing.report,
         P.AWAITING_NODE: timing.report,
         P.INFORMING: timing.echo,
@@ -64,6 +65,12 @@ def _allowed(phase: Phase, events: Set[Event], timing: Timing) -> float:
         P.LEAVING: timing.report,
         P.STAYING: timing.stay,
     }.get(phase, math.inf)
+
+
+def _linger(events: Set[Event], timing: Timing) -> float:
+    if E.BACKEND_ERROR in events:
+        return timing.linger_on_backend_error
+    return timing.linger_to_rescue if E.MAY_RESCUE in events else timing.linger
 
 
 _TASK_OVER = {E.TASK_DONE, E.OVERDUE}
@@ -76,7 +83,6 @@ _FOLLOW = [
     Rule(P.HALTED, {E.STOP}, none_of={E.REPORTS}, do=[A.HALT]),
 ]
 _ON_VERDICT = [*_FOLLOW, Rule(P.CLAIMING, {E.FAULT}, do=[A.CLAIM])]
-_SAVE = Rule(P.SAVING, {E.RESCUES}, do=[A.SAVE_CHECKPOINT])
 
 _RULES: dict[Phase, list[Rule]] = {
     # Before a verdict
@@ -89,11 +95,18 @@ _RULES: dict[Phase, list[Rule]] = {
     ],
     P.DOUBTING: [*_ON_VERDICT, Rule(P.STANDING_ASIDE, {E.OVERDUE})],
     P.STANDING_ASIDE: [*_FOLLOW, Rule(P.CLOSED, {E.RETURNED})],
-    P.LINGERING: [*_ON_VERDICT, Rule(P.CLOSED, any_of={E.ALL_ENDED, E.OVERDUE})],
+    P.LINGERING: [
+        *_ON_VERDICT,
+        Rule(P.CLOSED, any_of={E.ALL_ENDED, E.OVERDUE}),
+        Rule(P.CLOSED, {E.SIGNAL}, none_of={E.PEER_DEAD}),
+    ],
     # The reporter
     P.CLAIMING: [*_FOLLOW, Rule(P.COLLECTING, any_of={E.STOP, E.NO_STORE, E.OVERDUE}, do=[A.HALT, A.COLLECT_STACKS])],
     P.COLLECTING: [Rule(P.WRITING, any_of=_TASK_OVER, do=[A.PRINT, A.WRITE_REPORT])],
-    P.WRITING: [_SAVE._replace(any_of=_TASK_OVER), Rule(P.AWAITING_RESCUE, any_of=_TASK_OVER)],
+    P.WRITING: [
+        Rule(P.SAVING, {E.RESCUES}, any_of=_TASK_OVER, do=[A.SAVE_CHECKPOINT]),
+        Rule(P.AWAITING_RESCUE, any_of=_TASK_OVER, do=[A.POST_WRITTEN]),
+    ],
     P.AWAITING_RESCUE: [
         Rule(P.CONCLUDING, none_of={E.RESCUE_PLANNED}, do=[A.FINISH_REPORT]),
         Rule(P.CONCLUDING, any_of={E.RESCUED, E.RESCUER_LOST, E.END, E.OVERDUE}, do=[A.FINISH_REPORT]),
@@ -105,7 +118,10 @@ _RULES: dict[Phase, list[Rule]] = {
         Rule(P.FOLLOWING, any_of=_TASK_OVER, do=[A.POST_RESCUED]),
     ],
     # The other ranks. A node leader stands in for a reporter that is lost, or that never gets to the end.
-    P.HALTED: [_SAVE, Rule(P.FOLLOWING)],
+    P.HALTED: [
+        Rule(P.FOLLOWING, none_of={E.RESCUES}),
+        Rule(P.SAVING, any_of={E.WRITTEN, E.REPORTER_LOST, E.OVERDUE}, do=[A.SAVE_CHECKPOINT]),
+    ],
     P.FOLLOWING: [
         Rule(P.AWAITING_NODE, any_of={E.END, E.OVERDUE}),
         Rule(P.AWAITING_RESCUE, {E.LEADS_NODE, E.REPORTER_LOST}),

@@ -21,7 +21,7 @@ class End(msgspec.Struct, frozen=True):
     folder: str | None  # of the report, or None if none could be written
 
 
-_JOB_WIDE: dict[Topic, type] = {Topic.STOP: Stop, Topic.RESCUED: str, Topic.END: End}
+_JOB_WIDE: dict[Topic, type] = {Topic.STOP: Stop, Topic.WRITTEN: bool, Topic.RESCUED: str, Topic.END: End}
 
 
 def forward(node: Node, exchange: Exchange, posted: set[Topic]) -> None:

@@ -10,10 +10,11 @@ from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer
 from lightning_ddp_guard.monitor.config import Config
-from lightning_ddp_guard.monitor.node import CallState, Liveness, Node, Topic, processes
+from lightning_ddp_guard.monitor.node import UNSET, Liveness, Node, Topic, processes
 from lightning_ddp_guard.monitor.shutdown import stacks
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
 from lightning_ddp_guard.monitor.shutdown.notices import End, Stop, abridged, forward
+from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
@@ -24,8 +25,9 @@ from lightning_ddp_guard.reporting.terminal import say
 
 
 class Shutdown:
-    """The watchdog calls ``advance`` and sets ``verdict``. The main thread sets ``told`` and ``is_holding``, and may
-    read the rest. The slow actions run on threads of their own, and leave the writing of notices to the watchdog.
+    """The watchdog calls ``advance`` and ``close``, and sets ``verdict`` and ``is_signalled``. The main thread sets
+    ``told`` and ``is_holding``, and may read the rest. The slow actions run on threads of their own, and leave the
+    writing of notices to the watchdog.
 
     ``exchange`` gives the way to the board, if there is one and this rank leads its node.
     """
@@ -33,12 +35,15 @@ class Shutdown:
     def __init__(self, node: Node, liveness: Liveness, config: Config, exchange: Callable[[], Exchange | None]) -> None:
         self.told: frozenset[Event] = frozenset()
         self.is_holding = False  # the main thread waits for the stop, so it is not stuck
+        self.is_signalled = False  # by a SIGTERM that has no handler
         self.verdict: Incident | None = None  # this rank's own
         self.rescue_thread: int | None = None
         self._node, self._liveness, self._config, self._exchange = node, liveness, config, exchange
         self._local = {rank.rank: rank for rank in node.ranks}
         self._run_folder = os.path.join(config.report_dir, node.run)
         self._all_ended = False
+        frozen = f"the job is being stopped, and a call on rank {node.me.rank} has held the GIL for {{}}"
+        self._timer = ExitTimer(TIMING.frozen, frozen)
         self._post = node.me.memory.write_notice
         self._forwarded: set[Topic] = set()
         self._claim: Stop | None = None  # what this rank has offered
@@ -51,6 +56,7 @@ class Shutdown:
             Action.COLLECT_STACKS: self._collect_stacks,
             Action.PRINT: self._print,
             Action.WRITE_REPORT: self._write_report,
+            Action.POST_WRITTEN: lambda: self._post(Topic.WRITTEN, True),
             Action.SAVE_CHECKPOINT: self._save_checkpoint,
             Action.POST_RESCUED: lambda: self._post(Topic.RESCUED, self._rescue_outcome),
             Action.FINISH_REPORT: self._finish_report,
@@ -58,7 +64,7 @@ class Shutdown:
             Action.PRINT_ENDING: self._print_ending,
             Action.KILL_SILENT: self._kill_silent,
             Action.POST_OVER: lambda: self._post(Topic.OVER, True),
-            Action.EXIT: lambda: processes.exit_now(node.pids),
+            Action.EXIT: self._exit,
         }
         self._executor = Executor(self._events, actions, dataclasses.replace(TIMING, rescue=config.rescue_limit))
 
@@ -73,7 +79,12 @@ class Shutdown:
 
     def advance(self, all_ended: bool = False) -> None:
         self._all_ended = all_ended
+        if self._stop is not None:  # the watchdog keeps every other deadline, and this one is for the watchdog
+            self._timer.arm()
         self._executor.advance(self._liveness.now)
+
+    def close(self) -> None:
+        self._timer.disarm()
 
     # Events
 
@@ -86,12 +97,15 @@ class Shutdown:
         events: dict[Event, object] = dict.fromkeys(self.told, True)
         events[Event.FAULT] = self.verdict
         events[Event.ALL_ENDED] = self._all_ended
-        events[Event.PEER_DEAD] = Event.SIGNAL in self.told and self._a_peer_is_dead()
+        events[Event.SIGNAL] = self.is_signalled or Event.SIGNAL in events
+        events[Event.PEER_DEAD] = events[Event.SIGNAL] and node.has_lost_a_peer()
+        events[Event.MAY_RESCUE] = me.memory.counts.can_rescue and me.memory.watchdog.in_flight != UNSET
         events[Event.NO_STORE] = node.store is None or store_lost
         if (stop := self._stop) is None:
             return events
         return events | {
             Event.STOP: True,
+            Event.WRITTEN: node.notice(Topic.WRITTEN, bool),
             Event.RESCUED: node.notice(Topic.RESCUED, str),
             Event.END: node.notice(Topic.END, End),
             Event.OVER: node.notice(Topic.OVER, bool),
@@ -108,15 +122,6 @@ class Shutdown:
 
     def _is_lost(self, rank: int, store_lost: bool) -> bool:
         return self._liveness.is_gone(self._local[rank]) if rank in self._local else store_lost
-
-    def _a_peer_is_dead(self) -> bool:
-        """The kernel is asked at once: a launcher's signal comes sooner than a heartbeat is missed."""
-        for peer in self._node.peers:
-            main = peer.memory.main
-            is_guarded = main.generation == self._node.generation and main.state in (CallState.OPEN, CallState.FAILED)
-            if is_guarded and processes.is_gone(peer.pid):
-                return True
-        return False
 
     # Actions
 
@@ -137,6 +142,7 @@ class Shutdown:
             self._post(Topic.STOP, self._stop)
         self._node.me.memory.watchdog.halting = True
         self._node.wake_gates()
+        self._timer.arm()
 
     def _collect_stacks(self) -> None:
         self.verdict = stacks.with_silent_stacks(self._known_incident(), self._node, self._config.callsites)
@@ -183,7 +189,12 @@ class Shutdown:
     def _kill_silent(self) -> None:
         for peer in self._node.peers:
             if peer.has_watchdog and self._liveness.is_silent(peer) and not self._liveness.is_gone(peer):
+                say(f"ddp-guard: killing rank {peer.rank}, which is frozen and cannot exit by itself.")
                 processes.kill_rank(peer.pid, self._node.pids)
+
+    def _exit(self) -> None:
+        line = f"ddp-guard: ending rank {self._node.me.rank}, whose main thread is stuck and cannot raise GuardError."
+        processes.exit_now(self._node.pids, line)
 
     # The incident
 

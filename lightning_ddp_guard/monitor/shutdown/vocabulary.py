@@ -1,8 +1,9 @@
 """The phases, events and actions of a stop. ``machine`` has the rules that connect them.
 
 The *reporter* is the rank whose verdict came first. The *rescuer* is the rank that it chose to write the checkpoint.
-Ranks tell each other how far the stop has got with four *notices*: ``stop`` (the verdict), ``rescued`` (what became of
-the checkpoint), ``end`` (the report is final) and, within a node, ``over`` (the node has printed all).
+Ranks tell each other how far the stop has got with five *notices*: ``stop`` (the verdict), ``written`` (the report is
+on disk), ``rescued`` (what became of the checkpoint), ``end`` (the report is final) and, within a node, ``over`` (the
+node has printed all).
 """
 
 from enum import Enum, auto
@@ -32,7 +33,7 @@ class Phase(Enum):
     SAVING = auto()
     AWAITING_RESCUE = auto()
     CONCLUDING = auto()
-    HALTED = auto()  # by another rank's verdict
+    HALTED = auto()  # by another rank's verdict. The rescuer waits here for the report, since a rescue may freeze it
     FOLLOWING = auto()
     AWAITING_NODE = auto()
     INFORMING = auto()  # the store may live on this node, so the other nodes must read the end before it goes
@@ -51,6 +52,7 @@ class Event(Enum):
     SIGNAL = auto()
     RAISED = auto()
     BACKEND_ERROR = auto()  # what it raised is the backend's report of a lost peer
+    MAY_RESCUE = auto()  # it could write a checkpoint, on a backend that blocks the devices of the ranks that wait
     RETURNED = auto()  # its guarded call is over, with or without an error
     EXITING = auto()
     ENDED_WELL = auto()  # it would exit with status 0
@@ -60,6 +62,7 @@ class Event(Enum):
 
     # Notices that have reached it
     STOP = auto()
+    WRITTEN = auto()
     RESCUED = auto()
     END = auto()
     OVER = auto()
@@ -89,6 +92,7 @@ class Action(Enum):
     COLLECT_STACKS = auto()
     PRINT = auto()  # the message, unless this node has printed it
     WRITE_REPORT = auto()
+    POST_WRITTEN = auto()
     SAVE_CHECKPOINT = auto()
     POST_RESCUED = auto()
     FINISH_REPORT = auto()  # see that it is on disk, with the rescue's outcome, and pass it to the listener

@@ -8,6 +8,7 @@ from lightning_ddp_guard.records import decode, encode
 from lightning_ddp_guard.store.client import StoreClient
 
 _KEY = "board"
+STOOD_DOWN = "stood down"  # the topic by which a rank whose guard cannot work tells the other nodes
 
 
 class Board(msgspec.Struct, frozen=True):
@@ -30,3 +31,14 @@ def change_board(client: StoreClient, change: Callable[[Board], Board | None]) -
         if (seen := client.compare_set(_KEY, seen, text)) == text:
             return True
     return False
+
+
+def pin(client: StoreClient, topic: str, text: str, overwrite: bool = False) -> None:
+    """Put a notice on the board. Unless ``overwrite``, the first on its topic stays."""
+
+    def add(board: Board) -> Board | None:
+        if topic in board.notices and not overwrite:
+            return None
+        return msgspec.structs.replace(board, notices={**board.notices, topic: text})
+
+    change_board(client, add)

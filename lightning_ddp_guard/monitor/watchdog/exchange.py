@@ -15,7 +15,7 @@ from lightning_ddp_guard._deadlines import TIMING, Task
 from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.monitor.collectives.relay import Relay
 from lightning_ddp_guard.monitor.node import Liveness, Node, NodeReport, Sighting, Topic, reports
-from lightning_ddp_guard.monitor.watchdog.board import Board, change_board, read_board
+from lightning_ddp_guard.monitor.watchdog.board import Board, change_board, pin, read_board
 from lightning_ddp_guard.monitor.watchdog.states import States
 from lightning_ddp_guard.monitor.watchdog.survey import Surveyor
 from lightning_ddp_guard.records import Stage, encode
@@ -112,7 +112,7 @@ class Exchange:
         while self._node.spent_keys:
             client.delete(self._node.spent_keys.pop())
         while not self._outbox.empty():
-            _pin(client, *self._outbox.get())
+            pin(client, *self._outbox.get())
         board, now = self._read_board(client), self._liveness.now
         if board.survey != self._survey:
             self._survey, self.surveyed_at, self._survey_wanted = board.survey, now, False
@@ -182,12 +182,3 @@ class Exchange:
         self._read_board(client)  # first, since it may hold another node's verdict by now
         self.surveys.put((sightings, in_full))
         self._node.watchdog_wakeup.wake()
-
-
-def _pin(client: StoreClient, topic: str, text: str, overwrite: bool) -> None:
-    def add(board: Board) -> Board | None:
-        if topic in board.notices and not overwrite:
-            return None
-        return replace(board, notices={**board.notices, topic: text})
-
-    change_board(client, add)

@@ -1,36 +1,62 @@
 """Publishes what the main thread cannot: that the rank lives, how far its backend is, and where it is stuck."""
 
 import sys
+import traceback
+from types import FrameType
 
+from lightning_ddp_guard.compat import debuggers
+from lightning_ddp_guard.compat.torch import devices
 from lightning_ddp_guard.compat.torch.c10d import C10D_FILE
+from lightning_ddp_guard.compat.torch.execution import Line, with_autograd
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
-from lightning_ddp_guard.monitor.collectives.recorder import Recorder
-from lightning_ddp_guard.monitor.node import Liveness, Node, Topic
+from lightning_ddp_guard.monitor.collectives.numbering import Numbering
+from lightning_ddp_guard.monitor.node import UNSET, Liveness, Node, Topic
 from lightning_ddp_guard.monitor.node.notices import Stack
 
 
 class Heartbeat:
     """Only the watchdog uses it. It reads counters and frames, and makes no call to a device."""
 
-    def __init__(self, node: Node, liveness: Liveness, recorder: Recorder, callsites: Callsites) -> None:
-        self._node, self._liveness, self._recorder, self._callsites = node, liveness, recorder, callsites
+    def __init__(self, node: Node, liveness: Liveness, numbering: Numbering, callsites: Callsites) -> None:
+        self._node, self._liveness, self._numbering, self._callsites = node, liveness, numbering, callsites
+        self._memory = node.me.memory
+        self._seen = (UNSET, UNSET)  # how far the rank was at the last beat
         self._published: object = None  # where the main thread was at the last stack
+        self._memory.watchdog.in_flight = 0 if devices.uses_nccl() else UNSET
+        self._read_device_queue()
 
     def beat(self) -> None:
-        memory = self._node.me.memory
-        memory.watchdog.heartbeat += 1
-        if (enqueued := self._recorder.enqueued()) is not None:
-            memory.watchdog.enqueued = enqueued
+        memory, fields = self._memory, self._memory.watchdog
+        fields.heartbeat += 1
+        if (enqueued := self._numbering.settled()) is not None:
+            fields.enqueued = enqueued
         progress = memory.main.progress
-        frame = sys._current_frames().get(memory.main.thread)
-        memory.watchdog.blocked = frame is not None and frame.f_code.co_filename == C10D_FILE
+        before, self._seen = self._seen, (progress, memory.calls.claimed)
+        if self._seen == before or memory.main.at_gate or self._node.is_halted():
+            self._read_device_queue()
+            self._read_stack(progress)
+        else:  # a rank that moves is spared both
+            fields.blocked = fields.debugged = False
         self._liveness.look()
 
-        stalled = self._liveness.stalled_for(self._node.me)
-        if frame is None or not (stalled or memory.main.at_gate or self._node.is_halted()):
-            return
-        # Within the gate the line is chance. Elsewhere a frame's id may be reused, so the stack is renewed at times.
-        line = None if memory.main.at_gate else (id(frame), frame.f_lineno, stalled // 10)
-        if (place := (progress, memory.calls.claimed, line)) != self._published:
+    def _read_device_queue(self) -> None:
+        if queue := devices.queue():
+            self._memory.watchdog.in_flight, self._memory.watchdog.completed = queue
+
+    def _read_stack(self, progress: int) -> None:
+        memory, frames = self._memory, sys._current_frames()
+        main = _lines(frames.pop(memory.main.thread, None))
+        stack = with_autograd(main, map(_lines, frames.values()))
+        frames.clear()  # it holds this very frame, and the cycle would keep the user's tensors alive
+        memory.watchdog.blocked = bool(stack) and stack[-1][0] == C10D_FILE
+        memory.watchdog.debugged = debuggers.is_stopped(stack)
+        # Within the gate the line is chance.
+        place = progress, memory.calls.claimed, None if memory.main.at_gate else stack
+        if stack and place != self._published:
             self._published = place
-            memory.write_notice(Topic.STACK, Stack(progress, self._callsites.stack(frame)))
+            memory.write_notice(Topic.STACK, Stack(progress, self._callsites.frames(stack)))
+
+
+def _lines(innermost: FrameType | None) -> list[Line]:
+    walk = traceback.walk_stack(innermost) if innermost else ()
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walk][::-1]

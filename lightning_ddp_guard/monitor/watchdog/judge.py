@@ -96,19 +96,19 @@ class Judge:
         self._unconfirmed = None
         if opening := release(states):
             below = (generation << GENERATION_SHIFT) + opening.below
-            self._open_gates(below, opening.for_good)
+            self._open_gates(below, opening.unseen)
             self._alert_until = 0.0
             if exchange is not None:
-                exchange.post(_RELEASE, (below, opening.for_good), overwrite=True)
+                exchange.post(_RELEASE, (below, opening.unseen), overwrite=True)
         self._wants_detail = not in_full and self.warning.is_due(states)
         if not self._wants_detail:
             self.warning.consider(states)
         return None
 
-    def _open_gates(self, below: int, for_good: bool) -> None:
+    def _open_gates(self, below: int, unseen: bool) -> None:
         fields = self._node.me.memory.watchdog
-        if for_good:
-            fields.released_for_good = max(fields.released_for_good, below)
+        if unseen:
+            fields.passed_unseen = max(fields.passed_unseen, below)
         else:
             fields.released = max(fields.released, below)
         self._node.wake_gates()

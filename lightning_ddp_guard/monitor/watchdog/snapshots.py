@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from lightning_ddp_guard._deadlines import TIMING, Task, within
+from lightning_ddp_guard._deadlines import TIMING, NoThread, Task, within
 from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.monitor.node import Liveness, Node
 from lightning_ddp_guard.monitor.watchdog.states import States
@@ -34,14 +34,15 @@ class Snapshots:
         self._due = self._liveness.now + period
         _, states = self._states.align(self._states.in_full(calls=4))
         snapshot = Snapshot(self._node.run, self._node.world_size, time.time(), period, tuple(states))
-        self._writer = Task(lambda: self._write(snapshot), "snapshot")
+        with tolerating(NoThread, when="writing a snapshot"):
+            self._writer = Task(lambda: self._write(snapshot), "snapshot")
 
     def close(self, keep: bool) -> None:
         if self._writer is None:
             return
         self._writer.finished(wait=TIMING.tidy)
         if not keep:
-            with tolerating(OSError, RuntimeError, when="removing the run's folder, which may not be empty"):
+            with tolerating(OSError, when="removing the run's folder, which may not be empty"):
                 within(TIMING.tidy, self._remove)
 
     def _write(self, snapshot: Snapshot) -> None:

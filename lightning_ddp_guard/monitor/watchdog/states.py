@@ -77,12 +77,15 @@ class States:
             link_error=status is Status.FAILED and failure.from_backend,
             stack=stack,
             collectives=Journal(memory).latest(generation, below, calls),
+            in_flight=optional(memory.watchdog.in_flight),
         )
         return Sighting(generation, call_state == CallState.OPEN, index_of(main.left_at), failure.generation, state)
 
     def _status(self, rank: LocalRank, call_state: int) -> Status:
         if call_state != CallState.OPEN:
             return _ENDED[CallState(call_state)]
+        if rank.memory.watchdog.terminated and not self._liveness.is_silent(rank):
+            return Status.INTERRUPTED  # if the signal was for the whole job, no rank is left to see it dead
         if self._liveness.is_gone(rank):
             return Status.DEAD
         if self._liveness.is_silent(rank):
@@ -94,7 +97,9 @@ class States:
 
 def _seen_from(focus: int, sighting: Sighting, default_limit: float) -> RankState:
     state = sighting.state
-    if state.error and sighting.failed_in != focus and state.status != Status.DEAD:
+    # An error that passes from a Trainer call to the guard() block around it is noted once, for the Trainer call.
+    ended_by_it = state.status == Status.DEAD or (state.status == Status.FAILED and sighting.generation == focus)
+    if state.error and sighting.failed_in != focus and not ended_by_it:
         state = dataclasses.replace(state, error="")
     if sighting.generation == focus:
         return state

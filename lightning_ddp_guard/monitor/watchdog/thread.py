@@ -1,35 +1,38 @@
 """The watchdog's loop. On every tick it beats, judges if it leads its node, and steps the shutdown machine."""
 
+import os
+import signal
 import threading
 import traceback
 
-from lightning_ddp_guard._deadlines import TIMING, Task, within
+from lightning_ddp_guard._deadlines import TIMING, NoThread, Task, within
 from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
 from lightning_ddp_guard.monitor.collectives.relay import Relay
 from lightning_ddp_guard.monitor.config import Config
 from lightning_ddp_guard.monitor.node import CallState, Liveness, Node, NodeReport, fence, reports
+from lightning_ddp_guard.monitor.node.sigterm import SigtermTrap
 from lightning_ddp_guard.monitor.shutdown.running import Shutdown
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
-from lightning_ddp_guard.monitor.watchdog import heartbeat, judge, snapshots, states
+from lightning_ddp_guard.monitor.watchdog import board, heartbeat, judge, snapshots, states
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting.terminal import say
 
-_EVERY_GATE = 1 << 62
 _JUDGING = (Phase.WATCHING, Phase.DOUBTING, Phase.LINGERING)
 
 
 class Watchdog:
     """The main thread calls ``start``, ``tell``, ``await_end`` and ``stop``. Any thread may use the rest."""
 
-    def __init__(self, node: Node, recorder: Recorder, config: Config) -> None:
-        self.done = threading.Event()  # an incident has been dealt with, or the thread has ended
+    def __init__(self, node: Node, recorder: Recorder, config: Config, trap: SigtermTrap) -> None:
+        # An incident has been dealt with, or the thread has ended. No Event: a signal handler may wait for it too.
+        self.done = False
         self.proposal: Incident | None = None  # an incident that the main thread wants declared
-        self._node, self._recorder = node, recorder
+        self._node, self._recorder, self._trap = node, recorder, trap
         self._liveness = liveness = Liveness(node)
         self._states = states.States(node, liveness, config)
-        self._heartbeat = heartbeat.Heartbeat(node, liveness, recorder, config.callsites)
+        self._heartbeat = heartbeat.Heartbeat(node, liveness, recorder.numbering, config.callsites)
         self._judge = judge.Judge(node, liveness, self._states, config.settings)
         self._snapshots = snapshots.Snapshots(node, liveness, self._states, config.report_dir)
         self.shutdown = Shutdown(node, liveness, config, self._leaders_exchange)
@@ -40,10 +43,14 @@ class Watchdog:
     def start(self) -> None:
         node = self._node
         node.me.memory.main.watched = True
-        if node.store is not None and node.me is node.ranks[0]:
-            self._relay = Relay(node, node.store, self._recorder.names)
-            self._leaders_exchange()
-        self._task = Task(self._run, "watchdog")
+        try:
+            if node.store is not None and node.me is node.ranks[0]:
+                self._relay = Relay(node, node.store, self._recorder.names)
+                self._leaders_exchange()
+            self._task = Task(self._run, "watchdog")
+        except NoThread as error:
+            self._stand_down(f"cannot start a thread ({error})")
+            self._finish()
 
     def tell(self, *events: Event) -> None:
         """Pass on what has happened to the main thread. It is safe in a signal handler."""
@@ -61,8 +68,11 @@ class Watchdog:
     def await_end(self) -> None:
         """The guarded call is over: wait until the rank has lingered, and any incident has been dealt with."""
         self.tell(Event.RETURNED)
-        if self._task is not None:
-            self._task.finished(wait=threading.TIMEOUT_MAX)
+        has_ended = False
+        while self._task is not None and not has_ended:
+            # DataLoader's handler raises when a worker dies, and torchrun signals a rank's workers with it.
+            with tolerating(Exception, when="waiting for the watchdog, from a signal handler"):
+                has_ended = self._task.finished(wait=threading.TIMEOUT_MAX)
 
     def stop(self) -> None:
         """End the other threads, and leave behind what a closed call should."""
@@ -91,17 +101,48 @@ class Watchdog:
 
     def _run(self) -> None:
         fields = self._node.me.memory.watchdog
-        fields.blocked = fields.no_store = fields.failed = False
+        fields.blocked = fields.debugged = fields.no_store = False
         try:
-            while self.shutdown.phase is not Phase.CLOSED:
+            while self.shutdown.phase is not Phase.CLOSED and not self._follows_stand_down():
                 self._node.watchdog_wakeup.wait(self._period())
                 self._tick()
         except Exception:
             log.debug("The watchdog failed", exc_info=True)
-            fields.released_for_good, fields.failed = _EVERY_GATE, True
-            say(f"ddp-guard: warning: the watchdog failed, and the job goes on unguarded.\n{traceback.format_exc()}")
+            self._stand_down("has lost its watchdog", f"\n{traceback.format_exc()}")
         finally:
-            self.done.set()
+            self._finish()
+
+    def _finish(self) -> None:
+        self.shutdown.close()
+        self.done = True
+        self._trap.remove()
+        if self._trap.has_fired() and not self._node.is_halted():
+            self._pass_on_sigterm()
+
+    def _pass_on_sigterm(self) -> None:
+        """No fault came before it, so it does what it would have done without the guard."""
+        self._node.me.memory.watchdog.terminated = True
+        self._trap.close()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def _stand_down(self, cause: str, detail: str = "") -> None:
+        """This rank's guard cannot work. Open every gate, and have the guards of all other ranks end too."""
+        node, is_news = self._node, not self._node.has_stood_down()
+        node.me.memory.watchdog.stood_down = True
+        node.wake_gates()
+        if not is_news:
+            return
+        say(f"ddp-guard: warning: rank {node.me.rank} {cause}, and the job goes on unguarded.{detail}")
+        if (store := node.store) is not None:
+            with tolerating(OSError, ValueError, when="telling the other nodes that the guard has stood down"):
+                within(TIMING.store_lost, lambda: board.pin(store.shared(), board.STOOD_DOWN, "true"))
+
+    def _follows_stand_down(self) -> bool:
+        """A stop that is under way is seen through."""
+        if self._exchange is not None and board.STOOD_DOWN in self._exchange.notices:
+            self._node.me.memory.watchdog.stood_down = True
+            self._node.wake_gates()
+        return self._node.has_stood_down() and self.shutdown.phase in (*_JUDGING, Phase.STANDING_ASIDE)
 
     def _period(self) -> float:
         if self.shutdown.phase not in (Phase.WATCHING, Phase.STANDING_ASIDE):
@@ -113,7 +154,10 @@ class Watchdog:
     def _tick(self) -> None:
         shutdown = self.shutdown
         self._heartbeat.beat()
+        shutdown.is_signalled = self._trap.has_fired()
         shutdown.advance(self._all_have_ended())
+        if shutdown.is_signalled and shutdown.phase is Phase.STANDING_ASIDE:
+            self._pass_on_sigterm()
         if shutdown.phase in _JUDGING:
             self._judge.warning.check_cleared()
         if shutdown.phase in _JUDGING and self._liveness.leads():
@@ -123,7 +167,7 @@ class Watchdog:
             else:
                 shutdown.advance()
         if shutdown.phase is Phase.RELEASED:
-            self.done.set()
+            self.done = True
 
     def _all_have_ended(self) -> bool:
         """Whether no verdict is to come. After a backend error one always is, on whoever went first."""

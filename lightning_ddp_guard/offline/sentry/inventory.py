@@ -1,6 +1,7 @@
-"""What a spool holds, by destination, and how a file that cannot be sent is set aside."""
+"""What a spool holds, by destination, and how a file is set aside."""
 
 import secrets
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -84,6 +85,16 @@ def describe(entries: Sequence[Entry]) -> str:
     """Return ``3 events, 1 session (12.5 kB)``."""
     size = do_filesizeformat(sum(entry.size for entry in entries)).replace("Byte", "byte")
     return f"{spool.count_kinds(Counter(entry.kind for entry in entries))} ({size})"
+
+
+def describe_sent(folders: Iterable[Path]) -> Iterator[str]:
+    """For each spool that holds files which have been sent, how to send them again and how to clear them."""
+    for sent in (folder / spool.SENT for folder in folders):
+        if sent.is_dir() and (count := len(waiting(sent))):
+            path = shlex.quote(str(sent))
+            yield f"{count} already sent, in {sent}"
+            yield f"  To send again: ddp-guard telemetry send {path}"
+            yield f"  To clear:      rm -r {path}"
 
 
 def waiting(folder: Path) -> list[Path]:

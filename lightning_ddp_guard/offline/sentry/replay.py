@@ -1,4 +1,5 @@
-"""Send spooled envelopes to one destination. A file is removed only after the server has accepted it.
+"""Send spooled envelopes to one destination. A file that the server has accepted is set aside, and not removed:
+Sentry answers before it stores an event, and may still drop it.
 
 sentry-sdk's transport cannot serve: it never tells its caller whether an envelope arrived.
 """
@@ -16,6 +17,7 @@ from tqdm import tqdm
 from lightning_ddp_guard.offline.sentry import envelopes, rate_limits
 from lightning_ddp_guard.offline.sentry.dsn import Destination
 from lightning_ddp_guard.offline.sentry.inventory import REJECTED, Entry, set_aside
+from lightning_ddp_guard.offline.sentry.spool import SENT
 from lightning_ddp_guard.offline.web import open_pool
 from lightning_ddp_guard.records import Name
 from lightning_ddp_guard.reporting.terminal import show
@@ -33,7 +35,7 @@ _show_above_bar = tqdm.external_write_mode()(show)
 class Fate(Name):
     """What became of a spooled file."""
 
-    SENT = "sent"  # and removed
+    SENT = "sent"  # and set aside
     REJECTED = "rejected"  # for good, and set aside
     KEPT = "kept"  # for another run
 
@@ -54,7 +56,7 @@ class Replay:
         self._given_up = ""  # the reason, once the rest is to be kept without a try
 
     def run(self, entries: Sequence[Entry]) -> None:
-        """Send the entries. Raises OSError if a file cannot be removed or moved.
+        """Send the entries. Raises OSError if a file cannot be moved.
 
         Each round sends what no rate limit holds back, and then waits for the first of the limits to end.
         """
@@ -111,9 +113,9 @@ class Replay:
         return None if status == 429 else self._settle(entry, status, answer)
 
     def _settle(self, entry: Entry, status: int, answer: str) -> Fate:
-        """Act on the last answer: remove the file, set it aside, or keep it and perhaps give up on the destination."""
+        """Act on the last answer: set the file aside, or keep it and perhaps give up on the destination."""
         if 200 <= status < 300:
-            entry.path.unlink(missing_ok=True)
+            set_aside(entry.path, SENT)
             self._failures, self._waited = 0, 0.0
             return Fate.SENT
         if status in _NEVER_AGAIN:

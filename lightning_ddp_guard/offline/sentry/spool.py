@@ -2,6 +2,7 @@
 
 Any number of processes on any number of machines write to it, and take no lock: a frozen rank would hold it for ever.
 So each keeps to the cap by measuring the folder now and then. What a process has to drop, it counts in a tally file.
+Envelopes that have been sent count against the cap too, and are the first to go.
 """
 
 import atexit
@@ -22,6 +23,7 @@ from lightning_ddp_guard.offline.summary import notify
 from lightning_ddp_guard.reporting.folder import replacing
 
 SUFFIX = ".envelope"
+SENT = "sent"  # the folder, inside the spool, for what a server has accepted
 TALLY_FILE = "dropped-{}.json"
 _BLOCK = 4096  # what the smallest file takes on disk
 _RECOUNTS = 100  # per cap's worth of writing; between two, a process does not see what the others write
@@ -44,6 +46,7 @@ class SpoolWriter:
         self._dropped: Dropped = Counter()
         self._tally_is_stale = False
         self._measured, self._measured_at = 0, 0.0
+        self._sent: list[tuple[Path, int]] = []  # at that time, newest first, with their sizes
         self._unseen = self._cap  # bytes written since the folder was measured: this much forces a first look
 
     def write(self, envelope: Envelope) -> None:
@@ -64,7 +67,14 @@ class SpoolWriter:
     def _has_room(self, size: int, limit: float) -> bool:
         looks_full = self._measured + self._unseen + size > limit
         if self._unseen * _RECOUNTS >= self._cap or (looks_full and time.monotonic() - self._measured_at > _RECOUNT_S):
-            self._measured, self._unseen, self._measured_at = _measure(self._folder), 0, time.monotonic()
+            self._sent = sorted(_sizes(self._folder / SENT), reverse=True)
+            self._measured = sum(size for _, size in (*_sizes(self._folder), *self._sent))
+            self._unseen, self._measured_at = 0, time.monotonic()
+        while self._sent and self._measured + self._unseen + size > limit:
+            with tolerating(OSError, IndexError, when="removing an envelope that has been sent"):
+                path, freed = self._sent.pop()
+                path.unlink(missing_ok=True)
+                self._measured -= freed
         return self._measured + self._unseen + size <= limit
 
     def _drop(self, kind: str, reason: str) -> None:
@@ -113,12 +123,10 @@ def _on_disk(size: int) -> int:
     return (size + _BLOCK - 1) // _BLOCK * _BLOCK
 
 
-def _measure(folder: Path) -> int:
-    total = 0
+def _sizes(folder: Path) -> Iterator[tuple[Path, int]]:
     for path in folder.glob(f"*{SUFFIX}"):
-        with contextlib.suppress(FileNotFoundError):  # no error: `telemetry send` removes files as it goes
-            total += _on_disk(path.stat().st_size)
-    return total
+        with contextlib.suppress(FileNotFoundError):  # no error: `telemetry send` moves files as it goes
+            yield path, _on_disk(path.stat().st_size)
 
 
 def _write_private(path: Path, data: bytes) -> None:

@@ -60,6 +60,11 @@ def _starts_children(plan: Plan, environ: Environ) -> bool:
     return plan.spawns or "LOCAL_RANK" not in environ
 
 
+def _pod_index(plan: Plan, environ: Environ) -> int | None:
+    """Kubeflow starts one process in each pod, and sets the PET_ variables for a torchrun that should be that one."""
+    return number(environ, "PET_NODE_RANK") if _starts_children(plan, environ) else None
+
+
 def _world_size(plan: Plan, environ: Environ) -> Iterator[Problem]:
     size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
     if size is None or rank is None or size in (1, plan.world_size) or (plan.chosen and plan.num_nodes == 1):
@@ -67,7 +72,7 @@ def _world_size(plan: Plan, environ: Environ) -> Iterator[Problem]:
     if _starts_children(plan, environ):
         if size == plan.num_nodes:  # some schedulers count nodes, and leave the processes to Lightning
             return
-        likely_per_node = 1
+        likely_per_node = size // (number(environ, "PET_NNODES") or size)
     else:
         fits = size % plan.devices == 0 and (number(environ, "LOCAL_RANK") or 0) < plan.devices
         likely_per_node = plan.devices if fits else size
@@ -77,7 +82,7 @@ def _world_size(plan: Plan, environ: Environ) -> Iterator[Problem]:
     summary = f"the launcher set WORLD_SIZE={size} and RANK={rank}, but the Trainer has {plan}"
     fix = f"Lightning reads neither variable. Set Trainer({devices}num_nodes={nodes})"
     if nodes > 1:
-        fix += f", and give each node its own NODE_RANK: here NODE_RANK={rank // per_node}"
+        fix += f", and give each node its own NODE_RANK: here NODE_RANK={_pod_index(plan, environ) or rank // per_node}"
         if plan.num_nodes == 1:
             summary += ", so each node would train alone"
     yield Problem(summary, f"{fix}. If this process is meant to run by itself, unset WORLD_SIZE.")
@@ -85,12 +90,15 @@ def _world_size(plan: Plan, environ: Environ) -> Iterator[Problem]:
 
 def _node_rank_unset(plan: Plan, environ: Environ) -> Iterator[Problem]:
     size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK") or 0
-    node = rank if size == plan.num_nodes else rank // plan.devices
+    node = _pod_index(plan, environ)
+    if node is None:
+        node = rank if size == plan.num_nodes else rank // plan.devices
     if size and node and plan.num_nodes > 1 and "NODE_RANK" not in environ and "GROUP_RANK" not in environ:
         yield Problem(
             f"the launcher set RANK={rank} but no NODE_RANK, so this node claims to be node 0 and rank 0 is claimed "
             "twice",
-            f"Lightning reads NODE_RANK, not RANK. Give each node its own: here NODE_RANK={node}.",
+            f"Lightning reads NODE_RANK, not RANK. Give each node its own: here NODE_RANK={node}. Or start the script "
+            "with torchrun.",
         )
 
 
@@ -98,12 +106,13 @@ def _local_rank_unset(plan: Plan, environ: Environ) -> Iterator[Problem]:
     size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
     if size != plan.world_size or not rank or "LOCAL_RANK" in environ or plan.chosen or plan.spawns:
         return
-    if rank % plan.devices and (plan.num_nodes == 1 or rank != number(environ, "NODE_RANK")):
+    if rank % plan.devices and (plan.num_nodes == 1 or rank != number(environ, "NODE_RANK", "GROUP_RANK")):
+        per_node = f"NODE_RANK={rank}" if rank < plan.num_nodes else f"Trainer(num_nodes={size}) and NODE_RANK={rank}"
         yield Problem(
             f"the launcher set WORLD_SIZE={size} and RANK={rank} but no LOCAL_RANK, so this process would start "
             f"{plan.devices - 1} more of its own",
             f"If the launcher starts one process per device, set LOCAL_RANK={rank % plan.devices} for this one. If it "
-            f"starts one per node, set Trainer(num_nodes={size}) and NODE_RANK={rank}.",
+            f"starts one per node, set {per_node}.",
         )
 
 

@@ -15,8 +15,8 @@ from lightning_ddp_guard.preflight.network.interfaces import family_of
 from lightning_ddp_guard.preflight.records import Library, Placement, PortRange, libraries, startup_incident
 from lightning_ddp_guard.records import Incident
 
-# The fewest that a rank can start with. NCCL keeps a bootstrap and a proxy listener, and opens more as it connects.
-_PER_RANK = {Library.GLOO: 1, Library.NCCL: 2}
+# The fewest that a rank can start with. NCCL has up to four listeners open at once, for its bootstrap, proxy and RAS.
+_PER_RANK = {Library.GLOO: 1, Library.NCCL: 4}
 _NOT_COMPILED = (
     "its C helper was not compiled when lightning-ddp-guard was installed. Install gcc and the Python headers, "
     "then reinstall the package with pip's --force-reinstall --no-deps --no-cache-dir"

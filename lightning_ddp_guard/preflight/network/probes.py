@@ -2,16 +2,17 @@
 
 import contextlib
 import errno
+import functools
 import os
 import secrets
 import select
 import socket
 import struct
+import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
-from lightning_ddp_guard._deadlines import TIMING, Task
+from lightning_ddp_guard._deadlines import TIMING, NoThread, Task
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.records import Endpoint, Library
 
@@ -26,7 +27,9 @@ class ProbeListener:
         self._token = secrets.token_hex(8)
         self._server = server
         self._wake, self._woken = socket.socketpair()
-        self._task = Task(self._serve, "probe-listener")
+        self._task: Task[None] | None = None
+        with tolerating(NoThread, when="serving probes"):  # the kernel still connects them, which is enough
+            self._task = Task(self._serve, "probe-listener")
 
     def endpoint(self, library: Library, address: str, spare: bool = False) -> Endpoint:
         return Endpoint(socket.gethostname(), library, address, self._server.getsockname()[1], self._token, spare)
@@ -44,7 +47,8 @@ class ProbeListener:
 
     def close(self) -> None:
         self._wake.send(b"x")
-        self._task.finished(wait=TIMING.tidy)
+        if self._task is not None:
+            self._task.finished(wait=TIMING.tidy)
         for end in (self._server, self._wake, self._woken):
             end.close()
 
@@ -82,10 +86,10 @@ def reach(target: Endpoint) -> str:
 
 def reach_all(targets: Sequence[Endpoint]) -> tuple[str, ...]:
     """``reach`` for each, all at the same time."""
-    if not targets:
-        return ()
-    with ThreadPoolExecutor(len(targets), "ddp-guard-probe") as pool:
-        return tuple(pool.map(reach, targets))
+    tasks = [Task(functools.partial(reach, target), "probe", or_inline=True) for target in targets]
+    for task in tasks:
+        task.finished(wait=threading.TIMEOUT_MAX)
+    return tuple(task.result() for task in tasks)
 
 
 def _call(target: Endpoint) -> str:

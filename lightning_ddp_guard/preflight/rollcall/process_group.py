@@ -9,7 +9,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from lightning_ddp_guard._deadlines import TIMING, Task
+from lightning_ddp_guard._deadlines import TIMING, NoThread, Task
 from lightning_ddp_guard._errors import GuardError, log, tolerating
 from lightning_ddp_guard.preflight.network import ports
 from lightning_ddp_guard.preflight.records import Member, Topic
@@ -25,7 +25,10 @@ from lightning_ddp_guard.store.rendezvous import MEMBERS
 def watching_init(call: RollCall, explain: Callable[[Exception], Incident | None] = lambda _: None) -> Iterator[None]:
     """Make the process group in this block, after ``call.run()``. ``explain`` may know the cause of an error."""
     returned = threading.Event()
-    watch = Task(lambda: _watch(call, returned), "init")
+    try:
+        watch = Task(lambda: _watch(call, returned), "init")
+    except NoThread:
+        watch = Task(lambda: None, "init", or_inline=True)
     try:
         try:
             yield

@@ -28,7 +28,7 @@ from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting.folder import new_run_name
 from lightning_ddp_guard.reporting.publishing import notify, stamp
-from lightning_ddp_guard.reporting.terminal import flush
+from lightning_ddp_guard.reporting.terminal import flush, say
 from lightning_ddp_guard.store.client import StoreError
 from lightning_ddp_guard.store.rendezvous import Rendezvous
 
@@ -135,4 +135,5 @@ class Shutdown:
 
 def _exit() -> None:
     flush()
+    say("ddp-guard: ending this process, which is stuck in init_process_group and cannot raise GuardError.")
     os._exit(1)

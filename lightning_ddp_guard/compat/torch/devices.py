@@ -1,0 +1,94 @@
+"""What a backend such as NCCL has enqueued and not completed, and how to get tensors off its device.
+
+Such a collective returns as soon as it is enqueued, and the host blocks at its next read of the device. A collective
+that never completes blocks the device for good, with everything behind it.
+"""
+
+import copy
+import json
+import time
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._errors import tolerating
+
+
+class Queue(NamedTuple):
+    """Collectives, summed over this rank's groups."""
+
+    in_flight: int
+    completed: int
+
+
+def uses_nccl() -> bool:
+    return dist.is_initialized() and "nccl" in dist.get_backend()
+
+
+def queue() -> Queue | None:
+    """By Flight Recorder's numbers; None where it keeps none. Without its entries it makes no CUDA call."""
+    dump = getattr(getattr(torch._C, "_distributed_c10d", None), "_dump_nccl_trace_json", None)
+    with tolerating(RuntimeError, TypeError, ValueError, KeyError, when="reading Flight Recorder"):
+        groups = json.loads(dump(includeCollectives=False)).get("pg_status") if dump else None
+        if groups:
+            enqueued = [max(0, int(group["last_enqueued_collective"])) for group in groups.values()]
+            completed = [max(0, int(group["last_completed_collective"])) for group in groups.values()]
+            return Queue(sum(map(max, enqueued, completed)) - sum(completed), sum(completed))
+    return None
+
+
+class Blocked(RuntimeError):
+    """A device has work, and has completed no collective for a while."""
+
+
+class DeviceWatch:
+    """Tells a busy device from a blocked one, without waiting for either. It asks CUDA, so the watchdog may not."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._completed: int | None = None
+        self._moved_at = time.monotonic()
+
+    def await_idle(self) -> None:
+        """Raises Blocked. The stream is asked too, since Flight Recorder may be off."""
+        is_cuda = self._device.type == "cuda"
+        while not self._is_idle(stream_is_idle=not is_cuda or torch.cuda.default_stream(self._device).query()):
+            time.sleep(0.02)
+
+    def check_collectives(self) -> None:
+        """Raises Blocked. For calling again and again while the device does work of the caller's own."""
+        self._is_idle(stream_is_idle=True)
+
+    def _is_idle(self, stream_is_idle: bool) -> bool:
+        in_flight, completed = queue() or Queue(0, 0)
+        is_idle = stream_is_idle and not in_flight
+        if is_idle or completed != self._completed:
+            self._completed, self._moved_at = completed, time.monotonic()
+        elif time.monotonic() - self._moved_at > TIMING.device:
+            raise Blocked("its device is blocked behind a collective that cannot complete")
+        return is_idle
+
+
+def on_host(state: Any, copies: dict[object, torch.Tensor] | None = None) -> Any:
+    """A checkpoint with its tensors on the CPU. ``Tensor.cpu`` lets go of the GIL as it waits; ``torch.save`` does not.
+
+    Tied weights stay one tensor, and a state dict keeps its ``_metadata``.
+    """
+    copies = {} if copies is None else copies
+    if isinstance(state, torch.Tensor):
+        key: object = id(state)
+        if type(state) is torch.Tensor and state.layout == torch.strided and state.data_ptr():
+            key = state.device, state.data_ptr(), state.dtype, state.shape, state.stride()
+        if key not in copies:
+            copies[key] = state if state.is_meta else state.cpu()
+        return copies[key]
+    if type(state) in (list, tuple):
+        return type(state)(on_host(item, copies) for item in state)
+    if isinstance(state, dict):
+        moved = {name: twin for name, item in state.items() if (twin := on_host(item, copies)) is not item}
+        if moved:
+            state = copy.copy(state)
+            state.update(moved)
+    return state

@@ -1,0 +1,82 @@
+"""The private side of process groups: their backends, what those count, and their timeouts.
+
+A group has a backend for each type of device, and each backend has a sequence of its own. ``cpu:gloo,cuda:nccl`` is one
+group with two sequences, of which the *main* one carries the training.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard._patching import Patches, Proceed
+from lightning_ddp_guard.compat.features import Feature, names_in
+
+STOCK_TIMEOUT = timedelta(minutes=30)
+
+_C10D = "torch.distributed.distributed_c10d"
+TIMEOUTS = Feature(
+    "process groups keep their own timeouts, and may speak before the guard",
+    (f"{_C10D}:_world.pg_map", f"{_C10D}:_register_process_group"),
+)
+BACKENDS = names_in("torch.distributed:ProcessGroup", "_get_backend", "_device_types")
+
+
+class MainBackend(NamedTuple):
+    counter: Callable[[], int]  # how many operations it has enqueued. It is a plain integer: no device is involved
+    counts_messages: bool = False  # gloo counts each send and recv as one operation, and neither call blocks
+    devices: frozenset[str] | None = None  # the types that it serves, if the group has another backend too
+
+
+def main_backend(group: Any, device: str | None) -> MainBackend:
+    """That of the ``device`` type, or else of an accelerator. Raises RuntimeError for a backend that counts nothing."""
+    by_device = {each.type: group._get_backend(each) for each in group._device_types}
+    names = {kind: backend.name() for kind, backend in by_device.items()}
+    if len(set(names.values())) < 2:
+        found = MainBackend(group._get_sequence_number_for_group, "gloo" in names.values())
+    else:
+        main = min(names, key=lambda kind: (kind != device, kind == "cpu"))
+        served = frozenset(kind for kind, name in names.items() if name == names[main])
+        found = MainBackend(by_device[main]._get_sequence_number_for_group, names[main] == "gloo", served)
+    found.counter()
+    return found
+
+
+def label_of(group: Any) -> str:
+    """A name that a group's members agree on. The groups of one split may share torch's, so it has a rank too."""
+    return f"{str(group.group_name)[:40]} of rank {min(dist.get_process_group_ranks(group))}"
+
+
+def all_groups() -> list[Any]:
+    """Those of which this rank is a member."""
+    return list(distributed_c10d._world.pg_map)
+
+
+def on_new_group(patches: Patches, listener: Callable[[Any], None]) -> None:
+    """Tell ``listener`` of each group that is made, however it is made, once it has its backends."""
+
+    def register(wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        listener(args[-1])
+        return result
+
+    patches.wrap(distributed_c10d, "_register_process_group", register)
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """The group's timeout, where its backend tells."""
+    with tolerating(AttributeError, RuntimeError, ValueError, when="reading a group's timeout"):
+        timeout: timedelta = min(group._get_backend(device).options._timeout for device in group._device_types)
+        return timeout
+    return None
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    """It applies to the operations that start from now on."""
+    for device in group._device_types:
+        with tolerating(AttributeError, RuntimeError, when="setting a group's timeout"):
+            backend = group._get_backend(device)
+            (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)

@@ -1,0 +1,97 @@
+"""Groups that the guard did not make: their timeouts, and their own sequences."""
+
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from lightning_ddp_guard import GuardedDDP, guard, stage
+from lightning_ddp_guard.compat.torch.groups import timeout_of
+from tests.harness import run_ranks, trainer
+from tests.models import Scripted, loader, marked_line
+
+
+def outwaits_its_groups():
+    dist.init_process_group("gloo")
+    early = dist.new_group(timeout=timedelta(seconds=60))
+    early._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=0.3))
+    with guard(timeout=100):
+        late, mesh = dist.new_group(timeout=timedelta(seconds=60)), init_device_mesh("cpu", (1, 2)).get_group(1)
+        time.sleep(dist.get_rank())
+        dist.all_reduce(torch.zeros(1), group=early)
+        during = [timeout_of(group).total_seconds() for group in (early, late, mesh)]
+    return during, [timeout_of(group).total_seconds() for group in (early, late)]
+
+
+def test_every_group_outlasts_the_guards_limits_and_gets_its_own_timeout_back():
+    for during, after in run_ranks(outwaits_its_groups).values:
+        assert during[:2] == [170, 170] and during[2] >= 170
+        assert after == [0.3, 60]
+
+
+def timeouts_by_stage():
+    seen = {}
+
+    def note(name):
+        return lambda *_: seen.setdefault(name, []).append(timeout_of(dist.group.WORLD).total_seconds())
+
+    strategy = GuardedDDP(timeout=100, stage_timeouts={"validation": None})
+    model = Scripted(training_step=note("train"), validation_step=note("validation"))
+    trainer(strategy=strategy, max_epochs=2, num_sanity_val_steps=0).fit(model, loader(4), loader(2))
+    return seen
+
+
+def test_a_stage_with_no_limit_lifts_the_backstop_only_until_every_rank_is_past_it():
+    year = timedelta(days=365).total_seconds()
+    assert run_ranks(timeouts_by_stage).values[0] == {"train": [170, 170, year, 170], "validation": [year, year]}
+
+
+def differs_in_a_subgroup():
+    dist.init_process_group("gloo")
+    with guard():
+        group = dist.new_group([0, 1, 2])
+        dist.all_reduce(torch.zeros(1), group=group)
+        if dist.get_rank() == 1:
+            dist.broadcast(torch.zeros(1), src=0, group=group)  # here
+        dist.barrier(group=group)
+
+
+def test_calls_that_differ_in_a_subgroup_are_named_long_before_any_limit():
+    incident = run_ranks(differs_in_a_subgroup, ranks=3).incident
+    assert (incident["kind"], incident["culprits"]) == ("mismatch", [1])
+    assert incident["location"]["line"] == marked_line(differs_in_a_subgroup)
+    assert incident["ranks"][1]["collectives"][-1]["number"] == 1
+
+
+def in_a_compiled_function(fullgraph):
+    from lightning_ddp_guard.monitor.guard import Guard
+
+    seen = []
+
+    @torch.compiler.disable
+    def note():
+        seen.extend(section.name for section in Guard.current().sections)
+
+    @stage("decorated")
+    def helper(value):
+        return value.cos()
+
+    def function(value):
+        with stage("scoring", timeout="5m"):
+            value = helper(value.sin())
+            if not fullgraph:
+                note()
+        return value + 1
+
+    with guard():
+        compiled = torch.compile(function, backend="eager", fullgraph=fullgraph)
+        results = [compiled(torch.zeros(1)).item() for _ in range(2)]
+        return results, seen, Guard.current().sections
+
+
+@pytest.mark.parametrize(("fullgraph", "seen"), [(False, ["scoring"] * 2), (True, [])])
+def test_stage_works_in_a_compiled_function(fullgraph, seen):
+    assert run_ranks(in_a_compiled_function, fullgraph, ranks=1).values == [([2, 2], seen, ())]
