@@ -175,9 +175,7 @@ def main() -> None:
             print(f"  rescued in {sum(possible)} of the {len(possible)} runs where that is always possible")
         delays = sorted(result.delay for plan, result in played if result.delay and plan.event not in STALLS)
         if delays:
-            print(
-                f"  provable fault to final report: median {statistics.median(delays):.2f} s, longest {delays[-1]:.2f} s"
-            )
+            print(f"  provable fault to report: median {statistics.median(delays):.2f} s, longest {delays[-1]:.2f} s")
     sys.exit(failed)
 
 

@@ -1,17 +1,19 @@
 """NCCL and CUDA. Each test runs on one rank per device, two at most; those about peers need two."""
 
 import contextlib
+import time
 import warnings
 
 import pytest
 import torch
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.checkpoint import async_save
 from torchmetrics import CatMetric
 
 from lightning_ddp_guard import GuardedDDP, ValSyncCheck, gather_all
 from tests.harness import run_ranks, trainer
-from tests.models import Scripted, loader
+from tests.models import Scripted, loader, marked_line
 
 DEVICES = min(torch.cuda.device_count(), 2)
 needs_two = pytest.mark.skipif(DEVICES < 2, reason="needs two CUDA devices")
@@ -130,3 +132,72 @@ def test_nccl_never_sees_a_doomed_call_so_the_rescue_works():
     assert outcome.incident["kind"] == "mismatch"
     assert outcome.errors == {0: "GuardError", 1: "GuardError"}
     assert any(name.endswith("rescue.ckpt") for name in outcome.reports)
+
+
+def stalls_on_the_device(module, batch, index):
+    if index == 3:
+        torch.cuda._sleep(10**12)  # some minutes of one kernel
+        torch.distributed.all_reduce(batch)
+        batch.cpu()
+
+
+def fit_on_cuda(step, **options):
+    trainer(accelerator="cuda", strategy=GuardedDDP(rescue=True, **options)).fit(Scripted(training_step=step), loader())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICES == 0, reason="needs a CUDA device")
+def test_a_hang_on_the_device_is_seen_in_flight_recorders_numbers():
+    env = {"DDP_GUARD_STAGE_TIMEOUTS": "train=15", "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
+    incident = run_ranks(fit_on_cuda, stalls_on_the_device, ranks=DEVICES, env=env).incident
+    assert "a device or the network" in incident["advice"]
+    assert incident["rescue"].endswith("has a blocked device.")
+
+
+def stalls_on_the_host(module, batch, index):
+    if index == 3 and module.global_rank == DEVICES - 1:
+        time.sleep(600)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICES == 0, reason="needs a CUDA device")
+def test_the_culprits_free_device_gives_a_rescue_of_cpu_tensors(tmp_path):
+    env = {"DDP_GUARD_STAGE_TIMEOUTS": "train=15"}
+    outcome = run_ranks(fit_on_cuda, stalls_on_the_host, ranks=DEVICES, env=env, folder=tmp_path)
+    assert outcome.incident["culprits"] == [DEVICES - 1]
+    (path,) = tmp_path.glob("reports/*/rescue.ckpt")
+    state = torch.load(path, weights_only=False)
+    assert (state["global_step"], {each.device.type for each in state["state_dict"].values()}) == (3, {"cpu"})
+
+
+def stalls_in_backward(module, batch, index):
+    def hook(gradient):
+        time.sleep(600)  # here
+
+    if index == 3:
+        module.net[0].weight.register_hook(hook)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICES == 0, reason="needs a CUDA device")
+def test_a_stall_in_backward_is_shown_on_autograds_thread():
+    outcome = run_ranks(fit_on_cuda, stalls_in_backward, ranks=1, env={"DDP_GUARD_STAGE_TIMEOUTS": "train=15"})
+    assert outcome.incident["location"]["line"] == marked_line(stalls_in_backward)
+
+
+def with_two_backends():
+    def step(module, batch, index):
+        if index == 1:
+            module.saving = async_save(module.state_dict(), checkpoint_id="saved")
+
+    model, strategy = Scripted(training_step=step), GuardedDDP(process_group_backend="cpu:gloo,cuda:nccl")
+    run = trainer(accelerator="cuda", strategy=strategy, callbacks=[ValSyncCheck()])
+    run.fit(model, loader(), loader())
+    model.saving.result()
+    return run.global_step
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICES == 0, reason="needs a CUDA device")
+def test_async_save_uses_the_world_groups_cpu_backend_beside_nccl():
+    assert run_ranks(with_two_backends, ranks=DEVICES).values[0] == 12 // DEVICES

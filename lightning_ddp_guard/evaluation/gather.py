@@ -36,9 +36,12 @@ def gather_all(data: Any, interleave: bool = False) -> Any:
     # The parts are joined on the CPU, so that a device holds the result and nothing beside it.
     arrivals: Arrivals = {}
     joined = join(exchange("gather_all", data, arrivals), interleave, arrivals=arrivals)
-    for reference, device in arrivals.values():
-        if (tensor := reference()) is not None:  # it is in the result as it came, as the items of a list are
-            tensor.data = tensor.to(device)
+    # Those that are still alive are in the result as they came, as the items of a list are.
+    left = [(alive(), device) for alive, device in arrivals.values()]
+    arrivals.clear()  # a tensor cannot be swapped while a weak reference points to it
+    for tensor, device in left:
+        if tensor is not None:
+            torch.utils.swap_tensors(tensor, tensor.to(device))
     return joined
 
 

@@ -1,9 +1,12 @@
 """``stage()`` and ``idle()``: how users tell the guard what their own code is doing, and how long it may take."""
 
 import contextlib
+import functools
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import EllipsisType
+from typing import Any
 
 from lightning_ddp_guard._durations import Duration, format_duration
 from lightning_ddp_guard._errors import warn_user
@@ -41,19 +44,27 @@ def _stage(name: str, timeout: Duration | EllipsisType | None) -> AbstractContex
     return _Within(Section(name, limit, gated=False if name == Stage.TRAIN else None))
 
 
-class _Within(contextlib.ContextDecorator):
-    """It looks for the guard at each end, since a Trainer call or a fork in the block changes which one runs."""
+class _Within:
+    """A context manager or decorator. It looks for the guard at each end: a Trainer call or a fork may change it."""
 
     def __init__(self, section: Section) -> None:
         self._section = section
 
     def __enter__(self) -> None:
-        if not forbids_graph_break():
-            _enter(self._section)
+        _enter(self._section)
 
     def __exit__(self, *error: object) -> None:
-        if not forbids_graph_break():
-            _leave(self._section)
+        _leave(self._section)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if forbids_graph_break():
+                return function(*args, **kwargs)
+            with self:
+                return function(*args, **kwargs)
+
+        return call
 
 
 @breaks_graph

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -241,3 +242,12 @@ def test_ctrl_c_exits_with_130(tmp_path, monkeypatch):
 
     monkeypatch.setattr("lightning_ddp_guard.cli.explain._read_report", interrupt)
     assert ddp_guard("explain", tmp_path).exit_code == 130
+
+
+@pytest.mark.parametrize(("redirection", "cause"), [("<&-", "standard input is closed"), (">/dev/full", "No space")])
+def test_a_stream_that_fails_gets_one_line_and_a_status(redirection, cause):
+    report = "" if "<" in redirection else Path(__file__).parents[1] / "compatibility/written_by_6cd20da/stopped"
+    script = f'"$0" -m lightning_ddp_guard.cli explain ${{1:+"$1"}} {redirection}'
+    done = subprocess.run(["sh", "-c", script, sys.executable, report], capture_output=True, text=True, check=False)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert cause in done.stderr

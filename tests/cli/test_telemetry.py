@@ -46,7 +46,7 @@ def test_each_event_goes_to_its_own_destination_once(tmp_path, server):
     assert f"{server.url}, project 7: 2 events" in listing
 
     code, output = telemetry("send", tmp_path / "ddp_guard")
-    assert (code, server.accepted, os.listdir(spool)) == (0, ["a", "b", "c"], [])
+    assert (code, server.accepted, os.listdir(spool)) == (0, ["a", "b", "c"], ["sent"])
     assert f"Sending to {server.url}/prefix, project 8: 1 event" in output
     assert "2/2" in output
     assert "hush" not in listing + output
@@ -56,6 +56,16 @@ def test_each_event_goes_to_its_own_destination_once(tmp_path, server):
     sent_at = json.loads(last.body.splitlines()[0])["sent_at"].replace("Z", "+00:00")
     assert abs(datetime.now(timezone.utc) - datetime.fromisoformat(sent_at)).total_seconds() < 300
     assert (telemetry("send", spool)[0], len(server.requests)) == (0, 3)
+
+
+def test_what_was_sent_is_set_aside_and_can_be_sent_again_as_the_output_says(tmp_path, server):
+    fill(tmp_path, server.dsn, "ab")
+    output = telemetry("send", tmp_path)[1]
+    assert (messages(tmp_path), messages(tmp_path / "sent")) == ([], ["a", "b"])
+    for text in (output, telemetry("list", tmp_path)[1]):
+        assert f"ddp-guard telemetry send {tmp_path / 'sent'}" in text and f"rm -r {tmp_path / 'sent'}" in text
+    assert (telemetry("send", tmp_path / "sent")[0], server.accepted) == (0, list("abab"))
+    assert (messages(tmp_path / "sent"), len(list((tmp_path / "sent").rglob("*")))) == (["a", "b"], 2)
 
 
 def test_dsn_replaces_every_trace_of_the_old_destination(tmp_path, server):
@@ -95,7 +105,7 @@ def test_a_damaged_file_is_set_aside_and_the_rest_is_sent(tmp_path, server):
     assert (code, server.accepted) == (1, ["a", "c"])
     assert f"{cut.name} is damaged: its event is cut short" in output
     assert (tmp_path / "damaged" / cut.name).read_bytes() == remains
-    assert sorted(os.listdir(tmp_path)) == [".being-written.envelope", "damaged", "notes.txt"]
+    assert sorted(os.listdir(tmp_path)) == [".being-written.envelope", "damaged", "notes.txt", "sent"]
     assert telemetry("send", tmp_path)[0] == 0
 
 
@@ -106,7 +116,7 @@ def test_what_was_dropped_is_told_until_the_spool_is_sent(tmp_path, server):
         (tmp_path / f"dropped-{writer}.json").write_text(json.dumps({"format": 1, "dropped": rows}))
     for command in ("list", "send"):
         assert "dropped 4 events because the disk was full" in telemetry(command, tmp_path)[1]
-    assert os.listdir(tmp_path) == []
+    assert os.listdir(tmp_path) == ["sent"]
 
 
 def test_413_is_never_retried(tmp_path, server):

@@ -7,6 +7,7 @@ import pytest
 
 from lightning_ddp_guard.diagnosis.rules import diagnose
 from lightning_ddp_guard.diagnosis.rules.release import Release, release
+from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer
 from lightning_ddp_guard.diagnosis.rules.stall import worth_a_warning
 from lightning_ddp_guard.records.codec import decode, encode
 from lightning_ddp_guard.records.incident import Incident
@@ -130,3 +131,29 @@ def test_a_gate_opens_when_it_alone_is_in_the_way():
     assert release([waiting(0), rank(1, status="waiting")]) == Release(1)
     assert release([waiting(0), rank(1)]) is None
     assert release([waiting(0), waiting(1, Call(0, "barrier"))]) is None
+
+
+def on_nccl(number, reached, in_flight, **fields):
+    return rank(number, reached=reached, in_flight=in_flight, **{"stage": "train", "can_rescue": True} | fields)
+
+
+def test_a_hang_on_the_devices_needs_no_limit_of_the_users_and_a_free_device_shows_the_culprit():
+    hung = [on_nccl(number, 9, 2, age=2000) for number in range(3)]
+    assert verdict(*hung) == ("stall", [0, 1, 2])
+    assert "a device or the network" in diagnose(hung).advice
+    assert verdict(*hung[:2], on_nccl(2, 7, 0, age=2000)) == ("stall", [2])
+    assert verdict(*(on_nccl(number, 9, 0, age=2000) for number in range(3))) is None
+
+
+def test_the_rescuer_is_the_rank_whose_device_is_free_even_if_it_is_the_culprit():
+    def rescuer(*states):
+        return choose_rescuer(Incident("rank_failed", [1], "train", "", "", ranks=states))[0]
+
+    assert rescuer(on_nccl(0, 9, 1), on_nccl(1, 8, 0, status="failed")) == 1
+    assert rescuer(on_nccl(0, 8, 0), on_nccl(1, 8, 0, status="failed")) == 1  # rank 0 is about to reduce gradients
+    assert rescuer(on_nccl(0, 9, 0, status="waiting", at_gate=True), on_nccl(1, 8, 0, status="failed")) == 0
+    assert rescuer(on_nccl(0, 9, None), on_nccl(1, 8, None, status="failed")) == 0
+
+
+def test_a_rank_that_returned_with_a_backend_error_is_no_waiter():
+    assert verdict(rank(0, status="left"), rank(1, GATHER, status="left", link_error=True)) is None

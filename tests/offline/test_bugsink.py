@@ -113,7 +113,7 @@ def test_every_event_arrives_once(island, tmp_path, spool):
         database.execute("update projects_project set quota_exceeded_until = null")  # five minutes pass
     with bugsink(island, home):
         assert send().code == 0
-        assert os.listdir(spool) == []
+        assert os.listdir(spool) == ["sent"]
 
         first.write_bytes(first_bytes)  # as if the sender had been killed between the answer and the removal
         again = send()

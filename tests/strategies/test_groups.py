@@ -1,4 +1,4 @@
-"""Groups that the guard did not make: their timeouts, and their own sequences."""
+"""Which calls are numbered and gated: other groups and backends with their timeouts, a slow store, compiled code."""
 
 import time
 from datetime import timedelta
@@ -9,7 +9,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from lightning_ddp_guard import GuardedDDP, guard, stage
+from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.torch.groups import timeout_of
+from lightning_ddp_guard.monitor.collectives.journal import Journal
+from lightning_ddp_guard.monitor.collectives.relay import Relay
+from lightning_ddp_guard.monitor.guard import Config, Guard
 from tests.harness import run_ranks, trainer
 from tests.models import Scripted, loader, marked_line
 
@@ -67,8 +71,6 @@ def test_calls_that_differ_in_a_subgroup_are_named_long_before_any_limit():
 
 
 def in_a_compiled_function(fullgraph):
-    from lightning_ddp_guard.monitor.guard import Guard
-
     seen = []
 
     @torch.compiler.disable
@@ -95,3 +97,41 @@ def in_a_compiled_function(fullgraph):
 @pytest.mark.parametrize(("fullgraph", "seen"), [(False, ["scoring"] * 2), (True, [])])
 def test_stage_works_in_a_compiled_function(fullgraph, seen):
     assert run_ranks(in_a_compiled_function, fullgraph, ranks=1).values == [([2, 2], seen, ())]
+
+
+def with_two_backends(device):
+    """The world group has a second gloo for CUDA tensors, which stands in for NCCL's sequence."""
+    dist.Backend.register_backend("second", dist.ProcessGroupGloo, devices=["cuda"])
+    dist.init_process_group("cpu:gloo,cuda:second")
+    running = Guard.start(Config(Settings(), 1800, "reports", device=device))
+    for _ in range(3):
+        dist.all_reduce(torch.zeros(1))
+    calls = Journal(running._node.me.memory).latest(1, running._recorder.numbering.next(), 8)
+    running.close()
+    return [(call.seq, call.group, call.number) for call in calls]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_each_backend_of_the_world_group_has_numbers_of_its_own(device):
+    expected = [(n, "", None) if device == "cpu" else (None, "world on cpu", n) for n in range(3)]
+    assert run_ranks(with_two_backends, device).values == [expected] * 2
+
+
+def meets_a_slow_store_once():
+    dist.init_process_group("gloo")
+    meet, delays = Relay._meet, [1.5 * dist.get_rank()]
+
+    def slowly(*args):
+        time.sleep(delays.pop() if delays else 0)
+        return meet(*args)
+
+    Relay._meet = slowly
+    with guard():
+        for size in (1, 1, 1 + dist.get_rank()):
+            dist.all_reduce(torch.zeros(size))
+
+
+def test_a_line_is_still_gated_after_the_store_was_slow_there_once():
+    outcome = run_ranks(meets_a_slow_store_once, nodes=2)
+    assert outcome.incident["kind"] == "mismatch"
+    assert [rank["at_gate"] for rank in outcome.incident["ranks"]] == [True, True]

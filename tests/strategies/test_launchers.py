@@ -1,4 +1,4 @@
-"""Whole scripts under the real launchers. The fault comes in the second Trainer call."""
+"""Whole scripts under the real launchers. But for a kill in fit, the fault comes in the second Trainer call."""
 
 import sys
 from pathlib import Path
@@ -18,7 +18,10 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
         ("popen", "kill", "rank_lost"),
         ("fork", "mismatch", "mismatch"),
         pytest.param("spawn", "raise", "rank_failed", marks=pytest.mark.slow),
-        pytest.param("torchrun", "kill", "rank_lost", marks=pytest.mark.slow),
+        *(
+            pytest.param(launcher, "kill in fit", "rank_lost", marks=pytest.mark.slow)
+            for launcher in ("torchrun", "spawn", "fork")
+        ),
     ],
 )
 def test_a_fault_is_named_and_the_job_ends(launcher, fault, kind, tmp_path):
@@ -31,5 +34,7 @@ def test_a_fault_is_named_and_the_job_ends(launcher, fault, kind, tmp_path):
     assert 1 in outcome.incident["culprits"]
     assert outcome.output.count(f"ddp-guard: {outcome.incident['summary']}") == 1
     assert "gloo/transport" not in outcome.output
+    if fault == "kill in fit":
+        assert len(list(tmp_path.glob("reports/*/rescue.ckpt"))) == 1
     if kind == "mismatch":
         assert f"launched.py:{marked_line(launched.fault)}" in outcome.output

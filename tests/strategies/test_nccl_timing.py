@@ -1,6 +1,7 @@
 """Faults where a collective returns at enqueue, and a rank that waits has a blocked device."""
 
 import dataclasses
+import sys
 import time
 from datetime import timedelta
 
@@ -75,10 +76,18 @@ def raises_behind_a_doomed_call(module, batch, index):
         time.sleep(600)
 
 
+def fit_uncaught(*args):
+    try:
+        fit(*args)
+    except ValueError as error:
+        sys.last_value = error  # as the interpreter does, where the harness catches it
+        raise
+
+
 @pytest.mark.slow
 def test_a_rank_that_raised_with_a_collective_in_flight_does_not_hang_in_teardown():
     deadlines = {"exit": 1, "device": 1, "linger_to_rescue": 1}
-    outcome = run_ranks(fit, {"training_step": raises_behind_a_doomed_call}, deadlines)
+    outcome = run_ranks(fit_uncaught, {"training_step": raises_behind_a_doomed_call}, deadlines)
     assert outcome.errors[1] == "ValueError"
     assert "skips Lightning's teardown" in outcome.outputs[1]
     assert (outcome.incident["kind"], outcome.incident["culprits"]) == ("rank_failed", [1])

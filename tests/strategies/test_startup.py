@@ -438,3 +438,18 @@ def test_lightnings_own_launchers_start_cleanly(start_method, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "ddp-guard" not in done.stderr
+
+
+def as_sagemaker_documents():
+    del os.environ["NODE_RANK"]
+    size, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+    environment = LightningEnvironment()
+    environment.world_size, environment.global_rank = lambda: size, lambda: rank
+    run = trainer(strategy=GuardedDDP(cluster_environment=environment))
+    run.limit_train_batches, run.limit_val_batches = 6, 0
+    run.fit(BoringModel())
+    return run.global_rank, run.global_step
+
+
+def test_sagemakers_recipe_needs_no_node_rank():
+    assert run_ranks(as_sagemaker_documents, nodes=2).values == [(0, 6), (1, 6)]

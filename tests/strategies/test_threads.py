@@ -1,5 +1,6 @@
 """Other threads, forked children and debuggers, beside a rank's main thread."""
 
+import ctypes
 import io
 import multiprocessing
 import os
@@ -7,7 +8,9 @@ import pdb
 import signal
 import threading
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -59,9 +62,11 @@ def test_async_save_runs_beside_training():
 def terminates_a_helper_then_stalls(module, batch, index):
     if (module.global_rank, index) == (1, 1):
         with stage("helping", timeout=30):
-            helper = multiprocessing.Process(target=time.sleep, args=(1,))
+            helper = multiprocessing.Process(target=time.sleep, args=(30,))
             helper.start()
             helper.terminate()
+            helper.join(0.5)
+            helper.kill()  # it has inherited Lightning's handler, which does not end it
             helper.join()
     if (module.global_rank, index) == (1, 3):
         time.sleep(600)  # here
@@ -183,3 +188,29 @@ def test_a_thread_that_is_no_daemon_does_not_keep_a_stopped_job_alive():
     outcome = run_ranks(with_a_thread_that_never_ends)
     assert (outcome.incident["kind"], outcome.codes) == ("mismatch", [1, 1])
     assert all("its thread 'uploader' still runs after 1 s" in output for output in outcome.outputs)
+
+
+def traced(module, batch, index):
+    if (module.global_rank, index) == (1, 2):
+        ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)  # PR_SET_PTRACER: any process may attach
+        Path("ready").touch()
+        while not Path("attached").exists():
+            time.sleep(0.01)
+
+
+@pytest.mark.slow
+def test_a_rank_that_a_native_debugger_has_stopped_has_no_limit(tmp_path):
+    def debug(pids):
+        ptrace, attach, detach = ctypes.CDLL(None).ptrace, 16, 17
+        while not (tmp_path / "ready").exists():
+            time.sleep(0.01)
+        threads = [thread.id for thread in psutil.Process(pids[1]).threads()]
+        stopped = [thread for thread in threads if ptrace(attach, thread, None, None) == 0]
+        (tmp_path / "attached").touch()
+        if not stopped:
+            pytest.skip("ptrace is not allowed here")
+        time.sleep(4)
+        for thread in stopped:
+            ptrace(detach, thread, None, None)
+
+    assert run_ranks(fit, {"training_step": traced}, folder=tmp_path, meanwhile=debug).values == [None, None]

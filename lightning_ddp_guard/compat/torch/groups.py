@@ -34,13 +34,14 @@ class MainBackend(NamedTuple):
 def main_backend(group: Any, device: str | None) -> MainBackend:
     """That of the ``device`` type, or else of an accelerator. Raises RuntimeError for a backend that counts nothing."""
     by_device = {each.type: group._get_backend(each) for each in group._device_types}
-    names = {kind: backend.name() for kind, backend in by_device.items()}
-    if len(set(names.values())) < 2:
-        found = MainBackend(group._get_sequence_number_for_group, "gloo" in names.values())
+    if not by_device:  # a group that is written in Python, and is its own backend
+        by_device = {"cpu": group}
+    main = by_device[min(by_device, key=lambda kind: (kind != device, kind == "cpu"))]
+    served = frozenset(kind for kind, backend in by_device.items() if backend is main)
+    if served == by_device.keys():
+        found = MainBackend(group._get_sequence_number_for_group, main.name() == "gloo")
     else:
-        main = min(names, key=lambda kind: (kind != device, kind == "cpu"))
-        served = frozenset(kind for kind, name in names.items() if name == names[main])
-        found = MainBackend(by_device[main]._get_sequence_number_for_group, names[main] == "gloo", served)
+        found = MainBackend(main._get_sequence_number_for_group, main.name() == "gloo", served)
     found.counter()
     return found
 

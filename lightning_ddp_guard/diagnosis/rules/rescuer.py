@@ -11,10 +11,10 @@ def choose_rescuer(incident: Incident) -> tuple[int | None, str]:
     able = [state for state in incident.ranks if state.can_rescue]
     if not able:  # a rank that is running will soon be
         able = [state for state in incident.ranks if state.status == Status.RUNNING and state.rank not in blamed]
+    if incident.kind == Kind.STALL and incident.ranks and all(state.in_flight for state in able or incident.ranks):
+        return None, "No rescue checkpoint: every rank that could write one has a blocked device."
     if not able:
         return None, "No rescue checkpoint: every rank that could write one is in the middle of an optimizer step."
-    if incident.kind == Kind.STALL and all(state.in_flight for state in able):
-        return None, "No rescue checkpoint: every rank that could write one has a blocked device."
     # A culprit's weights are as good as any, but its device or disk may be the trouble. Rank 0 usually saves.
     return min(able, key=lambda state: (_risk_of_blocking(state), state.rank in blamed, state.rank)).rank, ""
 

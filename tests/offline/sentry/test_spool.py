@@ -7,7 +7,7 @@ from sentry_sdk.envelope import Envelope, Item, PayloadRef
 
 from lightning_ddp_guard.offline.sentry import envelopes, spool
 from lightning_ddp_guard.offline.sentry.dsn import parse_dsn
-from lightning_ddp_guard.offline.sentry.inventory import take_inventory, waiting
+from lightning_ddp_guard.offline.sentry.inventory import set_aside, take_inventory, waiting
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +112,17 @@ def test_a_spool_that_was_emptied_fills_again(tmp_path, monkeypatch):
         path.unlink()
     writer.write(envelope())
     assert len(waiting(tmp_path)) == 1
+
+
+def test_sent_files_are_the_first_to_go_when_the_spool_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_RECOUNT_S", 0)
+    writer = spool.SpoolWriter(str(tmp_path), 20_000)
+    for _ in range(4):
+        writer.write(envelope())
+    sent = [set_aside(path, spool.SENT) for path in waiting(tmp_path)]
+    for _ in range(3):
+        writer.write(envelope())
+    assert (len(waiting(tmp_path)), waiting(tmp_path / spool.SENT)) == (3, sent[3:])
 
 
 def test_a_file_in_the_folders_place_is_a_drop_not_an_error(tmp_path, capsys):

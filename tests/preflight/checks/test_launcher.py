@@ -1,8 +1,9 @@
 import random
 
 import pytest
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from lightning_ddp_guard.compat.lightning.cluster import Launcher
+from lightning_ddp_guard.compat.lightning.cluster import Launcher, launcher_of
 from lightning_ddp_guard.preflight.checks import launcher
 from lightning_ddp_guard.preflight.checks.launcher import Plan
 
@@ -128,3 +129,19 @@ def test_lacks_srun(variables, lacking):
 )
 def test_node_names(listing, names):
     assert launcher.node_names({"SLURM_NODELIST": listing}) == tuple(names.split())
+
+
+def test_a_kubeflow_pod_is_told_to_set_node_rank_or_use_torchrun():
+    pod = environ("WORLD_SIZE=8 RANK=1 PET_NODE_RANK=1 PET_NNODES=2 PET_NPROC_PER_NODE=4 MASTER_PORT=1")
+    advice = launcher.contradiction(plan(4, 2), pod).advice
+    assert "NODE_RANK=1" in advice and "torchrun" in advice
+    assert "LOCAL_RANK" not in advice and "num_nodes=8" not in advice
+
+
+def test_an_environment_that_reads_the_variables_itself_as_on_sagemaker_is_not_second_guessed():
+    sagemaker = LightningEnvironment()
+    assert launcher_of(sagemaker) is Launcher.LIGHTNING
+    sagemaker.world_size, sagemaker.global_rank = lambda: 2, lambda: 1
+    variables = environ("WORLD_SIZE=2 RANK=1 LOCAL_RANK=0 MASTER_PORT=1")
+    assert launcher.contradiction(plan(1, 2), variables) is not None
+    assert launcher.contradiction(plan(1, 2, launcher_of(sagemaker)), variables) is None

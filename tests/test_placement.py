@@ -1,0 +1,93 @@
+"""Every tensor that the guard makes or returns is on the right device, shown on a stand-in for a GPU."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule
+from lightning.pytorch.accelerators import CPUAccelerator
+from torchmetrics import CatMetric, SumMetric
+
+from lightning_ddp_guard import GuardedDDP, ValSyncCheck, gather_all
+from lightning_ddp_guard.compat.torch.devices import on_host
+from lightning_ddp_guard.syncing import exchange
+from tests import toy_device
+from tests.harness import run_ranks, trainer
+from tests.models import loader
+
+PIECE = 1 << 16
+
+
+def gathers():
+    dist.init_process_group("gloo")
+    device, rank = toy_device.install(), dist.get_rank()
+    with pytest.raises(RuntimeError, match="no backend for a tensor on the CPU"):
+        dist.all_reduce(torch.ones(1))
+    mine = torch.arange(1.0 + rank)
+    joined = gather_all({"there": mine.to(device), "here": mine, "listed": [mine.to(device)]}, interleave=True)
+    placed = [(each.device.type, each.tolist()) for each in (joined["there"], joined["here"], *joined["listed"])]
+
+    exchange._PIECE_BYTES, size = PIECE, 20 * PIECE
+    assert gather_all(torch.arange(size + rank)).sum() == size * size
+    return placed, toy_device.Memory.peak
+
+
+def test_gather_all_returns_each_tensor_where_it_was_and_stages_it_in_bounded_pieces():
+    for placed, peak in run_ranks(gathers).values:
+        assert placed == [("toy", [0, 0, 1]), ("cpu", [0, 0, 1]), ("toy", [0]), ("toy", [0, 1])]
+        assert PIECE < peak < 6 * PIECE  # of 320 pieces. gloo's two threads may each still hold one
+
+
+class ToyAccelerator(CPUAccelerator):
+    def setup_device(self, device):
+        pass
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [torch.device("toy:0")] * devices
+
+
+class Scores(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.total, self.seen = SumMetric(), CatMetric()
+
+    def validation_step(self, batch):
+        self.total.update(batch)
+        self.seen.update(batch)
+        self.log("mean", batch.mean(), sync_dist=True, on_step=True)
+        self.log("total", self.total)
+        if self.global_rank == 1:
+            self.log("only_on_one", batch.max(), sync_dist=True, reduce_fx="max")
+
+    def on_validation_epoch_end(self):
+        values = {**self.trainer.callback_metrics, "seen": self.seen.compute().sum()}
+        self.result = {name: (value.device.type, value.item()) for name, value in values.items()}
+
+
+def validates():
+    dist.init_process_group("gloo")
+    toy_device.install()
+    model, strategy = Scores(), GuardedDDP(process_group_backend="gloo")
+    run = trainer(accelerator=ToyAccelerator(), strategy=strategy, callbacks=[ValSyncCheck(padding="drop")])
+    run.validate(model, loader(7, batch_size=2), verbose=False)
+    return model.result
+
+
+def test_repaired_values_and_metrics_are_on_the_ranks_device():
+    for result in run_ranks(validates).values:
+        expected = {"mean_epoch": 3, "total": 21, "only_on_one": 5, "seen": 21}
+        assert {name: result[name] for name in expected} == {name: ("toy", n) for name, n in expected.items()}
+
+
+def moves_a_checkpoint():
+    device = toy_device.install()
+    state = torch.nn.Linear(1, 1).state_dict()
+    state["weight"] = state["tied"] = state["weight"].to(device)
+    moved = on_host({"state_dict": state, "optimizer_states": [{0: (torch.ones(1).to(device),)}], "epoch": 3})
+    weights = moved["state_dict"]
+    assert (weights["weight"].device.type, moved["optimizer_states"][0][0][0].device.type) == ("cpu", "cpu")
+    return weights["weight"] is weights["tied"], weights._metadata == state._metadata, state["tied"].device.type
+
+
+def test_a_rescue_copies_to_the_host_and_leaves_the_model_where_it_is():
+    assert run_ranks(moves_a_checkpoint, ranks=1).values == [(True, True, "toy")]
