@@ -6,8 +6,17 @@ import threading
 import psutil
 import pytest
 
-# Lightning and torch set these for themselves and never take them back, so they are restored without blame.
-_SET_BY_LIBRARIES = ("PYTEST_", "PL_", "TORCHINDUCTOR_", "KMP_", "PYTORCH_NVML_", "CUBLAS_WORKSPACE_CONFIG", "_STDBUF_")
+# Lightning, torch and Ray set these for themselves and never take them back, so they are restored without blame.
+_SET_BY_LIBRARIES = (
+    "PYTEST_",
+    "PL_",
+    "TORCHINDUCTOR_",
+    "KMP_",
+    "PYTORCH_NVML_",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "_STDBUF_",
+    "RAY_CLIENT_MODE",
+)
 # The harness forks every rank from one warm server, which multiprocessing keeps until the end.
 _KEPT_BY_THE_HARNESS = ("multiprocessing.forkserver", "multiprocessing.resource_tracker")
 _SETTLING_S = 3  # for something that has been told to end
