@@ -84,7 +84,7 @@ def compare(ranks, seeds):
             assert sum(run.report["loaders"][0]["samples"]) == len(script.values), script
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, pytest.param(5, marks=pytest.mark.slow)])
 def test_any_split_gives_the_one_process_values(ranks):
     compare(ranks, range(10))
 

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.harness import run_ranks, trainer
 from tests.models import Scripted, loader
 
@@ -23,6 +25,7 @@ def fit():
     trainer(max_epochs=2).fit(Scripted(validation_step=gathers), loader(24), loader(24))
 
 
+@pytest.mark.slow
 def test_eight_real_ranks_on_two_nodes():
     outcome = run_ranks(fit, ranks=8, nodes=2)
     assert (outcome.incident["kind"], outcome.incident["culprits"]) == ("mismatch", [5])

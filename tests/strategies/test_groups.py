@@ -63,6 +63,7 @@ def differs_in_a_subgroup():
         dist.barrier(group=group)
 
 
+@pytest.mark.slow
 def test_calls_that_differ_in_a_subgroup_are_named_long_before_any_limit():
     incident = run_ranks(differs_in_a_subgroup, ranks=3).incident
     assert (incident["kind"], incident["culprits"]) == ("mismatch", [1])

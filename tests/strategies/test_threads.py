@@ -55,6 +55,7 @@ def saves_in_the_background():
     return os.path.exists("saved/.metadata")
 
 
+@pytest.mark.slow
 def test_async_save_runs_beside_training():
     assert run_ranks(saves_in_the_background).values == [True, True]
 
@@ -171,6 +172,7 @@ def stuck_in_backward():
         dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_stuck_on_autograds_thread_is_shown_at_that_line():
     incident = run_ranks(stuck_in_backward).incident
     assert (incident["culprits"], incident["location"]["line"]) == ([1], marked_line(Nested.backward))

@@ -124,7 +124,7 @@ _RULES: dict[Phase, list[Rule]] = {
     ],
     P.FOLLOWING: [
         Rule(P.AWAITING_NODE, any_of={E.END, E.OVERDUE}),
-        Rule(P.AWAITING_RESCUE, {E.LEADS_NODE, E.REPORTER_LOST}),
+        Rule(P.AWAITING_RESCUE, {E.LEADS_NODE, E.REPORTER_LOST}, do=[A.POST_WRITTEN]),
     ],
     P.AWAITING_NODE: [
         Rule(P.RELEASED, {E.OVER}),

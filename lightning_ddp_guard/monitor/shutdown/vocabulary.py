@@ -92,7 +92,7 @@ class Action(Enum):
     COLLECT_STACKS = auto()
     PRINT = auto()  # the message, unless this node has printed it
     WRITE_REPORT = auto()
-    POST_WRITTEN = auto()
+    POST_WRITTEN = auto()  # also by a rank that stands in for a lost reporter: the rescuer is to wait no longer
     SAVE_CHECKPOINT = auto()
     POST_RESCUED = auto()
     FINISH_REPORT = auto()  # see that it is on disk, with the rescue's outcome, and pass it to the listener
