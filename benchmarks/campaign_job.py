@@ -87,6 +87,8 @@ class Model(LightningModule):
         return self.net(batch[:, None]).mean()
 
     def disturb(self, event: str) -> None:
+        if event in ("kill", "segfault", "freeze", "gil"):
+            nccl_timing.device.synchronize()  # it is a thread, and would stop with earlier collectives in flight
         if event == "raise":
             raise ValueError("corrupt sample")
         if event in SIGNALS:

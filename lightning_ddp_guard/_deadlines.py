@@ -85,7 +85,7 @@ class Timing:
     stay: float = 3600.0  # that an exiting rank stays for a stop: its peers' watchdogs keep the real deadlines
     frozen: float = 20.0  # without the watchdog getting the GIL, at any point of a stop
     exception_hooks: float = 60.0  # for Lightning's on_exception hooks, on a rank whose device is blocked
-    threads_exit: float = 15.0  # of a stopped job, for the user's threads that are no daemons
+    threads_exit: float = 8.0  # of a stopped job, for the user's threads that are no daemons
     interpreter_exit: float = 60.0  # of a stopped job: destroying a group with a call in flight can block for good
 
     # Anywhere

@@ -7,6 +7,7 @@ Python code runs for each rank and key.
 
 import hashlib
 import pickle
+import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -34,12 +35,12 @@ class Columns:
             if column not in self._known:
                 new[column] = key, value.spec
             rows.append((column, value.total, value.weight, value.weighed, value.double))
-        return np.array(rows, dtype=np.float64).tobytes(), pickle.dumps(new) if new else b""
+        return np.array(rows, dtype=np.float64).tobytes(), zlib.compress(pickle.dumps(new)) if new else b""
 
     def unpack(self, everyone: Sequence[Packed]) -> dict[str, ByRank]:
         """What the ranks packed, by key, in the order of the keys' first appearance."""
         for new in {new for _, new in everyone if new}:
-            self._known |= pickle.loads(new)
+            self._known |= pickle.loads(zlib.decompress(new))
         rows = np.frombuffer(b"".join([packed for packed, _ in everyone])).reshape(-1, _WIDTH)
         ranks = np.repeat(np.arange(len(everyone)), [len(packed) // (8 * _WIDTH) for packed, _ in everyone])
 

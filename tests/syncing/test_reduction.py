@@ -34,7 +34,7 @@ def test_a_column_is_described_once_and_only_its_numbers_travel_after_that():
     columns, values = Columns(), {"x": RankValue(ValueSpec(CALL), 2.0)}
     first = columns.pack(values)
     columns.unpack([first])
-    assert b"validation_step" in first[1]
+    assert first[1]
     assert columns.pack(values) == (first[0], b"")
 
 

@@ -61,7 +61,7 @@ def on_new_group(patches: Patches, listener: Callable[[Any], None]) -> None:
 
     def register(wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
         result = wrapped(*args, **kwargs)
-        listener(args[-1])
+        listener([*args, *kwargs.values()][-1])
         return result
 
     patches.wrap(distributed_c10d, "_register_process_group", register)

@@ -101,7 +101,7 @@ class Watchdog:
 
     def _run(self) -> None:
         fields = self._node.me.memory.watchdog
-        fields.blocked = fields.debugged = fields.no_store = False
+        fields.blocked = fields.debugged = fields.terminated = fields.no_store = False
         try:
             while self.shutdown.phase is not Phase.CLOSED and not self._follows_stand_down():
                 self._node.watchdog_wakeup.wait(self._period())
@@ -121,9 +121,11 @@ class Watchdog:
 
     def _pass_on_sigterm(self) -> None:
         """No fault came before it, so it does what it would have done without the guard."""
-        self._node.me.memory.watchdog.terminated = True
-        self._trap.close()
-        os.kill(os.getpid(), signal.SIGTERM)
+        fields = self._node.me.memory.watchdog
+        if not fields.terminated:  # the process lives on if a handler has been installed meanwhile
+            fields.terminated = True
+            self._trap.remove()
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def _stand_down(self, cause: str, detail: str = "") -> None:
         """This rank's guard cannot work. Open every gate, and have the guards of all other ranks end too."""
