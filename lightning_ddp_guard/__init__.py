@@ -19,11 +19,15 @@ if TYPE_CHECKING:
     from lightning_ddp_guard.offline import go_offline
     from lightning_ddp_guard.standalone import guard
     from lightning_ddp_guard.strategies.ddp import GuardedDDP
+    from lightning_ddp_guard.strategies.sharded import GuardedDeepSpeed, GuardedFSDP, GuardedModelParallel
 
 __all__ = [
     "GuardError",
     "GuardWarning",
     "GuardedDDP",
+    "GuardedDeepSpeed",
+    "GuardedFSDP",
+    "GuardedModelParallel",
     "ValSyncCheck",
     "gather_all",
     "go_offline",
@@ -45,7 +49,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "GuardedDDP":
+    if name in _trees.GUARDED.values():
         return _trees.guarded_strategy(name, _trees.likely_tree(sys._getframe(1)))
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -40,8 +40,9 @@ class ValSyncCheck(_Base):
     """Make validation and testing on any number of ranks give the number that one process gives, or say why not.
 
     With ``GuardedDDP`` it syncs logged values and torchmetrics by name, withholds the sampler's padding, and lets
-    uneven shards run to their end. Under another strategy, or on one device, it only audits. What it finds is a
-    ``GuardWarning`` on rank 0, once per Trainer call. ``report`` holds the last pass's counts and findings.
+    uneven shards run to their end. With sharded weights, under another strategy, or on one device, it only audits.
+    What it finds is a ``GuardWarning`` on rank 0, once per Trainer call.
+    ``report`` holds the last pass's counts and findings.
 
     Args:
         repair: ``False`` audits and changes no number.
@@ -101,7 +102,7 @@ class ValSyncCheck(_Base):
         self._entry.undo()
         if id(trainer) in _checkers:  # a hook has called the Trainer again
             return proceed()
-        may_repair = self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)
+        may_repair = self._repair and getattr(trainer.strategy, "_may_repair", False) and is_distributed(trainer)
         repairing = may_repair and self._has(trainer, REPAIR)
         reporter = Reporter(trainer, self._ignore, self._strict, self)
         observed = self._observed.setdefault(type(trainer.lightning_module).__qualname__, {})

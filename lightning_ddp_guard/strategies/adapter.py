@@ -42,7 +42,7 @@ class Adapter:
 
     def take_over(self, launcher: Any) -> None:
         """Lightning has no hook that spans a whole call, errors included, in the rank's own process. This is one."""
-        if launcher is not None and getattr(launcher.launch, "func", None) is not _launch:
+        if getattr(launcher.launch, "func", None) is not _launch:
             launcher.launch = functools.partial(_launch, self, launcher)
 
     @staticmethod

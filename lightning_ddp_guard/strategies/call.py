@@ -13,7 +13,7 @@ from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.lightning import trainer as private
-from lightning_ddp_guard.compat.lightning.strategy import launches_workers
+from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of, launches_workers
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.records import Stage
@@ -31,6 +31,7 @@ class TrainerCall:
     trainer: Any = None
     guard: Guard | None = None
     tracker: Tracker | None = None
+    reduces_unseen: bool = False  # DDP reduces gradients in C++; the sharded strategies do so from Python
 
     @staticmethod
     def of(strategy: object) -> "TrainerCall | None":
@@ -40,7 +41,7 @@ class TrainerCall:
         """Once the process group exists. Each part that the installed Lightning cannot serve is left out."""
         if self.guard is not None:
             return
-        warn = trainer.is_global_zero
+        warn, self.reduces_unseen = trainer.is_global_zero, kind_of(type(trainer.strategy)) is Kind.DDP
         tracks = private.TRACKING.is_available(trainer, warn=warn)
         rescue = None
         if tracks and _wants_rescue(trainer, settings) and checkpoint.RESCUE.is_available(trainer, warn=warn):

@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from torch.nn.parallel import DistributedDataParallel
-
 from lightning_ddp_guard._durations import parse_duration
 from lightning_ddp_guard._errors import not_one_of
-from lightning_ddp_guard._registration import DESCRIPTION, NAME
+from lightning_ddp_guard._registration import DESCRIPTION
 from lightning_ddp_guard._settings import Settings, disabled
+from lightning_ddp_guard.compat.lightning.strategy import kind_of, wrapper_classes
 from lightning_ddp_guard.compat.lightning.trees import EitherTree
 from lightning_ddp_guard.strategies.hooks import Hooks, attach
 
-_SET_BY_LIGHTNING = ("self", "module", "device_ids")
+_SET_BY_LIGHTNING = ("self", "module", "device_ids", "device_id")
 
 
 class GuardedStrategy(EitherTree, Hooks):
@@ -49,11 +48,11 @@ class GuardedStrategy(EitherTree, Hooks):
             attach(self, settings)
 
     def _check_keywords(self, keywords: Mapping[str, Any]) -> None:
-        """DDPStrategy keeps unknown keywords for DistributedDataParallel, which rejects them only in ``fit``."""
+        """DDP's and FSDP's strategies keep unknown keywords for torch's wrapper, which rejects them only in ``fit``."""
         ours = type(self).__mro__.index(GuardedStrategy)
         valid = {
             name: None
-            for owner in (*type(self).__mro__[ours:-1], DistributedDataParallel)
+            for owner in (*type(self).__mro__[ours:-1], *wrapper_classes(self))
             if "__init__" in vars(owner)
             for name, parameter in inspect.signature(vars(owner)["__init__"]).parameters.items()
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL) and name not in _SET_BY_LIGHTNING
@@ -64,7 +63,8 @@ class GuardedStrategy(EitherTree, Hooks):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        strategy_registry.register(NAME, cls, description=DESCRIPTION, override=True)  # not "ddp", as inherited
+        """Not under Lightning's own names, as the inherited method would."""
+        strategy_registry.register(f"guarded_{kind_of(cls)}", cls, description=DESCRIPTION, override=True)
 
 
 def _read_timeout(keywords: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning import strategy as private
-from lightning_ddp_guard.compat.lightning.trees import stock_class_of
+from lightning_ddp_guard.compat.lightning.trees import GUARDED, stock_class_of
 from lightning_ddp_guard.compat.torch.groups import STOCK_TIMEOUT
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.strategies.adapter import Adapter
@@ -34,7 +34,7 @@ def attach(strategy: Any, settings: Settings) -> None:
 
 
 def can_attach(strategy: Any) -> bool:
-    return stock_class_of(type(strategy)).__name__ == "DDPStrategy"
+    return stock_class_of(type(strategy)).__name__ in GUARDED
 
 
 @contextlib.contextmanager
@@ -66,6 +66,11 @@ class Hooks(_Base):
         return self._guard_adapter is not None
 
     @property
+    def _may_repair(self) -> bool:
+        """A repaired pass lets each rank run through its batches alone, which sharded weights do not allow."""
+        return self._guarded and not private.shards_weights(self)
+
+    @property
     def parallel_devices(self) -> Any:
         """Lightning reads this before it rejects missing GPUs, and calls no hook until after."""
         if self._guard_adapter is not None:
@@ -79,9 +84,11 @@ class Hooks(_Base):
 
     @property
     def launcher(self) -> Any:
-        if self._guard_adapter is not None:
-            self._guard_adapter.take_over(super().launcher)
-        return super().launcher
+        if self._guard_adapter is None:
+            return super().launcher
+        launcher = super().launcher or private.NoLauncher()
+        self._guard_adapter.take_over(launcher)
+        return launcher
 
     def connect(self, model: Any) -> None:
         super().connect(model)
@@ -92,7 +99,10 @@ class Hooks(_Base):
         if self._guard_adapter is None:
             return super().setup_environment()
         with self._guard_adapter.setting_up_device():
-            return super().setup_environment()
+            if hasattr(super(), "setup_distributed"):
+                return super().setup_environment()
+            with self._guard_adapter.making_process_group():  # FSDP and ModelParallel make theirs here
+                return super().setup_environment()
 
     def setup_distributed(self) -> None:
         if self._guard_adapter is None:
@@ -102,12 +112,12 @@ class Hooks(_Base):
 
     def pre_backward(self, closure_loss: Any) -> None:
         super().pre_backward(closure_loss)
-        if (call := TrainerCall.of(self)) and call.guard:
+        if (call := TrainerCall.of(self)) and call.guard and call.reduces_unseen:
             call.guard.start_backward()
 
     def post_backward(self, closure_loss: Any) -> None:
         super().post_backward(closure_loss)
-        if (call := TrainerCall.of(self)) and call.guard:
+        if (call := TrainerCall.of(self)) and call.guard and call.reduces_unseen:
             call.guard.end_backward()
 
     def on_exception(self, exception: BaseException) -> None:

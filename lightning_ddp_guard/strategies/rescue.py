@@ -7,6 +7,7 @@ import torch
 
 from lightning_ddp_guard._deadlines import TIMING, polling, within
 from lightning_ddp_guard.compat.lightning import checkpoint
+from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
 from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch, on_host
 from lightning_ddp_guard.strategies.tracker import Tracker
 
@@ -23,6 +24,10 @@ class Rescue:
 
     def save(self, path: str) -> None:
         trainer, tracker = self._trainer, self.tracker
+        if kind_of(type(trainer.strategy)) is not Kind.DDP:
+            last = (tracker and tracker.last_checkpoint) or trainer.ckpt_path
+            remedy = f"The last checkpoint is {last}" if last else "This run has saved no checkpoint"
+            raise RuntimeError(f"no rank holds the whole training state. {remedy}")
         # The job is halted: a step that is under way may finish, and no other can begin.
         if tracker is None or not any(tracker.is_between_steps for _ in polling(TIMING.optimizer_step)):
             raise RuntimeError(f"rank {trainer.global_rank} is in the middle of an optimizer step")

@@ -24,6 +24,7 @@ class Tracker:
     def __init__(self, guard: Guard, trainer: Any, can_rescue: bool) -> None:
         self.owes_validation = False  # the training batch is over, and its validation is not
         self.in_validation_epoch = False
+        self.last_checkpoint: object = None  # the path of the last one that this call has saved
         self.in_new_epoch = False  # no batch of this epoch has been counted yet
         self._guard, self._trainer, self._counts, self._can_rescue = guard, trainer, guard.counts, can_rescue
         self._stage = Stage.STARTUP
@@ -140,6 +141,7 @@ class Tracker:
                 result = save(*args, **kwargs)
             finally:
                 self._stage = outer  # after an error the guard keeps the stage in which it arose
+            self.last_checkpoint = args[1] if len(args) > 1 else kwargs.get("filepath")
             guard.enter(outer, hook)
             return result
 

@@ -1,16 +1,63 @@
 """The private side of Lightning's strategies."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.torch.groups import STOCK_TIMEOUT
+from lightning_ddp_guard.records import Name
 
 STARTUP_CHECKS = Feature(
     "the launcher and the network are not checked at start-up, and port_range is not applied",
-    ("Strategy._get_process_group_backend", "Strategy._start_method"),
+    ("Strategy._get_process_group_backend",),
 )
 _TIMEOUT = Feature("the backend keeps its own timeout, and may speak before the guard", ("Strategy._timeout",))
+
+
+class Kind(Name):
+    """Lightning's strategies that can be guarded. Each value is as in the name of the registered strategy."""
+
+    DEEPSPEED = "deepspeed"  # before DDP, from whose strategy it derives
+    DDP = "ddp"
+    FSDP = "fsdp"
+    MODEL_PARALLEL = "model_parallel"
+
+
+def kind_of(cls: type) -> Kind | None:
+    """By name, since it may be of either tree."""
+    names = {base.__name__.lower() for base in cls.__mro__}
+    return next((kind for kind in Kind if f"{kind.replace('_', '')}strategy" in names), None)
+
+
+def wrapper_classes(strategy: Any) -> list[type]:
+    """The class of torch's to which the strategy passes the keywords that it does not know, if it has one."""
+    kind = kind_of(type(strategy))
+    if kind is Kind.FSDP:
+        from torch.distributed.fsdp import FullyShardedDataParallel  # slow to import
+
+        return [FullyShardedDataParallel]
+    return [DistributedDataParallel] if kind is Kind.DDP else []
+
+
+def shards_weights(strategy: Any) -> bool:
+    """Whether a forward may gather weights from the other ranks."""
+    kind = kind_of(type(strategy))
+    return bool(strategy.zero_stage_3) if kind is Kind.DEEPSPEED else kind in (Kind.FSDP, Kind.MODEL_PARALLEL)
+
+
+class NoLauncher:
+    """Does what Lightning does for a strategy with no launcher, as FSDP has none under torchrun or SLURM."""
+
+    is_interactive_compatible = True
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def kill(self, signum: int) -> None:
+        """It has started no process."""
 
 
 def timeout_of(strategy: Any) -> timedelta:

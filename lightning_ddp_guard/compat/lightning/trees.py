@@ -25,7 +25,7 @@ UNIFIED, STANDALONE = TREES = ("lightning.pytorch", "pytorch_lightning")
 
 _BY_PACKAGE = {"lightning": UNIFIED, "pytorch_lightning": STANDALONE}
 FABRICS = {UNIFIED: "lightning.fabric", STANDALONE: "lightning_fabric"}
-_HOMES = {UNIFIED: "strategies.ddp", STANDALONE: "integrations.pytorch_lightning"}  # of the guarded strategies
+GUARDED = {f"{kind}Strategy": f"Guarded{kind}" for kind in ("DDP", "FSDP", "ModelParallel", "DeepSpeed")}
 
 
 def tree_of(member: object) -> str:
@@ -61,7 +61,13 @@ def likely_tree(caller: FrameType) -> str:
 
 def guarded_strategy(name: str, tree: str) -> Any:
     """The guarded strategy of that name in ``tree``."""
-    return getattr(import_module(f"lightning_ddp_guard.{_HOMES[tree]}"), name)
+    return getattr(import_module(_home(name, tree)), name)
+
+
+def _home(name: str, tree: str) -> str:
+    if tree == STANDALONE:
+        return "lightning_ddp_guard.integrations.pytorch_lightning"
+    return f"lightning_ddp_guard.strategies.{'ddp' if name == 'GuardedDDP' else 'sharded'}"
 
 
 def stock_class_of(cls: type) -> type:
@@ -82,7 +88,7 @@ class EitherTree:
 
 def _move(strategy: Any, tree: str) -> None:
     cls, home = type(strategy), tree_of(strategy)
-    if cls.__module__ != f"lightning_ddp_guard.{_HOMES[home]}":
+    if cls.__module__ != _home(cls.__name__, home):
         raise TypeError(
             f"{cls.__name__} derives from the {stock_class_of(cls).__name__} of {home}, but this Trainer is from "
             f"{tree}. Import {tree}, and not {home}, in the file that defines {cls.__name__}."
