@@ -53,6 +53,7 @@ class Timing:
     # Diagnosis
     gate_passed: float = 0.3  # for a peer that has the same sequence number to arrive at the gate too
     gate_deadlock: float = 2.0  # for a peer that is blocked elsewhere to move on, before a gate opens
+    cycle: float = 4.0  # that ranks must have waited for each other in different groups, before it is a deadlock
     latecomer: float = 2.0  # that a verdict waits for ranks that could tell who is the odd one
     after_return: float = 5.0  # that a rank in teardown may wait for ranks that have returned
     on_device: float = 1.0  # of stall with a collective in flight, after which a rank is taken to wait for it

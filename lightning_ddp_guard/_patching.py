@@ -1,5 +1,6 @@
 """The one way in which the guard changes other people's objects, so that every change can be undone."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -15,13 +16,17 @@ class Patches:
     """A set of replaced attributes of modules, classes or instances. ``undo`` restores them, last first."""
 
     def __init__(self) -> None:
-        self._applied: list[tuple[Any, str, Any, Any]] = []
+        self._undoers: list[Callable[[], None]] = []
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Set ``owner.name``, remembering whether the owner had a value of its own."""
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
-        self._applied.append((owner, name, before, value))
+        self._undoers.append(functools.partial(_restore, owner, name, before, value))
+
+    def on_undo(self, undo: Callable[[], None]) -> None:
+        """For a change that is no attribute."""
+        self._undoers.append(undo)
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Send calls of ``owner.name`` to ``wrapper(wrapped, instance, args, kwargs)``, as wrapt defines it."""
@@ -49,11 +54,14 @@ class Patches:
 
     def undo(self) -> None:
         """Restore everything, except where somebody has since put a patch of their own over ours."""
-        while self._applied:
-            owner, name, before, value = self._applied.pop()
-            if vars(owner).get(name) is not value:
-                continue
-            if before is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
+        while self._undoers:
+            self._undoers.pop()()
+
+
+def _restore(owner: Any, name: str, before: Any, value: Any) -> None:
+    if vars(owner).get(name) is not value:
+        return
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)

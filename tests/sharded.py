@@ -1,8 +1,10 @@
-"""Lightning's sharded strategies on CPU ranks, and a model of several blocks for them. Call these in a rank."""
+"""Lightning's sharded strategies on CPU ranks, and a model of several blocks for them. Call `strategy` in a rank."""
 
 import importlib
 import os
+from importlib.util import find_spec
 
+import pytest
 import torch
 from lightning.pytorch import LightningModule, strategies
 from torch import nn
@@ -10,16 +12,33 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor, parallel
 
 import lightning_ddp_guard
+from tests.harness import run_ranks
+
+slow = pytest.mark.slow
+deepspeed = [pytest.mark.deepspeed, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")]
+kinds = pytest.mark.parametrize(
+    "kind",
+    [
+        "fsdp2",
+        *(pytest.param(kind, marks=slow) for kind in ("fsdp1", "tensor")),
+        *(pytest.param(f"zero{stage}", marks=deepspeed) for stage in (1, 2, 3)),
+    ],
+)
+
+
+def on_ranks(job, kind, *args, ranks=2, **options):
+    return run_ranks(job, kind, *args, ranks=4 if kind == "tensor" else ranks, timeout=200, **options)
 
 
 class Blocks(LightningModule):
     """`script(module, stage, index)` runs at the start of every step."""
 
-    def __init__(self, script=lambda *_: None, blocks=3, width=4):
+    def __init__(self, script=lambda *_: None, blocks=3, width=4, compiled=False):
         super().__init__()
         torch.manual_seed(0)
         layers = (nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, width)) for _ in range(blocks))
         self.blocks, self.script, self.width, self.losses = nn.Sequential(*layers), script, width, []
+        self.compiled, self.skipped = compiled, None
 
     def configure_model(self):
         if self.device_mesh is None or isinstance(next(self.parameters()), DTensor):
@@ -28,11 +47,16 @@ class Blocks(LightningModule):
             if self.device_mesh["tensor_parallel"].size() > 1:
                 plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
                 parallel.parallelize_module(block, self.device_mesh["tensor_parallel"], plan)
+            if self.compiled:
+                block.compile(backend="aot_eager")
             fsdp.fully_shard(block, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
 
     def loss(self, stage, batch, index):
         self.script(self, stage, index)
-        return (self.blocks(batch[:, None].repeat(1, self.width)) - batch[:, None].sin()).square().mean()
+        value = batch[:, None].repeat(1, self.width)
+        for number, block in enumerate(self.blocks):
+            value = value if number == self.skipped else block(value)
+        return (value - batch[:, None].sin()).square().mean()
 
     def training_step(self, batch, index):
         return self.loss("train", batch, index)
@@ -75,7 +99,9 @@ def _zero(kind):
     lightnings = strategies.deepspeed
     lightnings.CUDAAccelerator, lightnings._validate_device_index_selection = object, lambda _: None
     lightnings.DeepSpeedStrategy.root_device = torch.device("cpu", 0)
-    return "DeepSpeed", {"stage": int(kind[-1]), "allgather_bucket_size": 512, "reduce_bucket_size": 512}
+    zero = {"stage": int(kind[-1]), "allgather_bucket_size": 512, "reduce_bucket_size": 512}
+    zero["stage3_param_persistence_threshold"] = 10  # the biases stay gathered, and the weights do not
+    return "DeepSpeed", {"config": {"zero_optimization": zero, "zero_allow_untested_optimizer": True}}
 
 
 _ALLOW = {"fsdp1": _fsdp1, "fsdp2": _mesh, "tensor": _mesh, "zero": _zero}

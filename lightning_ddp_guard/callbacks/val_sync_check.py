@@ -1,4 +1,4 @@
-"""ValSyncCheck: audits each evaluation pass and, under GuardedDDP, makes it give the one-process number.
+"""ValSyncCheck: audits each evaluation pass and, under a guarded strategy, makes it give the one-process number.
 
 The callback holds only its options and its report, so it can be pickled or copied at any moment. The work of each
 Trainer call is done by a ``PassChecker`` and an ``EpochChecker``.
@@ -14,6 +14,7 @@ from lightning_ddp_guard._settings import disabled, parse_switch
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning.evaluation import AUDIT, REPAIR, around_loops
 from lightning_ddp_guard.compat.lightning.trees import in_each_tree
+from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.evaluation.call_state import CallState
 from lightning_ddp_guard.evaluation.epochs import EpochChecker
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
@@ -39,10 +40,9 @@ _checkers: dict[int, EpochChecker] = {}  # of the Trainer calls in progress, by 
 class ValSyncCheck(_Base):
     """Make validation and testing on any number of ranks give the number that one process gives, or say why not.
 
-    With ``GuardedDDP`` it syncs logged values and torchmetrics by name, withholds the sampler's padding, and lets
-    uneven shards run to their end. With sharded weights, under another strategy, or on one device, it only audits.
-    What it finds is a ``GuardWarning`` on rank 0, once per Trainer call.
-    ``report`` holds the last pass's counts and findings.
+    With a guarded strategy it syncs logged values and torchmetrics by name, withholds the sampler's padding, and lets
+    uneven shards run to their end. Under another strategy, or on one device, it only audits. What it finds is a
+    ``GuardWarning`` on rank 0, once per Trainer call. ``report`` holds the last pass's counts and findings.
 
     Args:
         repair: ``False`` audits and changes no number.
@@ -102,11 +102,14 @@ class ValSyncCheck(_Base):
         self._entry.undo()
         if id(trainer) in _checkers:  # a hook has called the Trainer again
             return proceed()
-        may_repair = self._repair and getattr(trainer.strategy, "_may_repair", False) and is_distributed(trainer)
+        may_repair = self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)
+        blocks = blocks_of(trainer.strategy.model) if may_repair else None
         repairing = may_repair and self._has(trainer, REPAIR)
+        if blocks and not blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
+            blocks, repairing = None, False
         reporter = Reporter(trainer, self._ignore, self._strict, self)
         observed = self._observed.setdefault(type(trainer.lightning_module).__qualname__, {})
-        state, patches = CallState(trainer, repairing, self._padding, reporter, observed), Patches()
+        state, patches = CallState(trainer, repairing, self._padding, reporter, observed, blocks), Patches()
         _checkers[id(trainer)] = epochs = EpochChecker(state)
         try:
             PassChecker(state).install(patches)

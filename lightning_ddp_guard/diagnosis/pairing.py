@@ -86,13 +86,14 @@ def first_divergence(states: Sequence[RankState]) -> Divergence | None:
     return None
 
 
-def divergence_in_a_group(states: Sequence[RankState]) -> Divergence | None:
-    """A collective of a subgroup, or of a second backend, that is the latest call of ranks that disagree on it."""
-    latest = [(state.last_call, state) for state in states if state.last_call and state.last_call.group]
-    for (_, number), calls in tables.group_by(latest, lambda made: (made[0].group, made[0].number)).items():
+def divergence_in_a_group(states: Sequence[RankState], latest_only: bool) -> Divergence | None:
+    """A collective of a subgroup, or of a second backend, on which its members disagree."""
+    made = [(call, state) for state in states for call in state.collectives[-1 if latest_only else 0 :] if call.group]
+    by_call = tables.group_by(made, lambda each: (each[0].number or 0, each[0].group))
+    for (number, _), calls in sorted(by_call.items()):
         sides = _as_sides(_merged(list(tables.group_by(calls, lambda made: signature(made[0])).values())))
         if len(sides) > 1:
-            return _divergence(number or 0, sides)
+            return _divergence(number, sides)
     return None
 
 

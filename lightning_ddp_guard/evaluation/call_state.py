@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
+from lightning_ddp_guard.compat.torch.sharding import Blocks
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Requirements
 from lightning_ddp_guard.evaluation.replicas import ReplicaSample, sample_replica
@@ -25,13 +26,24 @@ class CallState:
     padding: PaddingMode
     reporter: Reporter
     observed: dict[str, Requirements]  # by stage: what the collectives that the script made have shown
+    blocks: Blocks | None = None  # of a sharded model, if repairing
     validated: bool = False  # whether the training epoch in progress has had an evaluation pass
 
     def __post_init__(self) -> None:
         self.loops = Loops(self.trainer)
         self._columns = Columns()
         self.distributed = is_distributed(self.trainer)
-        self.metrics = MetricSync(self.trainer.lightning_module, self.loops.in_training_batch)
+        self.copies = self._find_copies()
+        self.metrics = MetricSync(self.trainer.lightning_module, self.loops.in_training_batch, self.copies)
+
+    def _find_copies(self) -> frozenset[int]:
+        """The ranks that read an earlier rank's data on purpose, as in tensor parallelism. They do not count."""
+        sampler = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        if not self.distributed or sampler.get("num_replicas", self.trainer.world_size) >= self.trainer.world_size:
+            return frozenset()
+        shards = exchange("the data-parallel ranks", sampler.get("rank"))
+        firsts = {shard: rank for rank, shard in reversed(list(enumerate(shards)))}
+        return frozenset(range(len(shards))) - set(firsts.values())
 
     def exchange(self, name: str, mine: T) -> list[T]:
         """Each rank's object, also on one device."""

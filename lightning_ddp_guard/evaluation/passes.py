@@ -17,9 +17,10 @@ from lightning_ddp_guard.evaluation.call_state import CallState
 from lightning_ddp_guard.evaluation.data.audit import DataAudit, History
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements, requirements_of_call
+from lightning_ddp_guard.evaluation.sharded import ShardServer
 from lightning_ddp_guard.evaluation.step_rows import StepRows
 from lightning_ddp_guard.monitor.guard import Guard
-from lightning_ddp_guard.records import name_site
+from lightning_ddp_guard.records import Call, Caller, name_site
 from lightning_ddp_guard.syncing.rules import order_differs
 
 
@@ -139,7 +140,10 @@ class RepairedPass(AuditedPass):
         self._loops.intercept(self._patches, Point.PROGRESS_BAR, self._values.read_quietly)
         self._patches.set(self._state.metrics, "before_sync", self._observe_metric_sync)
         if guard := Guard.current():
-            guard.observe(self._patches, lambda call: self._observe(requirements_of_call(call, self._in_step)))
+            guard.observe(self._patches, self._observe_call)
+        self._server = self._state.blocks and ShardServer(self._state.blocks, self._data.common_batches())
+        if self._server:
+            self._server.install(self._batch_patches)
 
     def finish(self) -> None:
         """Called if the pass ended without an error."""
@@ -153,6 +157,8 @@ class RepairedPass(AuditedPass):
         self._values.quiet = True
 
     def _step(self, proceed: Proceed, batch: Any, index: int, loader: int, *args: Any, **kwargs: Any) -> None:
+        if self._server:
+            self._server.before_batch(loader, index)
         if loader != self._loader:
             ended = range(self._loader, loader)
             self._values.snapshots.update(dict.fromkeys(ended, self._state.metrics.snapshot()))
@@ -183,8 +189,11 @@ class RepairedPass(AuditedPass):
 
     def _end_batches(self, proceed: Proceed) -> Any:
         """Bring the ranks together, and then let ``proceed`` run the epoch-end hooks."""
+        if self._server:
+            self._server.after_batches()
         self._batch_patches.undo()
         loops, values, counts = self._loops, self._values, self._data.counts()
+        copies = self._state.copies
         values.samples = [each.samples for each in counts]
         values.quiet = False
         # The ranks also tell each other whether DDP would broadcast the buffers in its next forward.
@@ -197,7 +206,7 @@ class RepairedPass(AuditedPass):
         for of_one_rank in step_numbers:
             for loader, step in of_one_rank.items():
                 loops.step_numbers[loader] = max(loops.step_numbers[loader], step)
-        for step, row in self._rows.merged(columns):
+        for step, row in self._rows.merged([each for rank, each in enumerate(columns) if rank not in copies]):
             loops.log_row(row, step)
         self._data.conclude(all_counts)
         self._rebuild_outputs()
@@ -225,6 +234,11 @@ class RepairedPass(AuditedPass):
         self._values.sync()
         self._report_values()
         proceed()
+
+    def _observe_call(self, call: Call) -> None:
+        """Idle ranks serve the gathers of blocks, and ranks that share a batch run out of data together."""
+        if call.via != Caller.SHARDED_BLOCK and not (call.group and self._state.copies):
+            self._observe(requirements_of_call(call, self._in_step))
 
     def _observe_metric_sync(self) -> None:
         if self._in_step:

@@ -1,7 +1,7 @@
 """What a guard is given: the user's settings, and where an incident goes."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from msgspec import Struct, field
 
@@ -17,6 +17,14 @@ class Rescue(Protocol):
 
     def save(self, path: str) -> None:
         """Write a checkpoint, or raise an error that says why not. It runs on a thread of its own."""
+
+
+@runtime_checkable
+class JointRescue(Rescue, Protocol):
+    """For a sharded model: every rank calls ``save``, which makes collectives and writes atomically by itself."""
+
+    def last_checkpoint(self) -> str:
+        """A sentence that names the checkpoint to fall back on."""
 
 
 class Config(Struct, frozen=True):

@@ -180,6 +180,8 @@ class Guard:
     def hold(self) -> None:
         """The job is halted: stay until the report and the rescue are done, then raise GuardError."""
         if threading.get_ident() == self._watchdog.shutdown.rescue_thread:
+            if self._watchdog.shutdown.is_joint:
+                return
             raise RuntimeError("saving it needs the other ranks, as a sharded optimizer does")
         self._watchdog.shutdown.is_holding = True
         self._watchdog.wake()

@@ -86,6 +86,8 @@ class Caller(Name):
     BACKWARD = "backward"
     DDP = "DDP"
     SYNC_BATCH_NORM = "SyncBatchNorm"
+    SHARDED_BLOCK = "sharded block"  # FSDP or ZeRO-3 gathers its weights, or reduces its gradients
+    FULL_WEIGHTS = "full weights"  # DTensor.full_tensor(), a full state dict, or the like
     ZERO_OPTIMIZER = "ZeroRedundancyOptimizer"
     LIGHTNING = "Lightning"  # any other part of it, with no line of the user's on the stack
 

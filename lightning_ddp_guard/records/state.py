@@ -68,6 +68,7 @@ class RankState:
     link_error: bool = False  # `error` is the backend's report of a lost peer: a symptom, not a cause
     stack: tuple[Frame, ...] = ()
     collectives: tuple[Call, ...] = ()
+    groups: tuple[tuple[str, int], ...] = ()  # of a rank that stands still: its subgroups, and its calls in each
     in_flight: int | None = (
         None  # collectives enqueued on its device and not completed; None where calls wait, as gloo's
     )

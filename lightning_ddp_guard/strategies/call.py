@@ -18,7 +18,7 @@ from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.strategies import teardown
-from lightning_ddp_guard.strategies.rescue import Rescue
+from lightning_ddp_guard.strategies.rescue import JointRescue, Rescue
 from lightning_ddp_guard.strategies.tracker import Tracker
 
 # By the id of the strategy, and not on it: strategies are pickled and copied with the Trainer, at any time.
@@ -45,7 +45,7 @@ class TrainerCall:
         tracks = private.TRACKING.is_available(trainer, warn=warn)
         rescue = None
         if tracks and _wants_rescue(trainer, settings) and checkpoint.RESCUE.is_available(trainer, warn=warn):
-            rescue = Rescue(trainer)
+            rescue = Rescue(trainer) if self.reduces_unseen else JointRescue(trainer)
         rescue_limit = settings.limit(Stage.CHECKPOINT) or math.inf
         if math.isinf(rescue_limit):
             rescue_limit = min(default_limit, TIMING.rescue)

@@ -66,11 +66,6 @@ class Hooks(_Base):
         return self._guard_adapter is not None
 
     @property
-    def _may_repair(self) -> bool:
-        """A repaired pass lets each rank run through its batches alone, which sharded weights do not allow."""
-        return self._guarded and not private.shards_weights(self)
-
-    @property
     def parallel_devices(self) -> Any:
         """Lightning reads this before it rejects missing GPUs, and calls no hook until after."""
         if self._guard_adapter is not None:

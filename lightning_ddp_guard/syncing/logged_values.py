@@ -207,6 +207,8 @@ class LoggedValueSync:
         for key in keys:
             del self._unresolved[key]
             by_rank = self._received[key]
+            if self._metrics.copies:
+                by_rank = by_rank.without(self._metrics.copies)
             spec = by_rank.spec
             if spec.call.attribute is not None:
                 metrics[key] = spec

@@ -6,7 +6,7 @@ uneven data make different numbers of calls. ``MetricSync`` takes the place of t
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,8 @@ class MetricSync:
     ``merge`` is to be offered each sync. While ``leave_alone()`` is true, torchmetrics syncs as it does by itself.
     """
 
-    def __init__(self, module: torch.nn.Module, leave_alone: Callable[[], bool]) -> None:
+    def __init__(self, module: torch.nn.Module, leave_alone: Callable[[], bool], copies: Collection[int] = ()) -> None:
+        self.copies = copies  # ranks that have the same data as another, and are left out
         self.before_sync: Callable[[], None] = lambda: None
         # For evaluation (False) and training (True): the metrics that only other ranks have logged, by their id.
         self.logged_elsewhere: dict[bool, dict[int, Metric]] = {False: {}, True: {}}
@@ -87,6 +88,7 @@ class MetricSync:
             if compat.reduction(metric, name) == "cat" and isinstance(state, list):
                 states[name] = concatenated(state)
         ranks = exchange(self._name(metric), (states, compat.updates(metric)))
+        ranks = [theirs for rank, theirs in enumerate(ranks) if rank not in self.copies]
         if isinstance(metric, PearsonCorrCoef):  # older releases divide by zero if the first two ranks had no sample
             ranks.sort(key=lambda theirs: not theirs[1])
         everyone, updates = zip(*ranks, strict=True)

@@ -1,7 +1,7 @@
 """Each rank's part of a logged value, and the one number that the parts make together. All of it is pure."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -74,6 +74,13 @@ class ByRank(Struct, frozen=True):
     @property
     def double(self) -> bool:
         return bool(self.parts[0, 3])
+
+    def without(self, copies: Collection[int]) -> "ByRank":
+        """Less the ranks that have the same data as another, unless only those have logged the value."""
+        counts = ~np.isin(self.ranks, list(copies))
+        return (
+            ByRank(self.spec, self.ranks[counts], self.parts[counts], self.is_synced_anywhere) if counts.any() else self
+        )
 
     def updated(self, newer: "ByRank") -> "ByRank":
         """With the parts of ``newer`` in place of those that the same ranks sent before."""

@@ -6,28 +6,17 @@ import time
 from importlib.util import find_spec
 
 import pytest
+import torch
+import torch.distributed as dist
 from lightning.pytorch import strategies
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_ddp_guard import GuardedDeepSpeed, GuardedFSDP, GuardedModelParallel, ValSyncCheck
+from lightning_ddp_guard import GuardedDeepSpeed, GuardedFSDP, GuardedModelParallel
 from tests import sharded
 from tests.harness import run_ranks, trainer
 from tests.models import Scripted, loader, marked_line
-
-deepspeed = [pytest.mark.deepspeed, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")]
-kinds = pytest.mark.parametrize(
-    "kind",
-    [
-        "fsdp2",
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("fsdp1", "tensor")),
-        *(pytest.param(f"zero{stage}", marks=deepspeed) for stage in (1, 2, 3)),
-    ],
-)
-
-
-def on_ranks(job, kind, *args, **options):
-    return run_ranks(job, kind, *args, ranks=4 if kind == "tensor" else 2, timeout=200, **options)
+from tests.sharded import deepspeed, kinds, on_ranks, slow
 
 
 def losses_of_both(kind):
@@ -78,29 +67,92 @@ def fit(kind, script):
         pytest.param(dies, ("rank_lost", "train"), marks=pytest.mark.slow),
     ],
 )
-def test_a_fault_is_named_with_the_last_checkpoint(kind, script, verdict):
+def test_a_fault_is_named_and_so_is_a_checkpoint_to_resume_from(kind, script, verdict):
     outcome = on_ranks(fit, kind, script)
     incident = outcome.incident
     assert (incident["kind"], incident["stage"], incident["culprits"]) == (*verdict, [1]), outcome.output
     assert script is dies or incident["location"]["line"] == marked_line(script)
-    assert "no rank holds the whole training state" in incident["rescue"]
-    assert incident["rescue"].endswith("epoch=0-step=4.ckpt.")
+    is_at_a_gate = script is raises and incident["rescue"].startswith("Training state saved")
+    assert is_at_a_gate or incident["rescue"].endswith("epoch=0-step=4.ckpt")
 
 
-def validates_seven(kind):
-    check, model = ValSyncCheck(), sharded.Blocks()
-    trainer(strategy=sharded.strategy(kind), callbacks=[check]).validate(model, loader(7), verbose=False)
-    return len(model.losses), [finding["repaired"] for finding in check.report["findings"]]
+def skips_a_block(module, stage, index):
+    module.skipped = 1 if (module.global_rank, module.current_epoch, stage, index) == (1, 1, "train", 1) else None
 
 
-@pytest.mark.parametrize(
-    ("kind", "steps"),
-    [("fsdp2", [4, 4]), pytest.param("zero2", [4, 3], marks=deepspeed), pytest.param("zero3", [4, 4], marks=deepspeed)],
-)
-def test_padding_is_withheld_only_where_a_forward_needs_no_other_rank_and_reported_elsewhere(kind, steps):
-    results = on_ranks(validates_seven, kind).values
-    assert [taken for taken, _ in results] == steps
-    assert (False in results[0][1]) == (steps == [4, 4])
+@pytest.mark.parametrize("kind", ["fsdp2", pytest.param("fsdp1", marks=slow), pytest.param("zero3", marks=deepspeed)])
+def test_a_rank_that_skips_a_block_is_named_with_the_block_and_the_fix(kind):
+    incident = run_ranks(fit, kind, skips_a_block, ranks=3).incident
+    assert (incident["kind"], incident["culprits"], incident["stage"]) == ("mismatch", [1], "train")
+    assert "self.blocks.1" in incident["summary"]
+    assert "dummy input" in incident["advice"]
+
+
+def generates_fewer_tokens(module, stage, index):
+    if stage == "validation":
+        for _ in range(3 - (module.global_rank == 1)):
+            module.blocks(torch.ones(1, 4))
+
+
+@slow
+def test_a_rank_that_generates_fewer_tokens_is_named():
+    incident = run_ranks(fit, "fsdp2", generates_fewer_tokens, ranks=3).incident
+    assert (incident["kind"], incident["culprits"]) == ("mismatch", [1])
+    assert "synced_gpus" in incident["advice"]
+
+
+def asks_alone(module, stage, index):
+    if module.global_rank == 0 and stage == "validation":
+        module.blocks[0][0].weight.full_tensor().sum().item()  # here
+
+
+@pytest.mark.parametrize("kind", ["fsdp2", pytest.param("tensor", marks=slow)])
+def test_rank_0_that_asks_for_the_full_weights_alone_is_named(kind):
+    incident = on_ranks(fit, kind, asks_alone).incident
+    assert (incident["kind"], incident["culprits"]) == ("mismatch", [0])
+    assert "full weights" in incident["summary"]
+    assert incident["location"]["line"] == marked_line(asks_alone)
+
+
+def gathers_alone(module, stage, index):
+    if (module.global_rank, module.current_epoch, stage, index) == (1, 1, "validation", 0):
+        dist.all_reduce(torch.zeros(1))
+    if stage == "validation":
+        dist.barrier()
+
+
+def unbroken_and_resumed(kind, path):
+    results = []
+    for start in (None, path):
+        model = sharded.Blocks()
+        run = trainer(strategy=sharded.strategy(kind, guarded=False), max_epochs=3, num_sanity_val_steps=0)
+        run.fit(model, loader(8), loader(4), ckpt_path=start)
+        results.append((run.global_step, model.losses[-2:]))
+    return results
+
+
+@kinds
+def test_ranks_that_all_wait_at_a_gate_rescue_together_and_stock_lightning_resumes(kind, tmp_path):
+    outcome = on_ranks(fit, kind, gathers_alone, folder=tmp_path)
+    assert outcome.incident["rescue"].startswith("Training state saved"), outcome.output
+    (path,) = tmp_path.glob("reports/*/rescue.ckpt*")
+    for unbroken, resumed in on_ranks(unbroken_and_resumed, kind, str(path)).values:
+        assert resumed == unbroken
+
+
+def compiled_tensor_parallel(kind):
+    losses = []
+    for guarded in (False, True):
+        model = sharded.Blocks(compiled=True)
+        trainer(strategy=sharded.strategy(kind, guarded)).fit(model, loader(8), loader(4))
+        losses.append(model.losses)
+    return losses
+
+
+@slow
+def test_compiled_blocks_give_stock_numbers():
+    for stock, guarded in on_ranks(compiled_tensor_parallel, "tensor").values:
+        assert guarded == stock
 
 
 def test_every_name_of_lightnings_has_a_guarded_twin_with_the_same_arguments():

@@ -13,7 +13,7 @@ class Role(NamedTuple):
 
     via: Caller
     key: Callable[[FrameType], str] | None = None  # reads the logged name
-    metric: Callable[[FrameType], object] | None = None  # reads the torchmetrics object
+    metric: Callable[[FrameType], object] | None = None  # reads the torchmetrics object, or the sharded block
 
 
 def _logged_name(frame: FrameType) -> str:
@@ -24,6 +24,15 @@ def _self(frame: FrameType) -> object:
     return frame.f_locals.get("self")
 
 
+def _fsdp2_block(frame: FrameType) -> object:
+    group = _self(frame)
+    return getattr(group, "modules", [getattr(group, "module", None)])[0]
+
+
+_FSDP1 = Role(Caller.SHARDED_BLOCK, metric=lambda frame: getattr(_self(frame), "_fully_sharded_module", None))
+_FSDP2 = Role(Caller.SHARDED_BLOCK, metric=_fsdp2_block)
+_ZERO3 = Role(Caller.SHARDED_BLOCK, metric=lambda frame: frame.f_locals.get("current_submodule"))
+_FULL = Role(Caller.FULL_WEIGHTS)
 _LOGGED = Role(Caller.LOG, key=_logged_name)
 # By the end of a file's path, then by function. A function that moves only costs a detail of the message.
 _ROLES: dict[str, dict[str, Role]] = {
@@ -39,6 +48,13 @@ _ROLES: dict[str, dict[str, Role]] = {
     "nn/parallel/distributed.py": {"_sync_buffers": Role(Caller.DDP), "__init__": Role(Caller.DDP)},
     "nn/modules/_functions.py": {"*": Role(Caller.SYNC_BATCH_NORM)},
     "optim/zero_redundancy_optimizer.py": {"*": Role(Caller.ZERO_OPTIMIZER)},
+    "fsdp/_flat_param.py": {"_all_gather_flat_param": _FSDP1},
+    "/_fsdp_param_group.py": {"unshard": _FSDP2, "post_backward": _FSDP2},
+    "zero/partitioned_param_coordinator.py": {"fetch_sub_module": _ZERO3, "reset_step": Role(Caller.SHARDED_BLOCK)},
+    "tensor/_api.py": {"full_tensor": _FULL},
+    "fsdp/_unshard_param_utils.py": {"*": _FULL},
+    "checkpoint/state_dict.py": {"*": _FULL},
+    "zero/partition_parameters.py": {"__enter__": _FULL},
 }
 
 

@@ -42,12 +42,6 @@ def wrapper_classes(strategy: Any) -> list[type]:
     return [DistributedDataParallel] if kind is Kind.DDP else []
 
 
-def shards_weights(strategy: Any) -> bool:
-    """Whether a forward may gather weights from the other ranks."""
-    kind = kind_of(type(strategy))
-    return bool(strategy.zero_stage_3) if kind is Kind.DEEPSPEED else kind in (Kind.FSDP, Kind.MODEL_PARALLEL)
-
-
 class NoLauncher:
     """Does what Lightning does for a strategy with no launcher, as FSDP has none under torchrun or SLURM."""
 

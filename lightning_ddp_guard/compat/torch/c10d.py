@@ -16,6 +16,13 @@ from lightning_ddp_guard.compat.torch.groups import BACKENDS
 C10D_FILE = distributed_c10d.__file__
 WRAPPER_FILES = ("eval_frame.py", "wrapt/wrappers.py")  # of torch.compiler.disable, and of wrapt without its C part
 
+# Where libraries wait for a collective that they started earlier: a file's ending, and part of a function's name.
+_WAITS = (
+    ("/_functional_collectives.py", ""),
+    ("/_fsdp_collectives.py", "copy_out"),
+    ("/partition_parameters.py", "wait"),
+)
+
 _GROUP = "torch.distributed:ProcessGroup"
 _COUNTING = names_in(_GROUP, "_get_sequence_number_for_group", "_start_coalescing", "_end_coalescing")
 _STORE = "torch.distributed.distributed_c10d:_get_default_store"
@@ -127,6 +134,13 @@ def device_type(args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
 def blocks(caller: FrameType) -> bool:
     """Whether the function that called a ProcessGroup method goes on to wait for it."""
     return caller.f_code.co_filename == C10D_FILE and not caller.f_locals.get("async_op", True)
+
+
+def is_waiting(stack: Sequence[tuple[str, int, str]]) -> bool:
+    """Whether a thread that stands still with this stack, outermost frame first, is waiting for a collective."""
+    callers = (frame for frame in reversed(stack) if not frame[0].endswith(("torch/_ops.py", *WRAPPER_FILES)))
+    file, _, function = next(callers, ("", 0, ""))
+    return file == C10D_FILE or any(file.endswith(end) and word in function for end, word in _WAITS)
 
 
 def default_store() -> dist.Store:

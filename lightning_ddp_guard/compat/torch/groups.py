@@ -4,6 +4,7 @@ A group has a backend for each type of device, and each backend has a sequence o
 group with two sequences, of which the *main* one carries the training.
 """
 
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ TIMEOUTS = Feature(
     (f"{_C10D}:_world.pg_map", f"{_C10D}:_register_process_group"),
 )
 BACKENDS = names_in("torch.distributed:ProcessGroup", "_get_backend", "_device_types")
+
+_labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 class MainBackend(NamedTuple):
@@ -47,13 +50,27 @@ def main_backend(group: Any, device: str | None) -> MainBackend:
 
 
 def label_of(group: Any) -> str:
-    """A name that a group's members agree on. The groups of one split may share torch's, so it has a rank too."""
-    return f"{str(group.group_name)[:40]} of rank {min(dist.get_process_group_ranks(group))}"
+    """A name that a group's members agree on. The groups of one split may share torch's, so it has a rank too.
+
+    It is empty for a group that torch.distributed did not make.
+    """
+    if group not in _labels:
+        label = ""
+        with tolerating(KeyError, ValueError, RuntimeError, AttributeError, when="naming a subgroup"):
+            label = f"{str(group.group_name)[:40]} of rank {min(dist.get_process_group_ranks(group))}"
+        _labels[group] = label
+    return _labels[group]
+
+
+def subgroup_labels() -> list[str]:
+    """Of those of which this rank is a member. It reads Python's tables alone, so any thread may ask."""
+    labels = (label_of(group) for group in all_groups() if group is not dist.group.WORLD)
+    return list(filter(None, labels))
 
 
 def all_groups() -> list[Any]:
     """Those of which this rank is a member."""
-    return list(distributed_c10d._world.pg_map)
+    return list(getattr(getattr(distributed_c10d, "_world", None), "pg_map", ()))
 
 
 def on_new_group(patches: Patches, listener: Callable[[Any], None]) -> None:

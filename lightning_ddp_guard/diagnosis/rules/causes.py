@@ -23,6 +23,11 @@ _ONE_SIDED: dict[str, str] = {
     Caller.COMPUTE: "compute() gathers from every rank. Call it on all ranks and print on rank 0.",
     Caller.SAVE_CHECKPOINT: "save_checkpoint() ends in a barrier. Call it on all ranks: only rank 0 writes the file.",
     Caller.BACKWARD: "Every rank must run backward in every step. To skip a batch, multiply its loss by zero.",
+    Caller.FULL_WEIGHTS: "Putting sharded weights together takes every rank. Do it on all ranks, and use the result on "
+    "rank 0.",
+    Caller.SHARDED_BLOCK: "A sharded block gathers its weights from all ranks each time it runs, so all must run "
+    "the same blocks equally often. Where a batch has nothing for a block, run it on a dummy input and multiply the "
+    "result by zero. When generating, go on until every rank has finished, as with generate(synced_gpus=True).",
 }
 
 
@@ -37,7 +42,9 @@ class Cause(Struct, frozen=True):
 
 def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
     """Why the ranks made different calls."""
-    for rule in (_skipped_in_a_batch, _stopped_alone, _metric_states_differ, _logged_values_differ, _arguments_differ):
+    sharded = (_full_weights_alone, _blocks_differ)
+    others = (_skipped_in_a_batch, _stopped_alone, _metric_states_differ, _logged_values_differ, _arguments_differ)
+    for rule in (*sharded, *others):
         if cause := rule(divergence, odd):
             return cause
     return _extra_or_skipped(divergence, odd)
@@ -100,7 +107,9 @@ def _out_of_batches(others: States, waiter: RankState, call: Call) -> Cause | No
     short = [state for state in short if state.eval_batches <= waiter.batches]
     if call.stage not in _EVALUATION or not short:
         return None
-    if call.via in (Caller.LOG, Caller.DDP):
+    if call.via == Caller.SHARDED_BLOCK:
+        advice = f"The shards are uneven, and each forward gathers weights from every rank. {_REPAIR}"
+    elif call.via in (Caller.LOG, Caller.DDP):
         advice = f"The shards are uneven, and {call.via} syncs in each step. {_REPAIR}"
     else:
         advice = (
@@ -120,6 +129,32 @@ def _without_batches(states: States, fed: States, call: Call) -> Cause | None:
         return None
     summary = f"{who(empty)} had no {call.stage} batch, and so did not log {call.name!r}"
     return Cause(empty, summary, f"Its shard is empty. {_REPAIR}", at=call)
+
+
+def _full_weights_alone(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
+    """Some ranks ask for weights that all hold a part of. They are the culprits, however many they are."""
+    asking = [side for side in divergence.sides if side.call.via == Caller.FULL_WEIGHTS]
+    if not asking or len(asking) == len(divergence.sides):
+        return None
+    summary = f"{who(states_of(asking))} asked for the full weights, and the other ranks did not"
+    return Cause(states_of(asking), summary, _ONE_SIDED[Caller.FULL_WEIGHTS])
+
+
+def _blocks_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
+    """Some ranks run a sharded block where others run another, have gone on to a later batch, or do something else."""
+    usual = max(divergence.sides, key=lambda side: (side not in odd, side.call.via == Caller.SHARDED_BLOCK))
+    other = next(side for side in (*odd, *divergence.sides) if side is not usual)
+    culprits, advice = states_of(odd), _ONE_SIDED[Caller.SHARDED_BLOCK]
+    if Caller.SHARDED_BLOCK not in (usual.call.via, other.call.via) or (other.call.site and not other.call.name):
+        return None  # a collective of the user's own is the likelier cause
+    if usual.call.via != Caller.SHARDED_BLOCK:
+        return Cause(culprits, f"{who(other.states)} ran the block {other.call.name}, and the others did not", advice)
+    block = usual.call.name
+    if None not in (usual.call.batch, other.call.batch) and (usual.call.batch or 0) > (other.call.batch or 0):
+        summary = f"{who(other.states)} ran the block {other.call.name} again when the others had finished the batch"
+        return Cause(culprits, summary, advice)
+    summary = f"{who(other.states)} did not run the block {block} when {who(usual.states)} did"
+    return Cause(culprits, summary, advice, at=usual.call)
 
 
 def _skipped_in_a_batch(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:

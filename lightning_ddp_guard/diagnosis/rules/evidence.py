@@ -63,6 +63,8 @@ def _origin(call: Call) -> str:
         return f"self.log(..., {call.name})"
     if call.via == Caller.LOG and call.name:
         return f"self.log({call.name!r})"
+    if call.via == Caller.SHARDED_BLOCK and call.name:
+        return f"the block {call.name}"
     if call.site and not call.name and not call.via:
         return call.site.code
     return join_known(call.name, call.via)

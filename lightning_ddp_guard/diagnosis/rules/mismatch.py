@@ -7,7 +7,6 @@ from lightning_ddp_guard.diagnosis.pairing import (
     Divergence,
     Field,
     Side,
-    divergence_in_a_group,
     first_divergence,
     first_slip,
     states_of,
@@ -34,7 +33,11 @@ def calls_differ(states: States) -> Incident | None:
         slip = first_slip(divergence)
         if slip and _makers(slip) != _makers(divergence):
             divergence = slip
-        cause = causes.explain(divergence, _minority(divergence))
+        cause = causes.explain(divergence, minority(divergence))
+    return incident_of(cause, divergence, states)
+
+
+def incident_of(cause: causes.Cause, divergence: Divergence, states: States) -> Incident:
     blamed = {state.rank for state in cause.culprits}
     calls = [side.call for side in divergence.sides if blamed.intersection(side.ranks)]
     call = next((call for call in calls if call.site), calls[0])
@@ -46,29 +49,10 @@ def calls_differ(states: States) -> Incident | None:
     if dead := [state for state in states if state.status == Status.DEAD]:
         advice += f"\nThe backend aborted {who(dead)} on this call."
     incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, advice)
-    return replace(_placed(incident, cause.at or call, call.site), rows=rows, divergence=divergence.seq)
+    return replace(placed(incident, cause.at or call, call.site), rows=rows, divergence=divergence.seq)
 
 
-def group_calls_differ(states: States) -> Incident | None:
-    """The members of a subgroup wait in calls that cannot pair.
-
-    Calls from C++ get no number there, so the numbers alone prove nothing. It takes a job that has come to a stand.
-    """
-    if not all(is_held_up(state) and state.stalled_for >= TIMING.gate_deadlock for state in states):
-        return None
-    divergence = divergence_in_a_group(states)
-    if divergence is None:
-        return None
-    odd = _minority(divergence)
-    summary = f"{who(states_of(divergence.sides))} made calls that cannot pair: they differ in {divergence.field}"
-    advice = "Every member of a group must make the same collectives in it, in the same order."
-    rows = tuple(Row(side.ranks, call_cells(side.call, _detail(side.call, divergence))) for side in divergence.sides)
-    rows += rows_of([state for state in states if not any(state.rank in side.ranks for side in divergence.sides)])
-    incident = blame(Kind.MISMATCH, states_of(odd), states, summary, advice)
-    return replace(_placed(incident, odd[0].call, odd[0].call.site), rows=rows, divergence=None)
-
-
-def _placed(incident: Incident, at: Call | RankState, site: Frame | None) -> Incident:
+def placed(incident: Incident, at: Call | RankState, site: Frame | None) -> Incident:
     """A mismatch lies where the call was made, which need not be where the culprits are now."""
     return replace(incident, stage=at.stage, where=wording.name_position(at), location=locate(site))
 
@@ -87,7 +71,7 @@ def _latecomers_could_decide(divergence: Divergence, states: States) -> bool:
     return coming and intact and max(state.arrived_ago for state in arrived) < TIMING.latecomer
 
 
-def _minority(divergence: Divergence) -> list[Side]:
+def minority(divergence: Divergence) -> list[Side]:
     """Every side but the largest; or all, if no side is the largest."""
     largest, runner_up, *_ = sorted((len(side.states) for side in divergence.sides), reverse=True)
     return [side for side in divergence.sides if largest == runner_up or len(side.states) < largest]
@@ -120,7 +104,7 @@ def left_early(states: States) -> Incident | None:
     cause = causes.explain_absence(gone, waiters, waiter)
     incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, cause.advice)
     site = call.site if call and waiter in cause.culprits else None
-    return replace(_placed(incident, call or waiter, site), divergence=least)
+    return replace(placed(incident, call or waiter, site), divergence=least)
 
 
 def _needs_the_others(state: RankState) -> bool:

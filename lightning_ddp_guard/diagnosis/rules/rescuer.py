@@ -29,3 +29,16 @@ def _risk_of_blocking(state: RankState) -> tuple[int, ...]:
         return ()
     heads_for_backward = state.status == Status.RUNNING and state.stage == Stage.TRAIN
     return state.reached - state.at_gate, bool(state.in_flight), heads_for_backward
+
+
+def refuse_joint_rescue(incident: Incident) -> str:
+    """Why the ranks cannot write a sharded checkpoint together, or nothing if they can.
+
+    Each must be alive and stand still outside the backend, and all must have given it the same calls.
+    """
+    if incident.kind == Kind.FINDING:  # every rank has arrived at it by itself
+        return ""
+    ready = [state for state in incident.ranks if state.can_rescue and (state.at_gate or state.status == Status.FAILED)]
+    if len(ready) == len(incident.ranks) and len({state.reached - state.at_gate for state in ready}) == 1:
+        return ""
+    return "No rescue checkpoint: a sharded model can be saved only while every rank is alive and waits at a gate."

@@ -89,6 +89,15 @@ class DataAudit:
         if self._loaders:
             self._state.loops.on_batch(patches, lambda n, batch: self._counters[n].add(batch))
 
+    def common_batches(self) -> list[int]:
+        """For each loader, how many batches every rank is sure to have: a stream's length is only a promise."""
+
+        def sure(spec: LoaderSpec) -> int:
+            is_unsure = spec.stream or spec.own_loop or self._resuming or self._state.loops.mode != "sequential"
+            return 0 if is_unsure else int(min(spec.length or 0, spec.limit)) - 1  # the last may be padding
+
+        return [min(map(sure, specs)) for specs in self._everyone]
+
     def counts(self) -> list[LoaderCounts]:
         """This rank's, once its batches have ended."""
         return [counter.counts(n in self.padding.first_shortened) for n, counter in enumerate(self._counters)]
@@ -100,13 +109,11 @@ class DataAudit:
     def conclude(self, counts: Sequence[list[LoaderCounts]]) -> None:
         """Put every rank's counts together, remember them for the next pass, and report."""
         state, history = self._state, self._history
-        sampler_options = getattr(state.trainer.strategy, "distributed_sampler_kwargs", None) or {}
-        model_parallel = sampler_options.get("num_replicas", len(counts)) < len(counts)
         by_loader = list(zip_longest(*counts, fillvalue=LoaderCounts(0, 0)))
         for n, specs in enumerate(self._everyone):
             earlier = history.sizes.get(n), history.sanity_batches.pop(n, 0)
             kept = self.padding.kept[n]
-            read = rules.LoaderPass(self._name(n), specs, by_loader[n], state.repairing, kept, *earlier, model_parallel)
+            read = rules.LoaderPass(self._name(n), specs, by_loader[n], state.repairing, kept, *earlier, state.copies)
             self.passes.append(read)
             if self.sanity:
                 history.sanity_batches[n] = sum(read.batches)

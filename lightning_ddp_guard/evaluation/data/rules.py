@@ -3,7 +3,7 @@
 Each rule yields at most one finding. To add one, write its function and list it in ``audit``.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from lightning_ddp_guard.evaluation.data.counting import LoaderCounts
@@ -26,13 +26,17 @@ class LoaderPass:
     kept: Reason | None = None  # why the padding stayed; None if it was withheld
     size_before: int | None = None  # the `size` of the pass before
     sanity_batches: int = 0  # taken by a sanity check since the loader was made
-    model_parallel: bool = False  # so that some ranks are meant to read the same data
+    copies: Collection[int] = ()  # ranks that are meant to read the same data as an earlier one
 
     def __post_init__(self) -> None:
         self.ranks = list(zip(self.specs, self.counts, strict=True))
         self.batches = [counts.batches for counts in self.counts]
         self.samples = [counts.samples for counts in self.counts]
-        self.padding = sum(spec.reaches_padding for spec in self.specs)  # repeated samples, scored or withheld
+        self.counted = [rank for rank in range(len(self.counts)) if rank not in self.copies]
+        self.total = sum(self.samples[rank] for rank in self.counted)
+        self.padding = sum(
+            self.specs[rank].reaches_padding for rank in self.counted
+        )  # repeated samples, scored or withheld
         self.withheld = 0 if self.kept else self.padding
         at_limit = any(spec.length is None and counts.batches >= spec.limit for spec, counts in self.ranks)
         self.limited = at_limit or any(spec.limited for spec in self.specs)  # by limit_*_batches, on some rank
@@ -43,7 +47,7 @@ class LoaderPass:
         if self.limited:
             return None
         stated = {rank: spec.size for rank, spec in enumerate(self.specs) if spec.size is not None and not spec.stream}
-        return sum(stated.get(rank, samples) for rank, samples in enumerate(self.samples))
+        return sum(stated.get(rank, self.samples[rank]) for rank in self.counted)
 
     def stock_batches(self, rank: int) -> int:
         """The rank's batches, had the padding stayed."""
@@ -65,7 +69,7 @@ def _table(read: LoaderPass) -> str:
     if len(rows) > _MOST_ROWS:
         rows.sort(key=lambda row: -int(row[1]))
         rows[_MOST_ROWS // 2 : -_MOST_ROWS // 2] = [("...", "", "")]
-    total = ("all", f"{sum(read.batches):7}", f"{sum(read.samples):7}")
+    total = ("all", f"{sum(read.batches[rank] for rank in read.counted):7}", f"{read.total:7}")
     return "\n".join(align([("", "batches", "samples"), *rows, total]))
 
 
@@ -93,7 +97,7 @@ def padding_stayed(read: LoaderPass) -> Iterator[Finding]:
     if sharding is None:
         return
     if not sharding.standard:
-        repeats = sum(spec.size or 0 for spec in read.specs) - sharding.size
+        repeats = sum(read.specs[rank].size or 0 for rank in read.counted) - sharding.size
         if read.limited or repeats >= sharding.replicas:  # more than padding would add
             return
         kept = Reason("the loader or its sampler is of a kind that ValSyncCheck leaves alone")
@@ -109,7 +113,7 @@ def padding_stayed(read: LoaderPass) -> Iterator[Finding]:
 
 def same_data(read: LoaderPass) -> Iterator[Finding]:
     """Two ranks, or two workers of one rank, read the same data."""
-    pairs = [(one, other) for one, other in _copies(read) if one == other or not read.model_parallel]
+    pairs = [(one, other) for one, other in _copies(read) if one not in read.copies and other not in read.copies]
     if not pairs:
         return
     ranks = sorted({rank for one, other in pairs if one != other for rank in (one, other)})
@@ -122,7 +126,7 @@ def same_data(read: LoaderPass) -> Iterator[Finding]:
             who, split_by = f"{who}, and {workers} of each,", f"{split_by} and by {by_worker}"
         else:
             who, split_by = workers, by_worker
-    summary = f"In {read.name}, {who} read the same data: {sum(read.samples)} samples were scored, counting repeats."
+    summary = f"In {read.name}, {who} read the same data: {read.total} samples were scored, counting repeats."
     fix = "Leave use_distributed_sampler=True, or give each rank a DistributedSampler with its own rank."
     if read.specs[0].stream:
         fix = f"Lightning does not shard a stream: split it by {split_by}."
@@ -151,7 +155,7 @@ def dropped_samples(read: LoaderPass) -> Iterator[Finding]:
     if dropped is None:
         amount = f"can leave up to {len(read.specs) * max(first.workers, 1) * ((first.batch_size or 1) - 1)} samples"
     else:
-        amount = f"left {dropped} of {sum(read.samples) + dropped} samples"
+        amount = f"left {dropped} of {read.total + dropped} samples"
     if dropped != 0:
         fix = f"Pass drop_last=False to the {source}: with ValSyncCheck the ranks need not be even."
         yield Finding("dropped-samples", f"drop_last of the {source} {amount} of {read.name} unscored.", fix)
@@ -161,12 +165,12 @@ def _dropped(read: LoaderPass) -> tuple[int | None, str]:
     """How many samples were dropped, or None if some may have been; and by what."""
     first, sharding = read.specs[0], read.specs[0].sharding
     if first.whole is not None:
-        return max(first.whole - sum(read.samples), 0), "dataset"
+        return max(first.whole - read.total, 0), "dataset"
     by_loader = by_sampler = 0
     if not first.stream:
-        by_loader = sum(map(_dropped_indices, read.specs, read.samples))
-    elif first.drop_last and first.batch_size != 1 and first.size != sum(read.samples):
-        for spec, counts in read.ranks:
+        by_loader = sum(_dropped_indices(read.specs[rank], read.samples[rank]) for rank in read.counted)
+    elif first.drop_last and first.batch_size != 1 and first.size != read.total:
+        for spec, counts in (read.ranks[rank] for rank in read.counted):
             if counts.batches == spec.length:  # Lightning asks for no more
                 by_loader += spec.remainder
             elif counts.dropped is None:

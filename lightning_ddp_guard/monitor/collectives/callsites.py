@@ -15,7 +15,15 @@ from lightning_ddp_guard.compat.torch.c10d import WRAPPER_FILES
 from lightning_ddp_guard.monitor.collectives.descriptions import Site
 from lightning_ddp_guard.records import STRATEGY_CALLERS, Caller, Frame
 
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "lightning_ddp_guard")
+_FRAMEWORKS = (
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "lightning_fabric",
+    "torchmetrics",
+    "deepspeed",
+    "lightning_ddp_guard",
+)
 _MOST_FRAMES = 48
 _MOST_CACHED = 4096
 _USER, _PLAIN = Role(Caller.DIRECT), Role(Caller.DIRECT)  # told apart by identity
@@ -54,8 +62,8 @@ class Callsites:
                     via = role.via
                 if not name and role.key:
                     name = role.key(frame)
-                elif not name and role.metric:
-                    name = self._metric_name(role.metric(frame))
+                elif not name and role.metric and (module := role.metric(frame)) is not None:
+                    name = self._metric_name(module)
             frame = frame.f_back
         if via is Caller.DIRECT or via in STRATEGY_CALLERS:
             via = Caller.LIGHTNING
@@ -101,6 +109,7 @@ class Callsites:
                 self._metrics.clear()
             modules = self._model.named_modules() if self._model is not None else ()
             name = next((f"self.{name}" for name, module in modules if module is metric), type(metric).__name__)
+            name = name.replace("._fsdp_wrapped_module", "").removesuffix(".")
             self._metrics[id(metric)] = known = weakref.ref(metric), name
         return known[1]
 

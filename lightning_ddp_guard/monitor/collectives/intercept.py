@@ -2,16 +2,15 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 
-from lightning_ddp_guard._errors import log, tolerating
+from lightning_ddp_guard._errors import log
 from lightning_ddp_guard._patching import Patches, Proceed, Wrapper
-from lightning_ddp_guard.compat.torch import c10d, groups
+from lightning_ddp_guard.compat.torch import c10d, functional, groups
 from lightning_ddp_guard.compat.torch.c10d import Arguments
 from lightning_ddp_guard.compat.torch.execution import uncompiled
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
@@ -23,7 +22,6 @@ class Interceptor:
     def __init__(self, recorder: Recorder, backend: groups.MainBackend) -> None:
         self._recorder, self._numbering = recorder, recorder.numbering
         self._counts_messages, self._main_devices = backend.counts_messages, backend.devices
-        self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._world: dist.ProcessGroup | None = None
 
     def install(self, patches: Patches) -> None:
@@ -32,6 +30,8 @@ class Interceptor:
             patches.wrap(dist.ProcessGroup, name, uncompiled(self._wrapper_of(method)))
         c10d.wrap_buffer_broadcast(patches, uncompiled(self._broadcast_buffers))
         c10d.wrap_coalescing(patches, self._start_coalescing, self._end_coalescing)
+        if functional.FUNCTIONAL.is_available(warn=dist.get_rank() == 0):
+            patches.on_undo(functional.intercept(self._functional))
 
     def _wrapper_of(self, method: c10d.Method) -> Wrapper:
         def record(wrapped: Proceed, group: object, args: Any, kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ class Interceptor:
                 arguments = Arguments()
             frame = _caller()
             if group is not self._world:
-                label = self._label(group) if method.ordered else ""
+                label = groups.label_of(group) if method.ordered else ""
                 self._recorder.aside(f"{method.op} in a subgroup", arguments, frame, label)
                 return run()
             if self._main_devices and (device := self._other_device(args, kwargs)):
@@ -63,13 +63,16 @@ class Interceptor:
         device = c10d.device_type(args, kwargs)
         return None if self._main_devices is None or device in self._main_devices else device
 
-    def _label(self, group: object) -> str:
-        """Empty for a group that torch.distributed did not make, whose calls then get no numbers."""
-        if group not in self._labels:
-            self._labels[group] = ""
-            with tolerating(KeyError, ValueError, RuntimeError, AttributeError, when="naming a subgroup"):
-                self._labels[group] = groups.label_of(group)
-        return self._labels[group]
+    def _functional(self, group: Any, op: str, arguments: Arguments, device: str, run: Callable[[], Any]) -> Any:
+        """It returns at once, and its caller waits when it first uses the result. So it passes no gate."""
+        frame = _caller()
+        if group is not self._world:
+            self._recorder.aside(f"{op} in a subgroup", arguments, frame, groups.label_of(group))
+        elif self._main_devices and device not in self._main_devices:
+            self._recorder.aside(op, arguments, frame, f"world on {device}")
+        else:
+            return self._recorder.collective(op, arguments, frame, False, run)
+        return run()
 
     def _run_uncounted(self, method: c10d.Method, run: Callable[[], Any]) -> Any:
         if self._counts_messages and method.op in ("send", "recv"):

@@ -14,7 +14,7 @@ from lightning_ddp_guard.monitor.node.ordering import read_sealed, write_sealed
 from lightning_ddp_guard.records import Call
 
 RING = 256
-_ASIDE_RING = 8
+_ASIDE_RING = 32
 _SLOT_BYTES = JOURNAL_BYTES // (RING + _ASIDE_RING)
 _HEAD = struct.Struct("qqqq")  # seq, signature (for an aside, its number), epoch, batch; then the description's text
 

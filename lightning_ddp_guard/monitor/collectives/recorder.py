@@ -5,9 +5,8 @@ backward. Calls of other threads, such as a background save, come at other momen
 journalled nor taken for progress, and where the backend counts them they pass like calls from C++.
 """
 
-import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import TypeVar
 
@@ -31,8 +30,8 @@ _MISSES, _RETRY_EVERY = 3, 1024
 
 
 class Recorder:
-    """Any thread may make a call, but only the main thread's are gated. The watchdog may read ``numbering``, and
-    the relay call ``names``.
+    """Any thread may make a call, but only the main thread's are gated. The watchdog may read ``numbering`` and
+    ``made_in``, and the relay call ``names``.
 
     ``counter`` reads the backend's count. ``hold`` is called, and should raise, when the job is being stopped.
     """
@@ -43,13 +42,13 @@ class Recorder:
         self.name = ""  # for the main thread's calls
         self.observer: Callable[[Call], None] | None = None  # is told of those that have no such name
         self.gating = True
+        self.made_in: dict[str, int] = {}  # how many collectives, in each group but the main one
         self.numbering = Numbering(counter, node.generation << GENERATION_SHIFT)
         self._node, self._position, self._callsites = node, position, callsites
         self._hold = hold
         self._journal, self._calls = Journal(node.me.memory), node.me.memory.calls
         self._gate = Gate(node, hold)
         self._main = threading.get_ident()
-        self._group_numbers: dict[str, Iterator[int]] = {}
         self._misses: dict[object, int] = {}  # in a row, by line
         self._ungated_until: dict[object, int] = {}
         self._names = 0
@@ -80,7 +79,10 @@ class Recorder:
         """Note any other call. A collective is numbered within its ``group``: a subgroup, or a second backend."""
         if self._node.is_halted():
             self._hold()
-        number = next(self._group_numbers.setdefault(group, itertools.count())) if group else UNSET
+        number = UNSET
+        if group:  # a right program makes one group's calls one at a time
+            number = self.made_in.get(group, 0)
+            self.made_in[group] = number + 1
         if self.is_own():
             description, _ = self._describe(op, arguments, frame, group)
             self._journal.write_aside(description, number)

@@ -32,7 +32,7 @@ class Topic(Name):
     OVER = "over"
 
 
-JOURNAL_BYTES = 264 * 768
+JOURNAL_BYTES = 288 * 768
 _VIEW_BYTES = 128  # a cache line or two for each view, so that one writer does not slow the readers of another
 _FLAGS = (Topic.PRINTED, Topic.WRITTEN, Topic.OVER)
 _NOTICE_BYTES = dict.fromkeys(Topic, 32768) | {Topic.STOP: 262144} | dict.fromkeys(_FLAGS, 64)

@@ -12,6 +12,7 @@ from lightning_ddp_guard.records.wording import printable
 class Stack(msgspec.Struct, frozen=True):
     progress: int  # the rank's, when the stack was taken
     frames: tuple[Frame, ...]
+    groups: tuple[tuple[str, int], ...] = ()  # as in `RankState`
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -28,9 +29,9 @@ class Failure(msgspec.Struct, frozen=True):
         return cls(generation, summary, from_backend, frames)
 
 
-def current_stack(memory: SharedMemory) -> tuple[Frame, ...]:
+def current_stack(memory: SharedMemory) -> Stack:
     """The stack that the rank's watchdog has published, unless the rank has moved on since."""
     stack = memory.notice(Topic.STACK, Stack)
     if stack is None or stack.progress != memory.main.progress:
-        return ()
-    return stack.frames
+        return Stack(memory.main.progress, ())
+    return stack

@@ -74,6 +74,7 @@ def _linger(events: Set[Event], timing: Timing) -> float:
 
 
 _TASK_OVER = {E.TASK_DONE, E.OVERDUE}
+_SAVE_OVER = {*_TASK_OVER, E.RESCUED}  # in a joint rescue, another rank may be the first to know
 _NO_NEED_TO_STAY = {E.OVER, E.ALONE, E.SIGNAL, E.OVERDUE}
 _PRINT_ALL = [A.PRINT, A.PRINT_ENDING]
 
@@ -104,7 +105,7 @@ _RULES: dict[Phase, list[Rule]] = {
     P.CLAIMING: [*_FOLLOW, Rule(P.COLLECTING, any_of={E.STOP, E.NO_STORE, E.OVERDUE}, do=[A.HALT, A.COLLECT_STACKS])],
     P.COLLECTING: [Rule(P.WRITING, any_of=_TASK_OVER, do=[A.PRINT, A.WRITE_REPORT])],
     P.WRITING: [
-        Rule(P.SAVING, {E.RESCUES}, any_of=_TASK_OVER, do=[A.SAVE_CHECKPOINT]),
+        Rule(P.SAVING, {E.RESCUES}, any_of=_TASK_OVER, do=[A.POST_WRITTEN, A.SAVE_CHECKPOINT]),
         Rule(P.AWAITING_RESCUE, any_of=_TASK_OVER, do=[A.POST_WRITTEN]),
     ],
     P.AWAITING_RESCUE: [
@@ -114,8 +115,8 @@ _RULES: dict[Phase, list[Rule]] = {
     P.CONCLUDING: [Rule(P.INFORMING, any_of=_TASK_OVER, do=[A.POST_END, *_PRINT_ALL])],
     # The rescuer
     P.SAVING: [
-        Rule(P.CONCLUDING, {E.REPORTS}, any_of=_TASK_OVER, do=[A.POST_RESCUED, A.FINISH_REPORT]),
-        Rule(P.FOLLOWING, any_of=_TASK_OVER, do=[A.POST_RESCUED]),
+        Rule(P.CONCLUDING, {E.REPORTS}, any_of=_SAVE_OVER, do=[A.POST_RESCUED, A.FINISH_REPORT]),
+        Rule(P.FOLLOWING, any_of=_SAVE_OVER, do=[A.POST_RESCUED]),
     ],
     # The other ranks. A node leader stands in for a reporter that is lost, or that never gets to the end.
     P.HALTED: [

@@ -15,6 +15,7 @@ class Stop(msgspec.Struct, frozen=True):
     incident: Incident  # abridged
     reporter: int
     rescuer: int | None
+    is_joint: bool = False  # every rank takes part in the rescue
 
 
 class End(msgspec.Struct, frozen=True):

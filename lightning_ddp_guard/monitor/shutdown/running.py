@@ -1,5 +1,6 @@
 """The shutdown machine in a running job: what each event means there, and how each action is done."""
 
+import contextlib
 import dataclasses
 import os
 import threading
@@ -8,8 +9,8 @@ from collections.abc import Callable
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard._errors import log
-from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer
-from lightning_ddp_guard.monitor.config import Config
+from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer, refuse_joint_rescue
+from lightning_ddp_guard.monitor.config import Config, JointRescue
 from lightning_ddp_guard.monitor.node import UNSET, Liveness, Node, Topic, processes
 from lightning_ddp_guard.monitor.shutdown import stacks
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
@@ -22,6 +23,8 @@ from lightning_ddp_guard.reporting import publishing
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, RESCUE_FILE, replacing
 from lightning_ddp_guard.reporting.message import render, render_ending
 from lightning_ddp_guard.reporting.terminal import say
+
+_NO_RESCUE = "No rescue checkpoint"
 
 
 class Shutdown:
@@ -37,6 +40,7 @@ class Shutdown:
         self.is_holding = False  # the main thread waits for the stop, so it is not stuck
         self.is_signalled = False  # by a SIGTERM that has no handler
         self.verdict: Incident | None = None  # this rank's own
+        self.is_joint = isinstance(config.rescue, JointRescue)
         self.rescue_thread: int | None = None
         self._node, self._liveness, self._config, self._exchange = node, liveness, config, exchange
         self._local = {rank.rank: rank for rank in node.ranks}
@@ -58,7 +62,7 @@ class Shutdown:
             Action.WRITE_REPORT: self._write_report,
             Action.POST_WRITTEN: lambda: self._post(Topic.WRITTEN, True),
             Action.SAVE_CHECKPOINT: self._save_checkpoint,
-            Action.POST_RESCUED: lambda: self._post(Topic.RESCUED, self._rescue_outcome),
+            Action.POST_RESCUED: self._post_rescued,
             Action.FINISH_REPORT: self._finish_report,
             Action.POST_END: lambda: self._post(Topic.END, End(self._folder)),
             Action.PRINT_ENDING: self._print_ending,
@@ -111,7 +115,7 @@ class Shutdown:
             Event.OVER: node.notice(Topic.OVER, bool),
             Event.LEADS_NODE: self._liveness.leads(),
             Event.REPORTS: self._reports(),
-            Event.RESCUES: stop.rescuer == me.rank,
+            Event.RESCUES: stop.rescuer == me.rank or stop.is_joint,
             Event.RESCUE_PLANNED: stop.rescuer is not None,
             Event.REPORTER_HERE: stop.reporter in self._local and not self._is_lost(stop.reporter, store_lost),
             Event.REPORTER_LOST: self._is_lost(stop.reporter, store_lost),
@@ -128,11 +132,14 @@ class Shutdown:
     def _offer_verdict(self) -> None:
         assert self.verdict is not None
         rescue, rescuer, refusal = self._config.rescue, None, ""
-        if rescue is not None and rescue.is_wanted():
+        if isinstance(rescue, JointRescue) and rescue.is_wanted():
+            refusal = refuse_joint_rescue(self.verdict)
+            rescuer, refusal = (None, f"{refusal} {rescue.last_checkpoint()}") if refusal else (0, "")
+        elif rescue is not None and rescue.is_wanted():
             rescuer, refusal = choose_rescuer(self.verdict)
         stamped = publishing.stamp(dataclasses.replace(self.verdict, rescue=refusal), self._node.run)
         self.verdict = publishing.with_source(stamped)
-        self._claim = Stop(abridged(self.verdict), self._node.me.rank, rescuer)
+        self._claim = Stop(abridged(self.verdict), self._node.me.rank, rescuer, self.is_joint and rescuer is not None)
         if exchange := self._exchange():
             exchange.post(Topic.STOP, self._claim)
 
@@ -162,12 +169,20 @@ class Shutdown:
         try:
             if self._config.rescue is None:
                 raise RuntimeError(f"rank {self._node.me.rank} has no rescue")
-            with replacing(path) as scratch:
+            with contextlib.nullcontext(path) if self.is_joint else replacing(path) as scratch:
                 self._config.rescue.save(scratch)
             self._rescue_outcome = f"Training state saved: {publishing.shown(path)}"
         except Exception as error:
             log.debug("The rescue failed", exc_info=True)
             self._rescue_outcome = _no_rescue((str(error) or type(error).__name__)[:300])
+
+    def _post_rescued(self) -> None:
+        """In a joint rescue the first rank to end speaks for all: it has passed the last barrier, or has failed."""
+        if not self._node.notice(Topic.RESCUED, str):
+            rescue, outcome = self._config.rescue, self._rescue_outcome
+            if isinstance(rescue, JointRescue) and outcome.startswith(_NO_RESCUE):
+                outcome += f" {rescue.last_checkpoint()}"
+            self._post(Topic.RESCUED, outcome)
 
     def _finish_report(self) -> None:
         """A rank that stands in for a lost reporter knows less, so it writes only if there is no report."""
@@ -216,4 +231,4 @@ class Shutdown:
 
 
 def _no_rescue(reason: str) -> str:
-    return f"No rescue checkpoint: {reason}."
+    return f"{_NO_RESCUE}: {reason}."

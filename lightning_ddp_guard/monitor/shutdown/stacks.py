@@ -40,7 +40,7 @@ def with_late_stacks(incident: Incident, node: Node) -> Incident:
     wanted = {state.rank for state in incident.ranks if state.status == Status.WAITING and not state.stack}
     late = [rank for rank in node.ranks if rank.rank in wanted]
     for _ in polling(TIMING.stacks):
-        stacks = {rank.rank: stack for rank in late if (stack := current_stack(rank.memory))}
+        stacks = {rank.rank: stack for rank in late if (stack := current_stack(rank.memory).frames)}
         if len(stacks) == len(late):
             break
     return _with_stacks(incident, stacks) if stacks else incident

@@ -1,6 +1,7 @@
 """The phases, events and actions of a stop. ``machine`` has the rules that connect them.
 
-The *reporter* is the rank whose verdict came first. The *rescuer* is the rank that it chose to write the checkpoint.
+The *reporter* is the rank whose verdict came first. The *rescuer* is the rank that it chose to write the checkpoint;
+for a sharded model, every rank is one.
 Ranks tell each other how far the stop has got with five *notices*: ``stop`` (the verdict), ``written`` (the report is
 on disk), ``rescued`` (what became of the checkpoint), ``end`` (the report is final) and, within a node, ``over`` (the
 node has printed all).

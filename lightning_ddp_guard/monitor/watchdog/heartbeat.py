@@ -5,22 +5,24 @@ import traceback
 from types import FrameType
 
 from lightning_ddp_guard.compat import debuggers
-from lightning_ddp_guard.compat.torch import devices
-from lightning_ddp_guard.compat.torch.c10d import C10D_FILE
+from lightning_ddp_guard.compat.torch import devices, groups
+from lightning_ddp_guard.compat.torch.c10d import is_waiting
 from lightning_ddp_guard.compat.torch.execution import Line, with_autograd
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
-from lightning_ddp_guard.monitor.collectives.numbering import Numbering
+from lightning_ddp_guard.monitor.collectives.recorder import Recorder
 from lightning_ddp_guard.monitor.node import UNSET, Liveness, Node, Topic
 from lightning_ddp_guard.monitor.node.notices import Stack
+
+_MOST_GROUPS = 64
 
 
 class Heartbeat:
     """Only the watchdog uses it. It reads counters and frames, and makes no call to a device."""
 
-    def __init__(self, node: Node, liveness: Liveness, numbering: Numbering, callsites: Callsites) -> None:
-        self._node, self._liveness, self._numbering, self._callsites = node, liveness, numbering, callsites
+    def __init__(self, node: Node, liveness: Liveness, recorder: Recorder, callsites: Callsites) -> None:
+        self._node, self._liveness, self._recorder, self._callsites = node, liveness, recorder, callsites
         self._memory = node.me.memory
-        self._seen = (UNSET, UNSET)  # how far the rank was at the last beat
+        self._seen = (UNSET, UNSET, UNSET)  # how far the rank was at the last beat
         self._published: object = None  # where the main thread was at the last stack
         self._memory.watchdog.in_flight = 0 if devices.uses_nccl() else UNSET
         self._read_device_queue()
@@ -28,10 +30,10 @@ class Heartbeat:
     def beat(self) -> None:
         memory, fields = self._memory, self._memory.watchdog
         fields.heartbeat += 1
-        if (enqueued := self._numbering.settled()) is not None:
+        if (enqueued := self._recorder.numbering.settled()) is not None:
             fields.enqueued = enqueued
         progress = memory.main.progress
-        before, self._seen = self._seen, (progress, memory.calls.claimed)
+        before, self._seen = self._seen, (progress, memory.calls.claimed, memory.calls.asides)
         if self._seen == before or memory.main.at_gate or self._node.is_halted():
             self._read_device_queue()
             self._read_stack(progress)
@@ -48,13 +50,14 @@ class Heartbeat:
         main = _lines(frames.pop(memory.main.thread, None))
         stack = with_autograd(main, map(_lines, frames.values()))
         frames.clear()  # it holds this very frame, and the cycle would keep the user's tensors alive
-        memory.watchdog.blocked = bool(stack) and stack[-1][0] == C10D_FILE
+        memory.watchdog.blocked = is_waiting(stack)
         memory.watchdog.debugged = debuggers.is_stopped(stack)
         # Within the gate the line is chance.
-        place = progress, memory.calls.claimed, None if memory.main.at_gate else stack
+        place = self._seen, None if memory.main.at_gate else stack
         if stack and place != self._published:
             self._published = place
-            memory.write_notice(Topic.STACK, Stack(progress, self._callsites.frames(stack)))
+            made = tuple((label, self._recorder.made_in.get(label, 0)) for label in groups.subgroup_labels())
+            memory.write_notice(Topic.STACK, Stack(progress, self._callsites.frames(stack), made[:_MOST_GROUPS]))
 
 
 def _lines(innermost: FrameType | None) -> list[Line]:

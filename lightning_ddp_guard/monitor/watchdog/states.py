@@ -42,7 +42,8 @@ class States:
         generation, call_state = main.generation, main.state
         reached, status = memory.reached(generation), self._status(rank, call_state)
         failure = memory.notice(Topic.FAILURE, Failure) or _NO_FAILURE
-        error, stack = failure.error, current_stack(memory) if with_stack else ()
+        published = current_stack(memory)
+        error, stack = failure.error, published.frames if with_stack else ()
         if status is Status.FAILED:
             stack = failure.frames
         elif status in (Status.DEAD, Status.SILENT):
@@ -78,6 +79,7 @@ class States:
             stack=stack,
             collectives=Journal(memory).latest(generation, below, calls),
             in_flight=optional(memory.watchdog.in_flight),
+            groups=published.groups,
         )
         return Sighting(generation, call_state == CallState.OPEN, index_of(main.left_at), failure.generation, state)
 

@@ -32,7 +32,7 @@ class Watchdog:
         self._node, self._recorder, self._trap = node, recorder, trap
         self._liveness = liveness = Liveness(node)
         self._states = states.States(node, liveness, config)
-        self._heartbeat = heartbeat.Heartbeat(node, liveness, recorder.numbering, config.callsites)
+        self._heartbeat = heartbeat.Heartbeat(node, liveness, recorder, config.callsites)
         self._judge = judge.Judge(node, liveness, self._states, config.settings)
         self._snapshots = snapshots.Snapshots(node, liveness, self._states, config.report_dir)
         self.shutdown = Shutdown(node, liveness, config, self._leaders_exchange)

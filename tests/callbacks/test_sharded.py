@@ -1,0 +1,84 @@
+"""Sharded models give the one-process number on any shards, and train on as if nothing had happened."""
+
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import SumMetric
+
+from lightning_ddp_guard import ValSyncCheck
+from tests import sharded
+from tests.harness import trainer
+from tests.models import loader
+from tests.sharded import kinds, on_ranks
+
+
+class Shards(IterableDataset):
+    """Data-parallel rank r streams the next `sizes[r]` numbers."""
+
+    def __init__(self, run, sizes):
+        self.run, self.sizes = run, sizes
+
+    def __iter__(self):
+        shard = self.run.strategy.distributed_sampler_kwargs["rank"]
+        return iter(torch.arange(float(sum(self.sizes))).split(self.sizes)[shard])
+
+
+class Counts(sharded.Blocks):
+    def __init__(self):
+        super().__init__()
+        self.seen = SumMetric()
+
+    def validation_step(self, batch, index):
+        super().validation_step(batch, index)
+        self.seen.update(len(batch))
+        self.log("seen", self.seen, batch_size=len(batch))
+        self.log("total", batch.sum(), sync_dist=True, reduce_fx="sum")
+
+    test_step = validation_step
+
+
+def draw(seed, shards):
+    rng = random.Random(seed)
+    sizes = [rng.choice((0, 1, 4, 7)) for _ in range(shards)]
+    return sizes if any(sizes) else draw(seed + 100, shards)
+
+
+def scores(kind, seeds):
+    results = []
+    for seed in seeds:
+        check, model = ValSyncCheck(), Counts()
+        run = trainer(strategy=sharded.strategy(kind), callbacks=[check])
+        sizes = draw(seed, 2 if kind == "tensor" else 3)
+        data = loader(sum(sizes) + 4, batch_size=2) if seed == 0 else DataLoader(Shards(run, sizes), batch_size=2)
+        (values,) = (run.test if seed % 2 else run.validate)(model, data, verbose=False)
+        unrepaired = [finding["code"] for finding in check.report["findings"] if not finding["repaired"]]
+        results.append((sum(sizes) + 4 * (seed == 0), values, unrepaired))
+    return results
+
+
+@kinds
+def test_any_shards_give_the_one_process_values(kind):
+    """Seed 0 has the sampler's padding, and the others uneven streams."""
+    for results in on_ranks(scores, kind, range(6), ranks=3).values:
+        for size, values, unrepaired in results:
+            data = torch.arange(float(size))
+            loss = sharded.Blocks().loss("validation", data, 0).item()
+            assert values == pytest.approx({"val_loss": loss, "seen": size, "total": data.sum().item()}, rel=1e-5)
+            assert unrepaired == []
+
+
+def trains(kind):
+    losses = []
+    for sizes in ([3, 3], [6, 0], [1, 5]):
+        run = trainer(strategy=sharded.strategy(kind), callbacks=[ValSyncCheck()], max_epochs=3)
+        run.fit(sharded.Blocks(), loader(8), DataLoader(Shards(run, sizes), batch_size=2))
+        losses.append(run.callback_metrics["val_loss"].item())
+    return losses
+
+
+@kinds
+def test_training_goes_on_as_after_even_shards(kind):
+    for even, *uneven in on_ranks(trains, kind).values:
+        assert uneven == pytest.approx([even] * 2, rel=1e-5)
