@@ -49,8 +49,17 @@ def tests(session: nox.Session) -> None:
 def slow(session: nox.Session) -> None:
     """The tests that start many interpreters, and a slice of the fault campaign."""
     _install_for_tests(session)
-    session.run(*PYTEST, "-m", "slow and not cluster")
+    session.run(*PYTEST, "-m", "slow and not cluster and not deepspeed")
     session.run("python", "-m", "benchmarks.campaign", "--faults=16", "--healthy=8", "--cheap")
+
+
+@nox.session
+def deepspeed(session: nox.Session) -> None:
+    """ZeRO 1 to 3 on CPU ranks. None of DeepSpeed's extensions is compiled."""
+    install_project(session, "setuptools", "wheel", *group("test"))
+    session.install("--no-build-isolation", "deepspeed", env={"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"})
+    session.run("python", "-c", "import deepspeed", env={"DS_ACCELERATOR": "cpu"})  # or every test would be skipped
+    session.run(*PYTEST, "-m", "deepspeed", "tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py")
 
 
 @nox.session

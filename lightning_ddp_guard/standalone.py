@@ -39,7 +39,7 @@ def guard(
 
     The arguments are those of ``GuardedDDP``. Code outside any ``stage()`` is in the stage ``other``. ``timeout`` is
     the limit of stages that have none, by default the process group's own. ``report_dir`` defaults to ``./ddp_guard``.
-    A Trainer that uses DDP in the block is guarded as if its strategy were ``GuardedDDP``.
+    A Trainer call in the block is guarded as if it had the guarded twin of its strategy.
     """
     if disabled():
         return contextlib.nullcontext()

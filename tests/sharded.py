@@ -33,10 +33,10 @@ def on_ranks(job, kind, *args, ranks=2, **options):
 class Blocks(LightningModule):
     """`script(module, stage, index)` runs at the start of every step."""
 
-    def __init__(self, script=lambda *_: None, blocks=3, width=4, compiled=False):
+    def __init__(self, script=lambda *_: None, blocks=3, width=4, hidden=8, compiled=False):
         super().__init__()
         torch.manual_seed(0)
-        layers = (nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, width)) for _ in range(blocks))
+        layers = (nn.Sequential(nn.Linear(width, hidden), nn.Tanh(), nn.Linear(hidden, width)) for _ in range(blocks))
         self.blocks, self.script, self.width, self.losses = nn.Sequential(*layers), script, width, []
         self.compiled, self.skipped = compiled, None
 

@@ -21,3 +21,12 @@ def test_server(tmp_path):
     served = subprocess.check_output([*torchrun, EXAMPLES / "server.py"], input=requests, text=True, cwd=tmp_path)
     assert served.splitlines()[-3:] == ["[10.0, 10.0, 20.0, 20.0]", "send 4 numbers", "[1.0, 1.0, 2.0, 2.0]"]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_sharded_language_model_has_the_perplexity_of_one_process_under_torchrun(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", f"--master-port={free_port()}"]
+    outcome = run_command([*torchrun, EXAMPLES / "sharded_lm.py"], tmp_path)
+    assert outcome.codes == [0], outcome.output
+    together, alone = (float(line.split()[-1]) for line in outcome.output.splitlines() if line.startswith("Perplexity"))
+    assert together == pytest.approx(alone, rel=1e-4)
+    assert together < 30  # of 256 for an untrained model

@@ -13,6 +13,8 @@ from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard._settings import disabled, parse_switch
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning.evaluation import AUDIT, REPAIR, around_loops
+from lightning_ddp_guard.compat.lightning.prediction import SERVING
+from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
 from lightning_ddp_guard.compat.lightning.trees import in_each_tree
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.evaluation.call_state import CallState
@@ -21,6 +23,7 @@ from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Requirements
 from lightning_ddp_guard.evaluation.passes import PassChecker
 from lightning_ddp_guard.evaluation.reporter import Reporter
+from lightning_ddp_guard.evaluation.sharded import serve_predictions
 from lightning_ddp_guard.records import CODES
 from lightning_ddp_guard.syncing.exchange import is_distributed
 
@@ -81,11 +84,18 @@ class ValSyncCheck(_Base):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._entry.undo()
         first = next((callback for callback in trainer.callbacks if isinstance(callback, ValSyncCheck)), self)
-        if disabled() or stage == "predict" or first is not self:
+        if disabled() or first is not self:
             return
-        if self._has(trainer, AUDIT):
-            # Lightning has no hook that is sure to run after an error, so all patching happens around the loops.
-            around_loops(self._entry, trainer, self._run)
+        # Lightning has no hook that is sure to run after an error, so all patching happens around the loops.
+        if stage != "predict":
+            if self._has(trainer, AUDIT):
+                around_loops(self._entry, trainer, self._run)
+        elif (
+            self._may_repair(trainer)
+            and kind_of(type(trainer.strategy)) is not Kind.DDP
+            and self._has(trainer, SERVING)
+        ):
+            around_loops(self._entry, trainer, self._predict)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if epochs := _checkers.get(id(trainer)):
@@ -102,7 +112,7 @@ class ValSyncCheck(_Base):
         self._entry.undo()
         if id(trainer) in _checkers:  # a hook has called the Trainer again
             return proceed()
-        may_repair = self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)
+        may_repair = self._may_repair(trainer)
         blocks = blocks_of(trainer.strategy.model) if may_repair else None
         repairing = may_repair and self._has(trainer, REPAIR)
         if blocks and not blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
@@ -119,6 +129,19 @@ class ValSyncCheck(_Base):
         finally:
             patches.undo()
             del _checkers[id(trainer)]
+
+    def _predict(self, trainer: Any, proceed: Proceed) -> Any:
+        self._entry.undo()
+        blocks, patches = blocks_of(trainer.strategy.model), Patches()
+        try:
+            if blocks and blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
+                serve_predictions(patches, trainer, blocks)
+            return proceed()
+        finally:
+            patches.undo()
+
+    def _may_repair(self, trainer: Any) -> bool:
+        return self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)
 
     def _has(self, trainer: Any, feature: Feature) -> bool:
         """Whether the installed libraries allow the feature. Rank 0 is told once if they do not."""

@@ -1,5 +1,7 @@
 """What the parts of ValSyncCheck share during one Trainer call."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -33,17 +35,18 @@ class CallState:
         self.loops = Loops(self.trainer)
         self._columns = Columns()
         self.distributed = is_distributed(self.trainer)
-        self.copies = self._find_copies()
-        self.metrics = MetricSync(self.trainer.lightning_module, self.loops.in_training_batch, self.copies)
-
-    def _find_copies(self) -> frozenset[int]:
-        """The ranks that read an earlier rank's data on purpose, as in tensor parallelism. They do not count."""
+        self.metrics = MetricSync(self.trainer.lightning_module, self.loops.in_training_batch)
         sampler = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {}
-        if not self.distributed or sampler.get("num_replicas", self.trainer.world_size) >= self.trainer.world_size:
-            return frozenset()
-        shards = exchange("the data-parallel ranks", sampler.get("rank"))
-        firsts = {shard: rank for rank, shard in reversed(list(enumerate(shards)))}
-        return frozenset(range(len(shards))) - set(firsts.values())
+        self._shard = sampler.get("rank")
+        self.copies: frozenset[int] = frozenset()  # ranks that are meant to read an earlier rank's data
+        if self.distributed and sampler.get("num_replicas", math.inf) < self.trainer.world_size:
+            self.copies = self.find_copies(None)
+
+    def find_copies(self, data: Hashable) -> frozenset[int]:
+        """The ranks that have both the data-parallel rank and the ``data`` of an earlier one. It is a collective."""
+        everyone = exchange("the data-parallel ranks", (self._shard, data))
+        firsts = {theirs: rank for rank, theirs in reversed(list(enumerate(everyone)))}
+        return frozenset(range(len(everyone))) - set(firsts.values())
 
     def exchange(self, name: str, mine: T) -> list[T]:
         """Each rank's object, also on one device."""

@@ -193,7 +193,9 @@ class RepairedPass(AuditedPass):
             self._server.after_batches()
         self._batch_patches.undo()
         loops, values, counts = self._loops, self._values, self._data.counts()
-        copies = self._state.copies
+        if self._state.copies:  # a script may split its data more finely than the mesh says, and then all ranks count
+            self._patches.set(self._state.metrics, "copies", self._state.find_copies(self._data.fingerprint()))
+        copies = self._state.metrics.copies
         values.samples = [each.samples for each in counts]
         values.quiet = False
         # The ranks also tell each other whether DDP would broadcast the buffers in its next forward.

@@ -7,8 +7,10 @@ step on stand-in data, and while all have batches nothing is announced.
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard._patching import Patches, Proceed
+from lightning_ddp_guard.compat.lightning import prediction
 from lightning_ddp_guard.compat.torch.sharding import Blocks, Event
 from lightning_ddp_guard.syncing.exchange import exchange
 
@@ -19,8 +21,8 @@ _ENDED = sys.maxsize  # in place of a loader
 class ShardServer:
     """One pass's. ``common`` says for each loader how many batches every rank is sure to have."""
 
-    def __init__(self, blocks: Blocks, common: Sequence[int]) -> None:
-        self._blocks, self._common = blocks, common
+    def __init__(self, blocks: Blocks, common: Sequence[int] = ()) -> None:
+        self._blocks, self._common = blocks, dict(enumerate(common))
         self._is_announcing = self._has_served = False
 
     def install(self, patches: Patches) -> None:
@@ -28,7 +30,7 @@ class ShardServer:
 
     def before_batch(self, loader: int, index: int) -> None:
         """Returns once it is this batch's turn."""
-        if not 0 < index < self._common[loader]:
+        if not 0 < index < self._common.get(loader, 0):
             self._meet(loader)
 
     def after_batches(self) -> None:
@@ -54,3 +56,22 @@ class ShardServer:
             if loader == min(loaders):
                 self._is_announcing = len(loaders) > 1
                 return
+
+
+def serve_predictions(patches: Patches, trainer: Any, blocks: Blocks) -> None:
+    """Lightning does not pad the data of ``predict``, so its shards are uneven as a rule."""
+    server = ShardServer(blocks)
+
+    def skip(proceed: Proceed) -> bool:
+        return all(exchange("the start of predict", bool(proceed())))
+
+    def step(proceed: Proceed, batch: Any, index: int, loader: int, *args: Any, **kwargs: Any) -> None:
+        server.before_batch(loader, index)
+        proceed(batch, index, loader, *args, **kwargs)
+
+    def end(proceed: Proceed) -> Any:
+        server.after_batches()
+        return proceed()
+
+    server.install(patches)
+    prediction.intercept(patches, trainer, skip=skip, step=step, end=end)

@@ -31,7 +31,7 @@ class TrainerCall:
     trainer: Any = None
     guard: Guard | None = None
     tracker: Tracker | None = None
-    reduces_unseen: bool = False  # DDP reduces gradients in C++; the sharded strategies do so from Python
+    is_ddp: bool = False  # it reduces gradients in C++, and each rank holds the whole training state
 
     @staticmethod
     def of(strategy: object) -> "TrainerCall | None":
@@ -41,11 +41,11 @@ class TrainerCall:
         """Once the process group exists. Each part that the installed Lightning cannot serve is left out."""
         if self.guard is not None:
             return
-        warn, self.reduces_unseen = trainer.is_global_zero, kind_of(type(trainer.strategy)) is Kind.DDP
+        warn, self.is_ddp = trainer.is_global_zero, kind_of(type(trainer.strategy)) is Kind.DDP
         tracks = private.TRACKING.is_available(trainer, warn=warn)
         rescue = None
         if tracks and _wants_rescue(trainer, settings) and checkpoint.RESCUE.is_available(trainer, warn=warn):
-            rescue = Rescue(trainer) if self.reduces_unseen else JointRescue(trainer)
+            rescue = Rescue(trainer) if self.is_ddp else JointRescue(trainer)
         rescue_limit = settings.limit(Stage.CHECKPOINT) or math.inf
         if math.isinf(rescue_limit):
             rescue_limit = min(default_limit, TIMING.rescue)

@@ -107,12 +107,12 @@ class Hooks(_Base):
 
     def pre_backward(self, closure_loss: Any) -> None:
         super().pre_backward(closure_loss)
-        if (call := TrainerCall.of(self)) and call.guard and call.reduces_unseen:
+        if (call := TrainerCall.of(self)) and call.guard and call.is_ddp:
             call.guard.start_backward()
 
     def post_backward(self, closure_loss: Any) -> None:
         super().post_backward(closure_loss)
-        if (call := TrainerCall.of(self)) and call.guard and call.reduces_unseen:
+        if (call := TrainerCall.of(self)) and call.guard and call.is_ddp:
             call.guard.end_backward()
 
     def on_exception(self, exception: BaseException) -> None:

@@ -27,8 +27,8 @@ class MetricSync:
     ``merge`` is to be offered each sync. While ``leave_alone()`` is true, torchmetrics syncs as it does by itself.
     """
 
-    def __init__(self, module: torch.nn.Module, leave_alone: Callable[[], bool], copies: Collection[int] = ()) -> None:
-        self.copies = copies  # ranks that have the same data as another, and are left out
+    def __init__(self, module: torch.nn.Module, leave_alone: Callable[[], bool]) -> None:
+        self.copies: Collection[int] = ()  # ranks that have had the same data as another in this pass, and do not count
         self.before_sync: Callable[[], None] = lambda: None
         # For evaluation (False) and training (True): the metrics that only other ranks have logged, by their id.
         self.logged_elsewhere: dict[bool, dict[int, Metric]] = {False: {}, True: {}}
@@ -88,7 +88,9 @@ class MetricSync:
             if compat.reduction(metric, name) == "cat" and isinstance(state, list):
                 states[name] = concatenated(state)
         ranks = exchange(self._name(metric), (states, compat.updates(metric)))
-        ranks = [theirs for rank, theirs in enumerate(ranks) if rank not in self.copies]
+        counted = [theirs for rank, theirs in enumerate(ranks) if rank not in self.copies]
+        if any(updates for _, updates in counted):  # in a pipeline, only the last stage may feed it
+            ranks = counted
         if isinstance(metric, PearsonCorrCoef):  # older releases divide by zero if the first two ranks had no sample
             ranks.sort(key=lambda theirs: not theirs[1])
         everyone, updates = zip(*ranks, strict=True)

@@ -4,12 +4,13 @@ import random
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import SumMetric
 
-from lightning_ddp_guard import ValSyncCheck
+from lightning_ddp_guard import GuardedModelParallel, ValSyncCheck
 from tests import sharded
-from tests.harness import trainer
+from tests.harness import run_ranks, trainer
 from tests.models import loader
 from tests.sharded import kinds, on_ranks
 
@@ -37,6 +38,9 @@ class Counts(sharded.Blocks):
         self.log("total", batch.sum(), sync_dist=True, reduce_fx="sum")
 
     test_step = validation_step
+
+    def predict_step(self, batch, index):
+        return self.loss("predict", batch, index)
 
 
 def draw(seed, shards):
@@ -67,6 +71,49 @@ def test_any_shards_give_the_one_process_values(kind):
             loss = sharded.Blocks().loss("validation", data, 0).item()
             assert values == pytest.approx({"val_loss": loss, "seen": size, "total": data.sum().item()}, rel=1e-5)
             assert unrepaired == []
+
+
+class Unsplit(Counts):
+    def configure_model(self):
+        for block in self.blocks:
+            fully_shard(block, mesh=self.device_mesh["tensor_parallel"])
+
+    def val_dataloader(self):
+        return DataLoader(torch.arange(5.0).split([3, 2])[self.global_rank])
+
+
+def with_data_of_their_own():
+    run = trainer(strategy=GuardedModelParallel(), callbacks=[ValSyncCheck()], use_distributed_sampler=False)
+    return run.validate(Unsplit(), verbose=False)[0]
+
+
+def test_ranks_that_the_mesh_calls_tensor_parallel_all_count_if_their_data_differs():
+    for values in run_ranks(with_data_of_their_own).values:
+        assert (values["seen"], values["total"]) == (5, 10)
+
+
+class Predicts(Counts):
+    def predict_dataloader(self):
+        sizes = [3, 0]
+        mine = list(Shards(self.trainer, sizes))
+        return DataLoader(mine if self.has_length else Shards(self.trainer, sizes))
+
+
+def predicts(kind):
+    results = []
+    for has_length in (False, True):
+        Predicts.has_length = has_length
+        run = trainer(strategy=sharded.strategy(kind), callbacks=[ValSyncCheck()], use_distributed_sampler=False)
+        results.append(run.predict(Predicts()))
+    return [list(map(float, predictions)) for predictions in results]
+
+
+@kinds
+def test_predict_runs_with_a_rank_that_has_no_batch(kind):
+    alone = [sharded.Blocks().loss("predict", batch, 0).item() for batch in loader(3)]
+    first, *_, last = on_ranks(predicts, kind).values
+    assert first == [pytest.approx(alone, rel=1e-5)] * 2
+    assert last == [[], []]
 
 
 def trains(kind):

@@ -7,7 +7,7 @@ import pytest
 
 from lightning_ddp_guard.diagnosis.rules import diagnose
 from lightning_ddp_guard.diagnosis.rules.release import Release, release
-from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer
+from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer, refuse_joint_rescue
 from lightning_ddp_guard.diagnosis.rules.stall import worth_a_warning
 from lightning_ddp_guard.records.codec import decode, encode
 from lightning_ddp_guard.records.incident import Incident
@@ -157,3 +157,37 @@ def test_the_rescuer_is_the_rank_whose_device_is_free_even_if_it_is_the_culprit(
 
 def test_a_rank_that_returned_with_a_backend_error_is_no_waiter():
     assert verdict(rank(0, status="left"), rank(1, GATHER, status="left", link_error=True)) is None
+
+
+def in_group(number, group, made, **fields):
+    """Waiting in the latest of the calls that it has `made` in each group."""
+    call = Call(None, "all_reduce in a subgroup", group=group, number=made[group] - 1, site=GATHER.site)
+    state = rank(number, status="waiting", groups=tuple(made.items()), **fields)
+    return dataclasses.replace(state, collectives=(call,))
+
+
+def test_a_member_that_went_past_a_subgroups_call_is_named_once_the_job_stands():
+    def job(age):
+        present = [in_group(number, "experts", {"experts": 1}, age=age) for number in (1, 3)]
+        return [waiting(0, age=age), present[0], waiting(2, age=age, groups=(("experts", 0),)), present[1]]
+
+    assert verdict(*job(age=5)) == ("mismatch", [2])
+    assert verdict(*job(age=1)) is None
+
+
+def test_a_chain_of_waits_across_groups_is_no_deadlock_and_ends_at_the_rank_that_runs():
+    chain = [in_group(0, "a", {"a": 1}, age=2000), in_group(1, "b", {"a": 0, "b": 1}, age=2000)]
+    assert verdict(*chain, rank(2, age=2000, groups=(("b", 0),))) == ("stall", [2])
+    chain = [dataclasses.replace(state, stalled_for=10) for state in chain]
+    assert verdict(*chain, in_group(2, "b", {"b": 1})) is None  # a slow transfer
+
+
+def test_ranks_rescue_together_only_if_all_are_at_a_gate_with_the_same_calls_behind_them():
+    def refusal(*states):
+        return refuse_joint_rescue(Incident("mismatch", [1], "validation", "", "", ranks=states))
+
+    at_gate = waiting(0, can_rescue=True)
+    assert not refusal(at_gate, rank(1, status="failed", can_rescue=True))
+    assert refusal(at_gate, rank(1, GATHER, status="failed", can_rescue=True))
+    assert refusal(at_gate, rank(1, can_rescue=True))
+    assert refusal(at_gate, rank(1, status="dead"))

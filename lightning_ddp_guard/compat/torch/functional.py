@@ -61,6 +61,8 @@ def _kernel(stock: Any, operator: _Operator, listener: Listener) -> Callable[...
         group = args[-1]
         if isinstance(group, str):
             group = distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
+        if not isinstance(group, distributed_c10d.ProcessGroup):  # a form that is not known here
+            return run()
         count = sum(tensor.numel() for tensor in tensors) * (args[1] if operator.gathers else 1)
         arguments = Arguments(tensors[0].dtype, count if operator.sized else None, shape=tensors[0].shape)
         return listener(group, operator.op, arguments, tensors[0].device.type, run)

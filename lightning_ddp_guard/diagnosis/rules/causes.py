@@ -148,7 +148,7 @@ def _blocks_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
     if Caller.SHARDED_BLOCK not in (usual.call.via, other.call.via) or (other.call.site and not other.call.name):
         return None  # a collective of the user's own is the likelier cause
     if usual.call.via != Caller.SHARDED_BLOCK:
-        return Cause(culprits, f"{who(other.states)} ran the block {other.call.name}, and the others did not", advice)
+        return Cause(culprits, f"{who(other.states)} came to the block {other.call.name} out of turn", advice)
     block = usual.call.name
     if None not in (usual.call.batch, other.call.batch) and (usual.call.batch or 0) > (other.call.batch or 0):
         summary = f"{who(other.states)} ran the block {other.call.name} again when the others had finished the batch"

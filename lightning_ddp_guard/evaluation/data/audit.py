@@ -1,7 +1,7 @@
 """Follow the data of each evaluation pass: agree on the padding before it, count during it, and judge after it."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import zip_longest
 
 from msgspec import Struct, field
@@ -101,6 +101,10 @@ class DataAudit:
     def counts(self) -> list[LoaderCounts]:
         """This rank's, once its batches have ended."""
         return [counter.counts(n in self.padding.first_shortened) for n, counter in enumerate(self._counters)]
+
+    def fingerprint(self) -> Hashable:
+        """Equal on ranks that have read the same data, once their batches have ended."""
+        return tuple(spec.sharding and spec.sharding.rank for spec in self._specs), tuple(self.counts())
 
     def expected_counts(self) -> list[list[LoaderCounts]]:
         """Every rank's, for a pass in which not all take part, so that the real ones cannot be exchanged."""

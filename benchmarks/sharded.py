@@ -1,0 +1,79 @@
+"""What the guard and its callback cost a sharded model of 12 blocks, on two ranks.
+
+Each round runs stock, stock again and guarded in rotating order, and the figure is the median of the rounds' ratios. On
+uneven shards stock would hang, so there it gets as many batches on both ranks as the guarded run has on one.
+"""
+
+import argparse
+import logging
+import statistics
+import time
+import warnings
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_ddp_guard import ValSyncCheck
+from tests import sharded
+from tests.harness import run_ranks, trainer
+
+BATCH, STEPS = 512, 12
+WORKLOADS = ("training", "even validation", "even streams", "one rank idle")
+
+
+class Stream(IterableDataset[torch.Tensor]):
+    def __init__(self, first_alone: bool) -> None:
+        self.first_alone = first_alone
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(() if self.first_alone and dist.get_rank() else torch.rand(STEPS, BATCH) + dist.get_rank())
+
+
+def one_call(kind: str, workload: str, guarded: bool, width: int) -> float:
+    model = sharded.Blocks(blocks=12, width=width, hidden=width)
+    data: DataLoader[torch.Tensor] = DataLoader(torch.rand(2 * STEPS, BATCH), batch_size=None)
+    if workload in WORKLOADS[2:]:
+        data = DataLoader(Stream(guarded and workload == "one rank idle"), batch_size=None)
+    run = trainer(strategy=sharded.strategy(kind, guarded), callbacks=[ValSyncCheck()] if guarded else [])
+    if dist.is_initialized():
+        dist.barrier()
+    start = time.perf_counter()
+    if workload == "training":
+        run.fit(model, data)
+    else:
+        run.validate(model, data, verbose=False)
+    return time.perf_counter() - start
+
+
+def rounds(kind: str, workload: str, count: int, width: int) -> list[list[float]]:
+    """Per round: the seconds of stock, stock again, and guarded."""
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    one_call(kind, workload, True, width)
+    times = [[0.0] * 3 for _ in range(count)]
+    for number, row in enumerate(times):
+        for turn in range(3):
+            arm = (number + turn) % 3
+            row[arm] = one_call(kind, workload, arm == 2, width)
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kind", default="fsdp2", choices=["fsdp1", "fsdp2", "zero1", "zero2", "zero3"])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--width", type=int, default=384, help="of each block's two layers")
+    args = parser.parse_args()
+    print("| Workload | Stock, ms a step | Guarded / stock | Stock / stock |\n|---|---|---|---|")
+    for workload in WORKLOADS:
+        times = run_ranks(rounds, args.kind, workload, args.rounds, args.width, timeout=3600).values[0]
+        step = statistics.median(stock for stock, _, _ in times) / STEPS * 1000
+        guarded = statistics.median(guarded / stock for stock, _, guarded in times)
+        noise = statistics.median(again / stock for stock, again, _ in times)
+        print(f"| {workload} | {step:.0f} | {guarded:.3f} | {noise:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""The private side of Lightning's prediction loop, as far as serving shards needs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.compat.features import Feature, names_in
+from lightning_ddp_guard.compat.lightning.trees import lightning_module
+
+Handler = Callable[..., Any]
+
+SERVING = Feature(
+    "predict needs equal shards",
+    (
+        "Trainer._run_stage",
+        "{tree}.loops.prediction_loop:has_len_all_ranks",
+        *names_in("Trainer.predict_loop", "skip", "_predict_step", "on_run_end"),
+    ),
+)
+
+
+def intercept(patches: Patches, trainer: Any, *, skip: Handler, step: Handler, end: Handler) -> None:
+    """Each handler is given ``proceed`` first. Lightning is also made to accept a rank whose loader is empty."""
+    for name, handler in (("skip", skip), ("_predict_step", step), ("on_run_end", end)):
+        patches.intercept(trainer.predict_loop, name, handler)
+    module = lightning_module(trainer, "loops.prediction_loop")
+    patches.wrap(module, "has_len_all_ranks", lambda wrapped, _, args, kwargs: wrapped(*args[:2], True))
