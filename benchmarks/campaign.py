@@ -44,7 +44,10 @@ def draw(seed: int, number: int, healthy: bool, cheap: bool) -> Plan:
     is_real = number % 2 == 1 and not cheap
     launcher = rng.choice(REAL_LAUNCHERS if is_real else EXTERNAL)
     events = DISTURBANCES if healthy else FAULTS
-    event = rng.choice([event for event in events if not (is_real and event in NEED_EXTERNAL)])
+    unfit = NEED_EXTERNAL if is_real else ()
+    if launcher in ("spawn", "fork"):  # on stock too, the parent waits for ever for ranks that SIGTERM has ended
+        unfit += ("SIGTERM",)
+    event = rng.choice([event for event in events if event not in unfit])
     ranks = 4 if "nodes" in launcher else rng.choice((2, 3, 3, 4, 5) if launcher == "external" else (2, 3))
     stages = ("train", "validation") if event in SIGNALS else [s for s in STAGES if (event, s) != ("name", "predict")]
     stage = rng.choice([stage for stage in stages if (event, stage) != ("ran out", "sanity")])

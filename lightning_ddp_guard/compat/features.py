@@ -1,6 +1,7 @@
 """The check, as a guarded call starts, that the installed libraries have the private names that a feature leans on."""
 
 import dis
+import functools
 import inspect
 import operator
 import pkgutil
@@ -52,6 +53,7 @@ def _exists(name: str, trainer: object) -> bool:
     return hasattr(type(owner), last) or hasattr(owner, last) or (isinstance(owner, type) and _assigns(owner, last))
 
 
+@functools.cache
 def _assigns(cls: type, attribute: str) -> bool:
     """Whether a method of the class assigns the attribute. At the start there is no instance to ask."""
     methods = [inspect.unwrap(method) for method in vars(cls).values() if inspect.isfunction(method)]

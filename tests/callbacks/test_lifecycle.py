@@ -53,6 +53,7 @@ def copied():
     return fit(Base(), numbers(7), callbacks=[Copier()])
 
 
+@pytest.mark.slow
 def test_callback_model_and_loader_can_be_copied_during_a_pass():
     assert [(run.metrics, run.kept) for run in job["copied"]] == [({"mean": 3, "seen": 7}, True)] * 2
 

@@ -87,6 +87,7 @@ def with_data_of_their_own():
     return run.validate(Unsplit(), verbose=False)[0]
 
 
+@pytest.mark.slow
 def test_ranks_that_the_mesh_calls_tensor_parallel_all_count_if_their_data_differs():
     for values in run_ranks(with_data_of_their_own).values:
         assert (values["seen"], values["total"]) == (5, 10)
@@ -109,6 +110,7 @@ def predicts(kind):
 
 
 @kinds
+@pytest.mark.slow
 def test_predict_runs_with_a_rank_that_has_no_batch(kind):
     alone = [sharded.Blocks().loss("predict", batch, 0).item() for batch in loader(3)]
     first, *_, last = on_ranks(predicts, kind).values
@@ -126,6 +128,7 @@ def trains(kind):
 
 
 @kinds
+@pytest.mark.slow
 def test_training_goes_on_as_after_even_shards(kind):
     for even, *uneven in on_ranks(trains, kind).values:
         assert uneven == pytest.approx([even] * 2, rel=1e-5)

@@ -10,6 +10,7 @@ from tests.harness import run_ranks, trainer
 from tests.models import Scripted, loader
 
 
+@pytest.mark.slow
 def test_simulated_nodes_name_the_one_odd_rank():
     command = [sys.executable, "-m", "benchmarks.scale", "32"]  # it exits 1 on a wrong verdict
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)

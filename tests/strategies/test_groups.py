@@ -132,6 +132,7 @@ def meets_a_slow_store_once():
             dist.all_reduce(torch.zeros(size))
 
 
+@pytest.mark.slow
 def test_a_line_is_still_gated_after_the_store_was_slow_there_once():
     outcome = run_ranks(meets_a_slow_store_once, nodes=2)
     assert outcome.incident["kind"] == "mismatch"

@@ -125,6 +125,7 @@ def pickle_a_strategy():
     return pickle.dumps(GuardedDDP(offline=True, report_dir="chosen"))
 
 
+@pytest.mark.slow
 def test_a_pickled_strategy_takes_the_mode_to_an_unrelated_process(island, tmp_path):
     (pickled,) = island.call(run_ranks, pickle_a_strategy, ranks=1)[0].values
     outcome, attempts = island.call(run_ranks, unpickle_and_capture, pickled, ranks=1, folder=tmp_path)

@@ -77,6 +77,7 @@ def fit(script, **options):
     trainer(strategy=GuardedDDP(stage_timeouts={"train": 1.5}, **options)).fit(Scripted(**script), loader())
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_forked_child_leaves_its_parent_guarded():
     incident = run_ranks(fit, {"training_step": terminates_a_helper_then_stalls}).incident
     assert (incident["kind"], incident["culprits"]) == ("stall", [1])
