@@ -33,4 +33,4 @@ def test_ranks_with_one_shard_read_the_same_data_unless_the_model_is_split_betwe
     specs = [LoaderSpec(1, 1, 4, 4, sharding=Sharding(8, 2, rank // 2, 4)) for rank in range(4)]
     read = LoaderPass("the loader", specs, [LoaderCounts(1, 4)] * 4)
     assert next(rules.same_data(read)).ranks == (0, 1, 2, 3)
-    assert not list(rules.same_data(replace(read, model_parallel=True)))
+    assert not list(rules.same_data(replace(read, copies={1, 3})))
