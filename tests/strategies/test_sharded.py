@@ -1,5 +1,6 @@
 """FSDP, FSDP2, tensor parallelism and DeepSpeed under their guarded strategies, on the real libraries."""
 
+import functools
 import os
 import signal
 import time
@@ -89,6 +90,19 @@ def test_a_rank_that_skips_a_block_is_named_with_the_block_and_the_fix(kind):
         "summary"
     ]  # ZeRO-3 has prefetched it
     assert "dummy input" in incident["advice"]
+
+
+def skips_in_validation(index, module, stage, at):
+    module.skipped = 1 if (module.global_rank, module.current_epoch, stage, at) == (1, 1, "validation", index) else None
+
+
+@slow
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_block_skipped_in_validation_is_named_whether_or_not_its_gather_is_gated(index):
+    incident = run_ranks(fit, "fsdp2", functools.partial(skips_in_validation, index), ranks=3).incident
+    assert (incident["kind"], incident["culprits"], incident["stage"]) == ("mismatch", [1], "validation")
+    assert "self.blocks.1" in incident["summary"]
+    assert incident["rescue"].startswith("Training state saved") == (index == 0)
 
 
 def generates_fewer_tokens(module, stage, index):

@@ -12,7 +12,8 @@ from typing import TypeVar
 
 from lightning_ddp_guard.compat.torch.c10d import Arguments
 from lightning_ddp_guard.compat.torch.execution import in_backward
-from lightning_ddp_guard.monitor.collectives.callsites import Callsites
+from lightning_ddp_guard.monitor.collectives.blocks import BlockOrder
+from lightning_ddp_guard.monitor.collectives.callsites import Callsites, Origin
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, describe, read_call
 from lightning_ddp_guard.monitor.collectives.gate import Gate
 from lightning_ddp_guard.monitor.collectives.journal import Journal
@@ -48,6 +49,7 @@ class Recorder:
         self._hold = hold
         self._journal, self._calls = Journal(node.me.memory), node.me.memory.calls
         self._gate = Gate(node, hold)
+        self._blocks = BlockOrder()
         self._main = threading.get_ident()
         self._misses: dict[object, int] = {}  # in a row, by line
         self._ungated_until: dict[object, int] = {}
@@ -65,10 +67,14 @@ class Recorder:
         if self.numbering.is_paused or not self.is_own():
             self.aside(op, arguments, frame)
             return run()
-        description, line = self._describe(op, arguments, frame)
-        seq = self._announce(description, line, blocks)
+        origin, place = self._callsites.origin(frame), self._position.place
+        description, line = self._describe(op, arguments, origin), (op, origin.via, origin.site, place)
+        in_gated_place = self._position.gated
+        if origin.via is Caller.SHARDED_BLOCK and self._is_main():
+            in_gated_place &= not self._blocks.continues_forward(place[0], origin.name)
+        seq = self._announce(description, line, blocks, in_gated_place)
         while self._calls.claimed != seq + 1:  # a signal handler made collectives of its own meanwhile
-            seq = self._announce(description, line, blocks)
+            seq = self._announce(description, line, blocks, in_gated_place)
         self._tell_observer(description)
         try:
             return run()
@@ -84,7 +90,7 @@ class Recorder:
             number = self.made_in.get(group, 0)
             self.made_in[group] = number + 1
         if self.is_own():
-            description, _ = self._describe(op, arguments, frame, group)
+            description = self._describe(op, arguments, self._callsites.origin(frame), group)
             self._journal.write_aside(description, number)
             self._tell_observer(description)
 
@@ -104,11 +110,11 @@ class Recorder:
         else:
             self._calls.claimed = seq
 
-    def _announce(self, description: Description, line: object, blocks: bool) -> int:
+    def _announce(self, description: Description, line: object, blocks: bool, in_gated_place: bool) -> int:
         """Journal the call, and pass the gate with it. Returns its seq."""
         if self._node.is_halted():
             self._hold()
-        seq, on_main, in_gated_place = self.numbering.next(), self._is_main(), self._position.gated
+        seq, on_main = self.numbering.next(), self._is_main()
         gated = on_main and blocks and in_gated_place and seq >= self._ungated_until.get(line, 0)
         if gated:
             self._names_at, self._names = (seq, self._names), 0
@@ -136,13 +142,11 @@ class Recorder:
     def _is_main(self) -> bool:
         return threading.get_ident() == self._main
 
-    def _describe(self, op: str, arguments: Arguments, frame: FrameType, group: str = "") -> tuple[Description, object]:
-        """The call's description, and a key for the line that made it."""
-        via, name, site = self._callsites.origin(frame)
+    def _describe(self, op: str, arguments: Arguments, origin: Origin, group: str = "") -> Description:
+        via, name, site = origin
         if self.name and self._is_main():
             name = self.name
-        place = self._position.place
-        return describe(op, arguments, name, via, site, place, group), (op, via, site, place)
+        return describe(op, arguments, name, via, site, self._position.place, group)
 
     def _tell_observer(self, description: Description) -> None:
         if self.observer is not None and not self.name and self._is_main():
