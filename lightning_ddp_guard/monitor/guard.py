@@ -14,12 +14,13 @@ It owns the threads, patches and files of that call, and takes them all away in 
 """
 
 import contextlib
+import dataclasses
 import math
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -34,7 +35,7 @@ from lightning_ddp_guard.monitor.collectives.intercept import Interceptor
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
 from lightning_ddp_guard.monitor.config import Config
 from lightning_ddp_guard.monitor.limits import Limits
-from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, CallState, Node, Topic, fence
+from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, CallState, Node, Topic, fence, index_of
 from lightning_ddp_guard.monitor.node.dumps import dumping_to
 from lightning_ddp_guard.monitor.node.notices import Failure
 from lightning_ddp_guard.monitor.node.sigterm import SigtermTrap
@@ -43,7 +44,7 @@ from lightning_ddp_guard.monitor.shutdown.leaving import leave
 from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
 from lightning_ddp_guard.monitor.watchdog.thread import Watchdog
-from lightning_ddp_guard.records import Call, Incident, Stage
+from lightning_ddp_guard.records import Call, Facts, Incident, Stage
 
 __all__ = ["UNSET", "Callsites", "Config", "ExitTimer", "Guard", "Section"]
 
@@ -65,6 +66,7 @@ class Guard:
         self.main_devices: frozenset[str] | None = None  # their types, if the world group has a second backend
         self.patches = Patches()  # undone by `close`
         self.counts = node.me.memory.counts  # for the caller to keep up to date
+        self.facts = Facts()  # changed by `note`
         self._node, self._main, self._callsites = node, node.me.memory.main, config.callsites
         self._has_rescue = config.rescue is not None
         self._cleanup, self._dumps, self._trap = contextlib.ExitStack(), contextlib.ExitStack(), SigtermTrap()
@@ -136,6 +138,11 @@ class Guard:
     def note_progress(self) -> None:
         self._main.progress += 1
 
+    def note(self, **facts: Any) -> None:
+        """Set some of the rank's ``Facts``. It is too slow for every step."""
+        self.facts = dataclasses.replace(self.facts, **facts)
+        self._node.me.memory.write_notice(Topic.FACTS, self.facts)
+
     @property
     def sections(self) -> tuple[Section, ...]:
         return self._position.sections
@@ -156,6 +163,11 @@ class Guard:
         self._note_limit()
 
     # Its collectives
+
+    @property
+    def reached(self) -> int:
+        """How many of the world group's it has entered."""
+        return index_of(self._recorder.numbering.next())
 
     @contextlib.contextmanager
     def named(self, name: str) -> Iterator[None]:
@@ -230,7 +242,8 @@ class Guard:
         counts, main = self.counts, self._main
         counts.epoch = counts.batch = UNSET
         counts.batches = counts.train_passes = counts.train_batches = counts.eval_passes = counts.eval_batches = 0
-        counts.can_rescue = False
+        counts.backwards, counts.can_rescue = 0, False
+        self.note()
         main.thread, main.native_thread = threading.get_ident(), threading.get_native_id()
         self.enter(Stage.OTHER)
         main.state = CallState.OPEN

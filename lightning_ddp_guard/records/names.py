@@ -89,7 +89,17 @@ class Caller(Name):
     SHARDED_BLOCK = "sharded block"  # FSDP or ZeRO-3 gathers its weights, or reduces its gradients
     FULL_WEIGHTS = "full weights"  # DTensor.full_tensor(), a full state dict, or the like
     ZERO_OPTIMIZER = "ZeroRedundancyOptimizer"
+    GATHER_ALL = "gather_all()"
+    GUARD = "ddp-guard"  # an exchange of its own, which the user's code did not ask for
     LIGHTNING = "Lightning"  # any other part of it, with no line of the user's on the stack
+
+
+class Checking(Name):
+    """What ValSyncCheck does in a Trainer call: ``Facts.val_check``."""
+
+    ABSENT = "absent"
+    AUDITS = "audits"
+    REPAIRS = "repairs"
 
 
 STRATEGY_CALLERS = tuple(caller for caller in Caller if caller.startswith("strategy."))

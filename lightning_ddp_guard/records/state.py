@@ -39,6 +39,22 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Facts:
+    """What a rank has noted of its Trainer call. None is a fault by itself, but each can explain one.
+
+    A field that is empty or None is unknown, or does not apply.
+    """
+
+    val_check: str = ""  # a Checking
+    checkpoint: str | None = None  # the path that `fit` resumed from; empty if it was given none
+    start: tuple[int, int] | None = None  # the epoch and global step at which `fit` began
+    should_stop: bool | None = None  # the Trainer's, when training ended
+    plain_backward: Frame | None = None  # a backward() that bypassed manual_backward, and so DDP
+    no_gradient: tuple[str, ...] = ()  # the first few parameters that DDP still awaited after a backward
+    no_gradient_at: tuple[int, int] | None = None  # the rank's `backwards` and `reached` at that moment
+
+
+@dataclass(frozen=True)
 class RankState:
     """A rank's position, its recent collectives (oldest first) and its stack (outermost frame first)."""
 
@@ -69,9 +85,11 @@ class RankState:
     stack: tuple[Frame, ...] = ()
     collectives: tuple[Call, ...] = ()
     groups: tuple[tuple[str, int], ...] = ()  # of a rank that stands still: its subgroups, and its calls in each
-    in_flight: int | None = (
-        None  # collectives enqueued on its device and not completed; None where calls wait, as gloo's
-    )
+    in_flight: int | None = None  # collectives enqueued on its device and not completed; None on gloo
+    backwards: int = 0  # that Lightning has started under DDP
+    failure: str = ""  # the name of the kind of failure that `error` is, if the table has it
+    exit_status: int | None = None  # of a dead rank; minus the number of a signal
+    facts: Facts = Facts()
 
     @property
     def site(self) -> Frame | None:

@@ -16,10 +16,11 @@ from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of, launches_workers
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.offline import incidents
-from lightning_ddp_guard.records import Stage
+from lightning_ddp_guard.records import Checking, Stage
 from lightning_ddp_guard.strategies import teardown
 from lightning_ddp_guard.strategies.rescue import JointRescue, Rescue
 from lightning_ddp_guard.strategies.tracker import Tracker
+from lightning_ddp_guard.strategies.witness import Witness
 
 # By the id of the strategy, and not on it: strategies are pickled and copied with the Trainer, at any time.
 _calls: dict[int, "TrainerCall"] = {}
@@ -31,6 +32,7 @@ class TrainerCall:
     trainer: Any = None
     guard: Guard | None = None
     tracker: Tracker | None = None
+    witness: Witness | None = None
     is_ddp: bool = False  # it reduces gradients in C++, and each rank holds the whole training state
 
     @staticmethod
@@ -59,6 +61,9 @@ class TrainerCall:
         if self.guard is None:
             return
         _defer_to_guard(self.guard, trainer)
+        self.guard.note(val_check=Checking.ABSENT)  # until the callback says otherwise
+        if trainer.state.fn == "fit":
+            self.witness = Witness(self.guard, trainer, callsites)
         if tracks:
             self.tracker = Tracker(self.guard, trainer, can_rescue=rescue is not None)
         if rescue is not None:

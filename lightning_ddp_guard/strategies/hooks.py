@@ -109,11 +109,15 @@ class Hooks(_Base):
         super().pre_backward(closure_loss)
         if (call := TrainerCall.of(self)) and call.guard and call.is_ddp:
             call.guard.start_backward()
+            if call.witness:
+                call.witness.start_backward()
 
     def post_backward(self, closure_loss: Any) -> None:
         super().post_backward(closure_loss)
         if (call := TrainerCall.of(self)) and call.guard and call.is_ddp:
             call.guard.end_backward()
+            if call.witness:
+                call.witness.end_backward()
 
     def on_exception(self, exception: BaseException) -> None:
         if self._guard_adapter is not None:

@@ -36,7 +36,7 @@ class Tracker:
             "on_before_optimizer_step": self._start_optimizer_step,
             "on_train_batch_end": self._end_optimizer_step,
             "on_train_epoch_end": self._end_training_pass,
-            "on_train_end": lambda: self._enter(Stage.OTHER),
+            "on_train_end": self._end_training,
             "on_validation_epoch_start": self._start_validation_epoch,
         }
         for kind in (Stage.VALIDATION, Stage.TEST, Stage.PREDICT):
@@ -174,6 +174,10 @@ class Tracker:
             self._in_training_pass = self.in_new_epoch = False
             self._counts.train_batches = self._counts.batches
             self._counts.train_passes += 1
+
+    def _end_training(self) -> None:
+        self._guard.note(should_stop=bool(self._trainer.should_stop))
+        self._enter(Stage.OTHER)
 
     def _start_optimizer_step(self) -> None:
         if not self._stepping and self._stage is Stage.TRAIN:

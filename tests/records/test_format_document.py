@@ -6,7 +6,7 @@ import pytest
 
 from lightning_ddp_guard.records.incident import Incident, Snapshot
 from lightning_ddp_guard.records.names import STAGES, Kind, Status
-from lightning_ddp_guard.records.state import Call, Frame, RankState
+from lightning_ddp_guard.records.state import Call, Facts, Frame, RankState
 
 PAGE = (Path(__file__).parents[2] / "docs" / "incident-format.md").read_text(encoding="utf-8")
 SECTIONS = dict(re.findall(r"^##+ (.+)\n((?:(?!##).*\n)*)", PAGE, re.M))
@@ -17,6 +17,7 @@ SECTIONS = dict(re.findall(r"^##+ (.+)\n((?:(?!##).*\n)*)", PAGE, re.M))
     [
         ("incident.json", Incident, Kind),
         ("Ranks", RankState, Status),
+        ("Facts", Facts, ()),
         ("Collectives", Call, ()),
         ("Frames", Frame, ()),
         ("Snapshots", Snapshot, ()),

@@ -38,6 +38,7 @@ _LOGGED = Role(Caller.LOG, key=_logged_name)
 _ROLES: dict[str, dict[str, Role]] = {
     "logger_connector/result.py": {"update": _LOGGED, "compute": _LOGGED},
     "torchmetrics/metric.py": {"sync": Role(Caller.COMPUTE, metric=_self), "forward": Role(Caller.SYNC_ON_STEP)},
+    "lightning_ddp_guard/evaluation/gather.py": {"gather_all": Role(Caller.GATHER_ALL)},
     "core/module.py": {"all_gather": Role(Caller.MODULE_ALL_GATHER)},
     "strategies/ddp.py": {name: Role(Caller(f"strategy.{name}")) for name in ("reduce", "broadcast", "barrier")},
     "strategies/parallel.py": {"all_gather": Role(Caller.STRATEGY_ALL_GATHER)},

@@ -31,6 +31,10 @@ TRACKING = Feature(
 TEARDOWN = Feature(
     "a rank whose device is blocked may hang", names_in("Trainer", "_teardown", "_signal_connector.teardown")
 )
+RESUMING = Feature(
+    "ranks that resume from different checkpoints are not named",
+    names_in("Trainer._checkpoint_connector", "resume_start", "resume_end"),
+)
 _SIGNALS = Feature("a pre-empted job may look like a fault", names_in("Trainer._signal_connector", *_SIGNAL_HANDLERS))
 _LAUNCHER_KILL = Feature("Lightning's launcher may kill the ranks before they have reported", (f"{_OBSERVER}._run",))
 
@@ -85,6 +89,12 @@ def wrap_launcher_kill(patches: Patches, trainer: Any, wrapper: Wrapper) -> None
 
 def intercept_teardown(patches: Patches, trainer: Any, handler: Callable[..., None]) -> None:
     patches.intercept(trainer, "_teardown", handler)
+
+
+def intercept_resuming(patches: Patches, trainer: Any, *, start: Callable[..., None], end: Callable[..., None]) -> None:
+    """Both run whether or not there is a checkpoint. The first is given its path, and the second makes a barrier."""
+    patches.intercept(trainer._checkpoint_connector, "resume_start", start)
+    patches.intercept(trainer._checkpoint_connector, "resume_end", end)
 
 
 def restore_signal_handlers(trainer: Any) -> None:

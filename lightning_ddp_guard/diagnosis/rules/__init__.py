@@ -4,11 +4,13 @@ A rule is a function that returns an incident or None. The first to speak wins, 
 a mismatch before the abort that it leads to, a rank's own exception before the lost connections of its peers.
 """
 
-from lightning_ddp_guard.diagnosis.rules import departure, mismatch, stall, subgroups
+from lightning_ddp_guard.diagnosis.rules import departure, mismatch, stall, subgroups, training
 from lightning_ddp_guard.diagnosis.rules.evidence import States
 from lightning_ddp_guard.records import Incident, Status
 
 _RULES = (
+    training.resumed_differently,
+    training.gradient_missing,
     mismatch.calls_differ,
     subgroups.calls_differ,
     departure.raised,

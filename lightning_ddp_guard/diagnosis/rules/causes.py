@@ -7,22 +7,23 @@ them in a tie.
 
 from collections.abc import Sequence
 
-from msgspec import Struct
-
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Field, Side, states_of
-from lightning_ddp_guard.diagnosis.rules.evidence import States, who
+from lightning_ddp_guard.diagnosis.rules import loops
+from lightning_ddp_guard.diagnosis.rules.evidence import Cause, States, who
 from lightning_ddp_guard.records import Call, Caller, RankState, Stage
 
-_EVALUATION = (Stage.SANITY, Stage.VALIDATION, Stage.TEST, Stage.PREDICT)
 _METRIC_CALLERS = (Caller.LOG, Caller.COMPUTE)
-_REPAIR = "ValSyncCheck() repairs this: add it to the Trainer's callbacks."
-_RAGGED = f"A list state of the metric is empty on some ranks, or differs in length. {_REPAIR}"
+_RAGGED = "A list state of the metric is empty on some ranks, or differs in length. Update it equally often on all."
+_SAME_CALLS = "Every rank must make the same collectives in the same order."
+_APART = (
+    "The ranks are at different places in Lightning's loops, and the cause is unknown. Look for Trainer arguments, "
+    "callbacks or loaders that differ between ranks."
+)
 _PLURALS = {Field.DTYPE: "dtypes", Field.COUNT: "sizes", Field.ROOT: "roots", Field.REDUCTION: "reductions"}
 # The advice for a call that only some ranks make, by its caller.
 _ONE_SIDED: dict[str, str] = {
     Caller.COMPUTE: "compute() gathers from every rank. Call it on all ranks and print on rank 0.",
     Caller.SAVE_CHECKPOINT: "save_checkpoint() ends in a barrier. Call it on all ranks: only rank 0 writes the file.",
-    Caller.BACKWARD: "Every rank must run backward in every step. To skip a batch, multiply its loss by zero.",
     Caller.FULL_WEIGHTS: "Putting sharded weights together takes every rank. Do it on all ranks, and use the result on "
     "rank 0.",
     Caller.SHARDED_BLOCK: "A sharded block gathers its weights from all ranks each time it runs, so all must run "
@@ -31,20 +32,12 @@ _ONE_SIDED: dict[str, str] = {
 }
 
 
-class Cause(Struct, frozen=True):
-    """The part of an incident that depends on why the ranks disagree."""
-
-    culprits: States
-    summary: str
-    advice: str
-    at: Call | None = None  # the call whose stage and position the message gives, if not the culprit's
-
-
 def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
     """Why the ranks made different calls."""
     sharded = (_full_weights_alone, _blocks_differ)
-    others = (_skipped_in_a_batch, _stopped_alone, _metric_states_differ, _logged_values_differ, _arguments_differ)
-    for rule in (*sharded, *others):
+    training = (loops.stopped_alone, loops.backward_left_out)
+    others = (_metric_states_differ, _logged_values_differ, _arguments_differ, _exchange_out_of_turn)
+    for rule in (*sharded, _skipped_in_a_batch, *training, *others):
         if cause := rule(divergence, odd):
             return cause
     return _extra_or_skipped(divergence, odd)
@@ -53,82 +46,36 @@ def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
 def explain_absence(gone: States, waiters: States, waiter: RankState) -> Cause:
     """Why ``gone`` returned from the guarded call while ``waiter``, one of ``waiters``, is in a collective."""
     if call := waiter.last_call:
-        if cause := _out_of_batches(gone, waiter, call) or _without_batches(gone, [waiter], call):
+        if cause := loops.out_of_batches(gone, waiter, call) or loops.without_batches(gone, [waiter], call):
             return cause
         # In a Lightning that has no SIGTERM broadcast, a new epoch's first collective is in backward.
         if call.via == Caller.NEXT_BATCH or (call.via == Caller.BACKWARD and call.batch == 0):
-            return _stopped(gone)
-    advice = _absence_advice(call, gone[0].last_call)
+            return loops.stopped(gone)
+        if call.via == Caller.BACKWARD and (cause := loops.fewer_backwards(gone, waiter, call)):
+            return cause
+        if call.via == Caller.GUARD:
+            summary = f"{who(gone)} finished while {who(waiters)} waited in an exchange of ddp-guard's own"
+            return Cause(gone, summary, _APART)
+    advice, repaired = _absence_advice(call, gone[0].last_call)
     if len(waiters) < len(gone):
-        return Cause(waiters, f"{who(waiters)} called a collective that the other ranks did not", advice)
+        summary = f"{who(waiters)} called a collective that the other ranks did not"
+        return Cause(waiters, summary, advice, repaired=repaired)
     culprits = gone if len(gone) < len(waiters) else [*gone, *waiters]
-    return Cause(culprits, f"{who(gone)} finished without a collective that {who(waiters)} called", advice)
+    summary = f"{who(gone)} finished without a collective that {who(waiters)} called"
+    return Cause(culprits, summary, advice, repaired=repaired)
 
 
-def _absence_advice(call: Call | None, last_of_the_gone: Call | None) -> str:
+def _absence_advice(call: Call | None, last_of_the_gone: Call | None) -> tuple[str, str]:
+    """The advice, and what ValSyncCheck would repair."""
     general = "Every rank must make every collective. Look for a return, break or `if` that depends on the rank."
     if call is None:
-        return general
+        return general, ""
     is_metric = call.via == Caller.COMPUTE or (call.via == Caller.LOG and call.name.startswith("self."))
     if is_metric and last_of_the_gone and (last_of_the_gone.name, last_of_the_gone.epoch) == (call.name, call.epoch):
-        return _RAGGED
+        return _RAGGED, "this"
     if call.via == Caller.LOG:
-        return f"Only some ranks log {call.name!r} with sync_dist. {_REPAIR}"
-    return _ONE_SIDED.get(call.via, general)
-
-
-def ran_out(divergence: Divergence) -> Cause | None:
-    """Some ranks had fewer batches than others. They are the culprits, however many they are."""
-    for side in divergence.sides:
-        others = states_of(other for other in divergence.sides if other is not side)
-        if cause := _out_of_batches(others, side.states[0], side.call):
-            return cause
-        if cause := _without_batches(states_of(divergence.sides), side.states, side.call):
-            return cause
-    return None
-
-
-def _out_of_batches(others: States, waiter: RankState, call: Call) -> Cause | None:
-    """``waiter`` is in a batch of a pass that some of ``others`` have finished."""
-    if call.batch is None:
-        return None
-    if call.stage == Stage.TRAIN:
-        short = [state for state in others if state.train_passes > waiter.train_passes]
-        short = [state for state in short if state.train_batches <= call.batch or state.epoch != call.epoch]
-        if not short:
-            return None
-        advice = (
-            "Every rank must take the same number of training steps. Make the shards equal, or set "
-            "limit_train_batches to the length of the shortest."
-        )
-        summary = f"{who(short)} ran out of training batches after {short[0].train_batches}, while others went on"
-        return Cause(short, summary, advice, at=call)
-    short = [state for state in others if state.eval_passes > waiter.eval_passes]
-    short = [state for state in short if state.eval_batches <= waiter.batches]
-    if call.stage not in _EVALUATION or not short:
-        return None
-    if call.via == Caller.SHARDED_BLOCK:
-        advice = f"The shards are uneven, and each forward gathers weights from every rank. {_REPAIR}"
-    elif call.via in (Caller.LOG, Caller.DDP):
-        advice = f"The shards are uneven, and {call.via} syncs in each step. {_REPAIR}"
-    else:
-        advice = (
-            "A collective in a step needs the same number of batches on every rank. Keep the outputs and call "
-            "gather_all() once at the end of the epoch, or make the shards equal."
-        )
-    summary = f"{who(short)} ran out of {call.stage} batches after {short[0].eval_batches}, while others went on"
-    return Cause(short, summary, advice, at=call)
-
-
-def _without_batches(states: States, fed: States, call: Call) -> Cause | None:
-    """A rank with an empty shard logs nothing, so it has nothing to sync at the end of the pass."""
-    if call.via != Caller.LOG or call.stage not in _EVALUATION or not any(state.eval_batches for state in fed):
-        return None
-    empty = [state for state in states if state.eval_passes >= fed[0].eval_passes and state.eval_batches == 0]
-    if not empty:
-        return None
-    summary = f"{who(empty)} had no {call.stage} batch, and so did not log {call.name!r}"
-    return Cause(empty, summary, f"Its shard is empty. {_REPAIR}", at=call)
+        return f"Only some ranks log {call.name!r} with sync_dist. Log it on all.", "this"
+    return _ONE_SIDED.get(call.via, general), ""
 
 
 def _full_weights_alone(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
@@ -162,7 +109,7 @@ def _skipped_in_a_batch(divergence: Divergence, odd: Sequence[Side]) -> Cause | 
     calls = divergence.calls
     places = {(call.op, call.name, call.site, call.stage, call.epoch) for call in calls}
     batches = {call.batch for call in calls}
-    if len(places) > 1 or None in batches or len(batches) == 1:
+    if len(places) > 1 or None in batches or len(batches) == 1 or calls[0].via == Caller.GUARD:
         return None
     earliest = min(calls, key=lambda call: call.batch or 0)
     ahead = states_of(side for side in divergence.sides if side.call.batch != earliest.batch)
@@ -170,21 +117,8 @@ def _skipped_in_a_batch(divergence: Divergence, odd: Sequence[Side]) -> Cause | 
         return None  # a few made an extra call
     summary = f"{who(ahead)} skipped a collective that the other ranks called in batch {earliest.batch}"
     advice = "Every rank must make the call in every step. Look for a return or an `if` that depends on the batch."
-    if earliest.via == Caller.LOG and earliest.stage in _EVALUATION:
-        advice += f" {_REPAIR}"
-    return Cause(states_of(odd), summary, advice, at=earliest)
-
-
-def _stopped_alone(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
-    """Some ranks are in a training batch while others are in the hooks that end ``fit``."""
-    going_on = any(call.stage == Stage.TRAIN and call.batch is not None for call in divergence.calls)
-    done = [side for side in divergence.sides if side.call.hook in ("on_train_end", "on_fit_end", "teardown")]
-    return _stopped(states_of(done)) if going_on and done else None
-
-
-def _stopped(states: States) -> Cause:
-    advice = f"Set trainer.should_stop on every rank, or on none. If it is set in validation, {_REPAIR}"
-    return Cause(states, f"{who(states)} stopped training while the other ranks went on", advice)
+    repaired = "this" if earliest.via == Caller.LOG and earliest.stage in loops.EVALUATION else ""
+    return Cause(states_of(odd), summary, advice, earliest, repaired)
 
 
 def _metric_states_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
@@ -193,7 +127,9 @@ def _metric_states_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause 
     if not all_gather or divergence.field not in (Field.DTYPE, Field.COUNT):
         return None
     state = f"the state of the metric {divergence.calls[0].name!r}"
-    return Cause(states_of(odd), f"{state} has different {_PLURALS[divergence.field]} on {_on(odd)}", _RAGGED)
+    return Cause(
+        states_of(odd), f"{state} has different {_PLURALS[divergence.field]} on {_on(odd)}", _RAGGED, repaired="this"
+    )
 
 
 def _logged_values_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
@@ -211,14 +147,17 @@ def _logged_values_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause 
         names = list(dict.fromkeys(repr(call.name) for call in calls if call.name))
         summary = f"the ranks were about to mix up different logged values: {' and '.join(names[:3])}"
     in_step = any(call.stage == Stage.TRAIN and call.batch is not None for call in logged)
-    fix = "In a training step, log the same keys in the same order on every rank." if in_step else _REPAIR
-    return Cause(states_of(odd), summary, f"Lightning pairs synced values by their order, not by their names. {fix}")
+    advice = (
+        "Lightning pairs synced values by their order, not by their names. Log the same keys in the same order on "
+        "every rank."
+    )
+    return Cause(states_of(odd), summary, advice, repaired="" if in_step else "this")
 
 
 def _arguments_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
     """All make the same call, but with another dtype, size, root or reduction."""
     calls, field = divergence.calls, divergence.field
-    if field not in _PLURALS or len({call.via for call in calls}) > 1:
+    if field not in _PLURALS or len({call.via for call in calls}) > 1 or calls[0].via == Caller.GUARD:
         return None
     advice = {
         Field.COUNT: "The tensors must have the same size on every rank. To join outputs of different lengths, use "
@@ -228,32 +167,53 @@ def _arguments_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause | No
     return Cause(states_of(odd), f"{calls[0].op} was called with different {_PLURALS[field]} on {_on(odd)}", advice)
 
 
+def _exchange_out_of_turn(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
+    """The odd ranks made no call of the user's: they have come to an exchange of the guard's, and the rest have not."""
+    if any(side.call.via != Caller.GUARD for side in odd):
+        return None
+    culprits, others = states_of(odd), [call for call in divergence.calls if call.via != Caller.GUARD]
+    if any(call.site for call in others):
+        advice, repaired = _order_advice(others)
+        summary = f"{who(culprits)} skipped a collective that the other ranks called"
+        return Cause(culprits, summary, advice, repaired=repaired)
+    summary = f"{_on(odd)} came to an exchange of ddp-guard's own out of turn"
+    if any(side.call.site for side in odd):
+        return Cause(culprits, summary, "The line shown reads synced values, which takes every rank. Run it on all.")
+    return Cause(culprits, summary, _APART)
+
+
 def _extra_or_skipped(divergence: Divergence, odd: Sequence[Side]) -> Cause:
     """What is left when no other cause fits. A call with a line of the user's is taken to be the one in question."""
-    culprits, advice = states_of(odd), _order_advice([side.call for side in (*odd, *divergence.sides)])
-    if len(odd) == len(divergence.sides):
-        return Cause(culprits, f"{_on(odd)} called different collectives", advice)
-    if not any(side.call.site for side in odd) and any(call.site for call in divergence.calls):
-        return Cause(culprits, f"{who(culprits)} skipped a collective that the other ranks called", advice)
-    return Cause(culprits, f"{who(culprits)} called a collective that the other ranks did not", advice)
+    culprits, calls = states_of(odd), [side.call for side in (*odd, *divergence.sides)]
+    advice, repaired = _order_advice([call for call in calls if call.via != Caller.GUARD])
+    if any(side.call.via == Caller.GUARD for side in odd):
+        callers = states_of(side for side in odd if side.call.via != Caller.GUARD)
+        summary = f"{who(callers)} called a collective that the other ranks did not"
+    elif len(odd) == len(divergence.sides):
+        summary = f"{_on(odd)} called different collectives"
+    elif not any(side.call.site for side in odd) and any(call.site for call in calls):
+        summary = f"{who(culprits)} skipped a collective that the other ranks called"
+    else:
+        summary = f"{who(culprits)} called a collective that the other ranks did not"
+    return Cause(culprits, summary, advice, repaired=repaired)
 
 
-def _order_advice(calls: Sequence[Call]) -> str:
-    """``calls`` has the culprits' first."""
+def _order_advice(calls: Sequence[Call]) -> tuple[str, str]:
+    """The advice, and what ValSyncCheck would repair. ``calls`` has the culprits' first."""
     if all(call.via == Caller.COMPUTE for call in calls):
-        return f"Call compute() for the same metrics in the same order. If a list state differs in length, {_REPAIR}"
+        return "Call compute() for the same metrics in the same order.", "list states that differ in length"
     for call in calls:
         if call.via in _ONE_SIDED:
-            return _ONE_SIDED[call.via]
+            return _ONE_SIDED[call.via], ""
     if any(call.site for call in calls):
         return (
-            "Every rank must make the same collectives in the same order. Look for an `if` on the rank or the data, "
-            "or a @rank_zero_only, around the line shown."
+            f"{_SAME_CALLS} Look for an `if` on the rank or the data, or a @rank_zero_only, around the line shown.",
+            "",
         )
-    return (
-        "Lightning's own calls differ, so the ranks took different decisions: on should_stop, a checkpoint, or "
-        f"whether to validate. If a logged value or should_stop differs between ranks, {_REPAIR}"
-    )
+    if any(call.via in (Caller.MODEL_CHECKPOINT, Caller.EARLY_STOPPING) for call in calls):
+        advice = "A callback decided differently on these ranks. Log the value that it monitors on every rank."
+        return advice, "a monitored value that only some ranks log"
+    return _APART, ""
 
 
 def _on(odd: Sequence[Side]) -> str:

@@ -4,16 +4,16 @@ When one rank goes, its peers soon get errors from the backend too. Those are ma
 waiting, so that the blame stays with the rank that went first.
 """
 
+import signal
+
 from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard.diagnosis.failures import NAMED, recognise_exit
 from lightning_ddp_guard.diagnosis.pairing import ABORTED
 from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, is_held_up, who
 from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, wording
 
-_CRASH_ADVICE = {
-    "Segmentation fault": "Native code crashed in the call shown. Look for a faulty extension, decoder or driver.",
-    "Bus error": "Mapped memory went away. Check the free space in /dev/shm, and any memory-mapped file.",
-    ABORTED: "Native code aborted; its own message is above.",
-}
+# faulthandler's names for them, which a dead rank's ``error`` holds
+_SIGNALS = {"Segmentation fault": signal.SIGSEGV, "Bus error": signal.SIGBUS, "Illegal instruction": signal.SIGILL}
 
 
 def raised(states: States) -> Incident | None:
@@ -42,6 +42,8 @@ def _failure(failed: States, states: States) -> Incident | None:
     if len(alike) < len(failed):
         summary += f" ({who([state for state in failed if state not in alike])} raised too)"
     advice = f"Fix that error: rank {failed[0].rank} prints its own traceback. The other ranks only waited for it."
+    if kind := NAMED.get(failed[0].failure):
+        advice = f"{kind.meaning} {kind.fix}\nRank {failed[0].rank} prints its own traceback."
     return blame(Kind.RANK_FAILED, failed, states, summary, advice)
 
 
@@ -56,16 +58,31 @@ def died(states: States) -> Incident | None:
     dead = [state for state in states if state.status == Status.DEAD]
     if not dead:
         return None
-    crash = dead[0].error
-    killed = (
-        "It left no Python error, so it was killed or called os._exit. The usual cause is the out-of-memory killer: "
-        f"check `dmesg -T` on {dead[0].host or 'its host'} and the job's memory limit."
-    )
-    advice = _CRASH_ADVICE.get(crash, killed)
+    how, advice = _manner_of_death(dead[0])
     call = next((state.last_call for state in states if state.link_error), None)
-    if call and call.stage == Stage.TRAIN and not dead[0].collectives:
+    may_have_aborted = how in ("", ABORTED) and not dead[0].collectives
+    if call and call.stage == Stage.TRAIN and may_have_aborted:
         advice += " If gloo printed `op.preamble.length <= op.nbytes`, the ranks' tensors differed in size."
-    return blame(Kind.RANK_LOST, dead, states, f"{who(dead)} died{wording.if_known(' ({})', crash)}", advice)
+    return blame(Kind.RANK_LOST, dead, states, f"{who(dead)} died{wording.if_known(' ({})', how)}", advice)
+
+
+def _manner_of_death(state: RankState) -> tuple[str, str]:
+    """A word for it, if anything is known, and the advice."""
+    status = -_SIGNALS[state.error] if state.error in _SIGNALS else state.exit_status
+    how = state.error or wording.if_known("exit status {}", status)
+    if status is not None and (kind := recognise_exit(status)):
+        return how, f"{kind.meaning} {kind.fix}"
+    if state.error == ABORTED:
+        return how, "Native code aborted; its own message is above."
+    if status is not None and status >= 0:
+        return how, "It left no Python error, so it called os._exit, or native code called exit."
+    if how:
+        return how, "A signal ended it, and the cause is unknown. Read the launcher's log."
+    return how, (
+        "It left no Python error, so it was killed or called os._exit. The cause is unknown, but the launcher's log "
+        f"has its exit status. If that is -9 or 137, check `dmesg -T` on {state.host or 'its host'} for the "
+        "out-of-memory killer."
+    )
 
 
 def cut_off(states: States) -> Incident | None:

@@ -3,10 +3,13 @@
 import sys
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.records import (
     Call,
     Caller,
+    Checking,
     Frame,
     Incident,
     Kind,
@@ -34,6 +37,25 @@ _WORDS = {
 }
 
 
+class Cause(Struct, frozen=True):
+    """The part of an incident that depends on why the ranks disagree."""
+
+    culprits: States
+    summary: str
+    advice: str
+    at: Call | None = None  # the call whose stage and position the message gives, if not the culprit's
+    repaired: str = ""  # what ValSyncCheck would repair here, as the object of a sentence
+
+    def advice_for(self, states: States) -> str:
+        """With the callback only for a Trainer in which it does not repair already."""
+        checking = {state.facts.val_check for state in states} - {""}
+        if self.repaired and checking == {Checking.ABSENT}:
+            return f"{self.advice} ValSyncCheck() repairs {self.repaired}: add it to the Trainer's callbacks."
+        if self.repaired and checking == {Checking.AUDITS}:
+            return f"{self.advice} With repair=True, ValSyncCheck repairs {self.repaired}."
+        return self.advice
+
+
 def is_held_up(state: RankState) -> bool:
     """Whether the rank is waiting for others, or was until the backend gave up."""
     return state.status == Status.WAITING or state.link_error or waits_on_device(state)
@@ -52,6 +74,8 @@ def who(states: States) -> str:
 
 def call_cells(call: Call, detail: str = "") -> tuple[str, ...]:
     """The columns of a call: operation, what is special about it, who made it, and where."""
+    if call.via == Caller.GUARD:
+        return "ddp-guard's own exchange", call.name, name_site(call.site)
     return f"{call.op} {detail}".strip(), _origin(call), name_site(call.site)
 
 
@@ -65,6 +89,8 @@ def _origin(call: Call) -> str:
         return f"self.log({call.name!r})"
     if call.via == Caller.SHARDED_BLOCK and call.name:
         return f"the block {call.name}"
+    if call.via == Caller.GATHER_ALL:
+        return call.via
     if call.site and not call.name and not call.via:
         return call.site.code
     return join_known(call.name, call.via)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.diagnosis.pairing import (
+    ABORTED,
     Divergence,
     Field,
     Side,
@@ -11,8 +12,17 @@ from lightning_ddp_guard.diagnosis.pairing import (
     first_slip,
     states_of,
 )
-from lightning_ddp_guard.diagnosis.rules import causes
-from lightning_ddp_guard.diagnosis.rules.evidence import States, blame, call_cells, is_held_up, locate, rows_of, who
+from lightning_ddp_guard.diagnosis.rules import causes, loops
+from lightning_ddp_guard.diagnosis.rules.evidence import (
+    Cause,
+    States,
+    blame,
+    call_cells,
+    is_held_up,
+    locate,
+    rows_of,
+    who,
+)
 from lightning_ddp_guard.records import Call, Frame, Incident, Kind, RankState, Row, Stage, Status, wording
 
 _DETAILS = {
@@ -28,7 +38,7 @@ def calls_differ(states: States) -> Incident | None:
     divergence = first_divergence(states)
     if divergence is None or _latecomers_could_decide(divergence, states):
         return None
-    cause = causes.ran_out(divergence)
+    cause = loops.ran_out(divergence)
     if cause is None:
         slip = first_slip(divergence)
         if slip and _makers(slip) != _makers(divergence):
@@ -37,7 +47,7 @@ def calls_differ(states: States) -> Incident | None:
     return incident_of(cause, divergence, states)
 
 
-def incident_of(cause: causes.Cause, divergence: Divergence, states: States) -> Incident:
+def incident_of(cause: Cause, divergence: Divergence, states: States) -> Incident:
     blamed = {state.rank for state in cause.culprits}
     calls = [side.call for side in divergence.sides if blamed.intersection(side.ranks)]
     call = next((call for call in calls if call.site), calls[0])
@@ -45,8 +55,8 @@ def incident_of(cause: causes.Cause, divergence: Divergence, states: States) -> 
     sides = sorted(divergence.sides, key=lambda side: not blamed.intersection(side.ranks))
     rows = tuple(Row(side.ranks, call_cells(side.call, _detail(side.call, divergence))) for side in sides)
     rows += rows_of([state for state in states if state.rank not in arrived])
-    advice = cause.advice
-    if dead := [state for state in states if state.status == Status.DEAD]:
+    advice = cause.advice_for(states)
+    if dead := [state for state in states if state.status == Status.DEAD and state.error == ABORTED]:
         advice += f"\nThe backend aborted {who(dead)} on this call."
     incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, advice)
     return replace(placed(incident, cause.at or call, call.site), rows=rows, divergence=divergence.seq)
@@ -102,7 +112,7 @@ def left_early(states: States) -> Incident | None:
         return None
     call = waiter.last_call
     cause = causes.explain_absence(gone, waiters, waiter)
-    incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, cause.advice)
+    incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, cause.advice_for(states))
     site = call.site if call and waiter in cause.culprits else None
     return replace(placed(incident, call or waiter, site), divergence=least)
 

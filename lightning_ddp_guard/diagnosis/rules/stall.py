@@ -88,7 +88,8 @@ def _stall(states: States, allowed: Callable[[RankState, bool], float]) -> Incid
 
 
 def _advice(state: RankState) -> str:
-    cause = _ADVICE.get(state.stage, "The stack shows where it is stuck.")
+    unknown = "The stack shows where it is stuck." if state.stack else "The cause is unknown: it gave no stack."
+    cause = _ADVICE.get(state.stage, unknown)
     if state.status == Status.SILENT:
         cause = _SILENT_ADVICE
     if state.limit is None:

@@ -146,6 +146,9 @@ class Recorder:
         via, name, site = origin
         if self.name and self._is_main():
             name = self.name
+            is_metric = via is Caller.COMPUTE or (via is Caller.LOG and name.startswith("self."))
+            if not is_metric and via is not Caller.GATHER_ALL:
+                via = Caller.GUARD
         return describe(op, arguments, name, via, site, self._position.place, group)
 
     def _tell_observer(self, description: Description) -> None:

@@ -7,7 +7,7 @@ No election is needed: every rank sees the same heartbeats, and the next takes o
 import time
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard.monitor.node.processes import is_gone, is_traced
+from lightning_ddp_guard.monitor.node.processes import exit_status, is_gone, is_traced
 from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
 from lightning_ddp_guard.monitor.node.status import UNSET
 from lightning_ddp_guard.records import Stage
@@ -21,6 +21,7 @@ class _Track:
         self.reached = self.heartbeat = UNSET
         self.progressed_at = self.arrived_at = self.beat_at = self.probed_at = 0.0
         self.gone = False
+        self.exit_status: int | None = None
 
 
 class Liveness:
@@ -69,7 +70,13 @@ class Liveness:
         track, missed = self._tracks[rank.rank], TIMING.missed_heartbeat
         if not track.gone and self.now - track.beat_at > missed and self.now - track.probed_at > missed / 2:
             track.gone, track.probed_at = is_gone(rank.pid), self.now
+            if track.gone:
+                track.exit_status = exit_status(rank.pid)
         return track.gone
+
+    def exit_status(self, rank: LocalRank) -> int | None:
+        """Of a rank that is gone, unless its launcher was the first to ask."""
+        return self._tracks[rank.rank].exit_status
 
     def is_silent(self, rank: LocalRank) -> bool:
         return self.now - self._tracks[rank.rank].beat_at > TIMING.silence

@@ -20,8 +20,9 @@ T = TypeVar("T")
 
 
 class Topic(Name):
-    """What a rank can leave for its node to read. The main thread writes the failure, and the watchdog the rest."""
+    """What a rank can leave for its node to read. The main thread writes the first two, and the watchdog the rest."""
 
+    FACTS = "facts"
     FAILURE = "failure"
     STACK = "stack"
     STOP = "stop"

@@ -4,9 +4,12 @@ import traceback
 
 import msgspec
 
+from lightning_ddp_guard.diagnosis.failures import recognise
 from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
 from lightning_ddp_guard.records import Frame
 from lightning_ddp_guard.records.wording import printable
+
+_MOST_SEARCHED = 20_000  # characters of an exception's message
 
 
 class Stack(msgspec.Struct, frozen=True):
@@ -20,13 +23,15 @@ class Failure(msgspec.Struct, frozen=True):
     error: str
     from_backend: bool  # it reports a lost peer or follows its death, so it is a symptom and not a cause
     frames: tuple[Frame, ...]
+    kind: str = ""  # from the table of failures, by the whole message
 
     @classmethod
     def of(cls, error: BaseException, generation: int, from_backend: bool, frames: tuple[Frame, ...]) -> "Failure":
         lines = traceback.format_exception_only(type(error), error)
         text = lines[-1] if isinstance(error, SyntaxError) else lines[0]
         summary = printable(text.strip().splitlines()[0][:300])
-        return cls(generation, summary, from_backend, frames)
+        kind = recognise("".join(lines)[:_MOST_SEARCHED])
+        return cls(generation, summary, from_backend, frames, kind.name if kind else "")
 
 
 def current_stack(memory: SharedMemory) -> Stack:

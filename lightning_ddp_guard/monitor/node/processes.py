@@ -7,6 +7,7 @@ first.
 import os
 import signal
 from collections.abc import Collection
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -22,6 +23,15 @@ def is_gone(pid: int) -> bool:
         except psutil.NoSuchProcess:
             return True
     return False
+
+
+def exit_status(pid: int) -> int | None:
+    """As ``Popen.returncode`` gives it. Linux tells it to anybody, but only until the parent has collected it."""
+    with tolerating(OSError, ValueError, when="reading a rank's exit status"):
+        state, *_, status = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        if state == b"Z" and int(status):  # zero also stands for "not allowed to know"
+            return os.waitstatus_to_exitcode(int(status))
+    return None
 
 
 def is_traced(pid: int) -> bool:

@@ -61,6 +61,7 @@ class Counts(ctypes.Structure):
     train_batches: int
     eval_passes: int
     eval_batches: int
+    backwards: int
     can_rescue: bool
 
 

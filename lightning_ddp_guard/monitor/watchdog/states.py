@@ -10,7 +10,7 @@ from lightning_ddp_guard.monitor.node import Liveness, LocalRank, Node, Sighting
 from lightning_ddp_guard.monitor.node.dumps import read_dump
 from lightning_ddp_guard.monitor.node.notices import Failure, current_stack
 from lightning_ddp_guard.monitor.node.status import UNSET, CallState, index_of, optional
-from lightning_ddp_guard.records import RankState, Stage, Status
+from lightning_ddp_guard.records import Facts, RankState, Stage, Status
 
 _MOST_CALLS = 32
 _NO_FAILURE = Failure(UNSET, "", False, ())
@@ -80,6 +80,10 @@ class States:
             collectives=Journal(memory).latest(generation, below, calls),
             in_flight=optional(memory.watchdog.in_flight),
             groups=published.groups,
+            backwards=counts.backwards,
+            failure=failure.kind if status is Status.FAILED else "",
+            exit_status=liveness.exit_status(rank),
+            facts=memory.notice(Topic.FACTS, Facts) or Facts(),
         )
         return Sighting(generation, call_state == CallState.OPEN, index_of(main.left_at), failure.generation, state)
 
@@ -102,13 +106,15 @@ def _seen_from(focus: int, sighting: Sighting, default_limit: float) -> RankStat
     # An error that passes from a Trainer call to the guard() block around it is noted once, for the Trainer call.
     ended_by_it = state.status == Status.DEAD or (state.status == Status.FAILED and sighting.generation == focus)
     if state.error and sighting.failed_in != focus and not ended_by_it:
-        state = dataclasses.replace(state, error="")
+        state = dataclasses.replace(state, error="", failure="")
     if sighting.generation == focus:
         return state
     bare = RankState(state.rank, state.host, state.pid, stalled_for=state.stalled_for, arrived_ago=state.arrived_ago)
     if sighting.generation > focus:
         status = Status.FAILED if state.error else Status.LEFT
-        return dataclasses.replace(bare, status=status, error=state.error, reached=sighting.left_at)
+        return dataclasses.replace(
+            bare, status=status, error=state.error, failure=state.failure, reached=sighting.left_at
+        )
     if state.exited:
         return dataclasses.replace(bare, status=Status.LEFT, exited=True)
     return dataclasses.replace(bare, hook="between guarded calls", limit=default_limit)
