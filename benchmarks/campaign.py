@@ -45,7 +45,9 @@ def draw(seed: int, number: int, healthy: bool, cheap: bool) -> Plan:
     launcher = rng.choice(REAL_LAUNCHERS if is_real else EXTERNAL)
     events = DISTURBANCES if healthy else FAULTS
     unfit = NEED_EXTERNAL if is_real else ()
-    if launcher in ("spawn", "fork"):  # on stock too, the parent waits for ever for ranks that SIGTERM has ended
+    # Stock hangs on a SIGTERM to every rank: the parent of spawn or fork waits for ranks that have ended, and
+    # Lightning's launcher signals its children once more, whose handlers then make one broadcast too many.
+    if launcher in ("spawn", "fork", "popen"):
         unfit += ("SIGTERM",)
     event = rng.choice([event for event in events if event not in unfit])
     ranks = 4 if "nodes" in launcher else rng.choice((2, 3, 3, 4, 5) if launcher == "external" else (2, 3))
