@@ -1,5 +1,6 @@
 """Faults of the machine, the network and the launcher, as a log shows them. Each function is one rule."""
 
+from lightning_ddp_guard.diagnosis.failures import NAMED
 from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit
@@ -19,7 +20,9 @@ def guarded(evidence: Evidence) -> Verdict | None:
 
 
 def no_gpu(evidence: Evidence) -> Verdict | None:
-    if (hit := evidence.first(Message.NO_GPU)) is None:
+    """No usable GPU. In a job that went on with one, the words were another library's warning."""
+    hit = evidence.first(Message.NO_GPU)
+    if hit is None or (evidence.first(Message.GPU_IN_USE) and not evidence.lasting(Message.NO_GPU)):
         return None
     summary = "the job asked for a GPU and found none that it could use"
     meaning = [
@@ -35,7 +38,7 @@ def no_gpu(evidence: Evidence) -> Verdict | None:
 def unreachable_port(evidence: Evidence) -> Verdict | None:
     """The ranks met at the store, but gloo or NCCL could not connect them."""
     hits = [*evidence.examples.get(Message.NCCL_CONNECT, ()), *evidence.examples.get(Message.GLOO_CONNECT, ())]
-    if not hits:
+    if not evidence.lasting(Message.NCCL_CONNECT, Message.GLOO_CONNECT):
         return None
     hits = [hit for hit in hits if "address" in hit.values] or hits
     hit = hits[0]
@@ -65,9 +68,11 @@ def unreachable_port(evidence: Evidence) -> Verdict | None:
 
 def rendezvous(evidence: Evidence) -> Verdict | None:
     """The ranks never met at the store."""
-    if hit := evidence.first(Message.STORE_CONNECT):
+    if hit := evidence.lasting(Message.STORE_CONNECT):
+        if evidence.first(Message.C10D_RENDEZVOUS):
+            return _unserved(hit)
         summary = f"a rank could not reach the job's master at {_target(hit)}"
-    elif hit := evidence.first(Message.STORE_SHORT):
+    elif hit := evidence.lasting(Message.STORE_SHORT):
         summary = f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
     else:
         return None
@@ -78,10 +83,19 @@ def rendezvous(evidence: Evidence) -> Verdict | None:
     advice = [
         "Check that num_nodes and devices match what the launcher starts, and that MASTER_PORT is open: "
         "port_range covers the backend's ports, not this one.",
+        "Check that MASTER_ADDR is the host name or address of the node on which rank 0 runs.",
         "`ddp-guard doctor` checks the launcher's settings, and GuardedDDP() names the ranks that are missing.",
     ]
     cannot_tell = ["Whether the missing processes ever ran: only their own logs can."]
     return Verdict("rendezvous", summary, meaning, advice, cannot_tell, hit.place)
+
+
+def _unserved(hit: Hit) -> Verdict:
+    """torchrun's own rendezvous, which comes before any rank exists."""
+    kind = NAMED["rendezvous-unserved"]
+    unknown = ["Whether this is the endpoint's own node. Its log settles which of the two it was."]
+    summary = f"{kind.headline}, {_target(hit)}"
+    return Verdict("rendezvous", summary, [kind.meaning], [kind.fix], unknown, hit.place, cause=kind.name)
 
 
 def single_process(evidence: Evidence) -> Verdict | None:

@@ -1,40 +1,14 @@
 """The messages of PyTorch, gloo, NCCL, Lightning and their launchers that the reader knows.
 
-A template is the message's own text, with ``{name:kind}`` for a value and ``…`` for a stretch to skip. It matches
-wherever a terminal or a log handler has wrapped the line, also in the middle of a word or a number.
+These tell who waited, who ended and how far the job got. What jobs die of is in ``diagnosis.failures``, which also has
+the notation.
 """
 
-import re
 from enum import Enum
-from functools import cached_property
 
 from msgspec import Struct
 
-# What each kind of value may look like. Every repeat has a bound, so that no log can make a search slow.
-_KINDS = {
-    "number": r"-?\s*\d(?:\n*\d){0,17}",
-    # The last thing in a message: digits on the next line are part of it only if they stand alone there.
-    "last": r"-?\d{1,18}(?:\n\d{1,6}$)?",
-    "word": r"[\w.](?:\n*[\w.]){0,80}",
-    "address": r"[\w.:%-](?:\n*[\w.:%-]){0,255}",
-    "work": r"(?:[\w=,\[\]\s]|\(\s*m\s*s\s*\)){1,250}",
-    "label": r"[^()]{0,100}",
-    "ranks": r"\d[\d,\s]{0,2000}",
-    "reason": r"[A-Z][a-z\s]{3,50}",
-    "path": r'[^"]{1,500}',
-    "function": r"[\w<>]{1,100}(?:\n[\w<>]{1,60}$)?",
-    "rest": r"[^\n]{0,300}",
-}
-# The system's words for a failed connection, by which a wrapped one is put together again.
-_REASONS = (
-    "No route to host",
-    "Connection refused",
-    "Connection timed out",
-    "Network is unreachable",
-    "Software caused connection abort",
-    "Connection reset by peer",
-    "Permission denied",
-)
+from lightning_ddp_guard.diagnosis.failures import KINDS, FailureKind, Template
 
 
 class Message(Enum):
@@ -66,6 +40,14 @@ class Message(Enum):
         "Read error [{address:address}]:{port:number}: Connection reset by peer",
         "Application timeout caused pair closure",
     )
+    # Healthy jobs log these as they shut down, so they count only as part of an error.
+    PEER_LOST = (
+        "remote process exited or there was a network error",
+        "ncclRemoteError",
+        "Connection closed by remote peer",
+        "NCCL communicator was aborted",
+        "ailed to recv, got 0 bytes",
+    )
     GLOO_SIZES = ("op.preamble.length <= op.nbytes. {sent:number} vs {expected:last}",)
     BARRIER = (
         "Rank {late:ranks} failed to pass monitoredBarrier in {ms:number} ms",
@@ -91,6 +73,7 @@ class Message(Enum):
         " ({address:address}, {port:number})",
         "The client socket has failed to connect to any network address of ({address:address}, {port:number})",
     )
+    C10D_RENDEZVOUS = ("c10d_rendezvous_backend.py", "The connection to the C10d store has failed", "backend=c10d")
     STORE_SHORT = ("waiting for clients. {joined:number}/{size:number} clients joined",)
     NO_GPU = (
         "only supported with GPUs, no GPUs found",
@@ -109,6 +92,7 @@ class Message(Enum):
         "processes registered. Starting with {size:number} processes",
         "nranks {size:number} cudaDev",
         "nRanks {size:number} nNodes",
+        "dist_world_size={size:last}",
     )
     PEERS = ("Expected number of connected peer ranks is : {peers:last}", "connected peers is: {peers:last}")
     SENTRY = (
@@ -116,53 +100,72 @@ class Message(Enum):
         "Retrying (Retry(total= … /api/{project:number}/store/",
         "Max retries exceeded with url: /api/{project:number}/envelope/",
     )
-    # torchrun's summary, and Lightning's launcher.
-    EXIT = (
-        "rank : {who:number} (local_rank: {local:number}) exitcode : {code:number} (pid",
-        "Child process with PID {pid:number} terminated with code {code:number}.",
+    GPU_IN_USE = ("GPU available: True", "distributed_backend=nccl", "NCCL version {version:number}.")
+    LIGHTNING = ("Initializing distributed: GLOBAL_RANK", "lightning/pytorch/", "pytorch_lightning/")
+    FINISHED = (
+        "`Trainer.fit` stopped:",
+        "worker group successfully finished",
+        "Process {pid:number} exits successfully",
+        "Training complete",
+        "Training finished",
+        "'train_runtime':",
     )
+
+    # A launcher's report of the first process that failed. It stops the others afterwards.
+    FIRST_EXIT = (
+        "failed (exitcode: {code:number}) local_rank: {local:number} (pid: {pid:number})",  # torchrun
+        "exits with return code = {code:last}",  # DeepSpeed, after the command of its last rank, whichever failed
+        "Child process with PID {pid:number} terminated with code {code:number}.",  # Lightning
+        "process {local:number} terminated with signal {signal:signal}",  # torch.multiprocessing
+        "process {local:number} terminated with exit code {code:last}",
+        "]' died with <Signals.{signal:signal}:",  # accelerate
+        "noticed that process rank {who:number} with PID {pid:number} on node {host:host} exited on signal {sig:last}",
+    )
+    # A report of any process that ended: torchrun's summary, and a shell.
+    EXIT = (
+        "rank : {who:number} (local_rank: {local:number}) exitcode : {code:number} (pid: {pid:last}",
+        ": line {line:number}: {pid:number} {ending:ending}",
+    )
+    SRUN_EXIT = (
+        "srun: error: {host:host}: task {tasks:ranges}: {ending:ending}",
+        "srun: error: {host:host}: tasks {tasks:ranges}: {ending:ending}",
+    )
+    STOPPING = ("srun: Terminating", "srun: Job step aborted", "srun: Force Terminated", "forcefully exiting via")
+    NODE_LAUNCHER = ("torch/distributed/run.py", "torch.distributed.run", "torch.distributed.elastic", "[launch.py:")
+    RAY_WORKER = ("pid={pid:number}) world_rank={who:number},",)
+    MERGED = ("[repeated {times:number}x across cluster]",)
+
+    # A parent passes on the uncaught error of a rank: torch.multiprocessing, and Ray Train.
+    RELAYED = (
+        "-- Process {local:number} terminated with the following error",
+        "[Rank {who:number} Error Snippet]",
+        "due to worker errors: [Rank {who:number}]",
+        "ray::{call:word}() (pid={pid:number},",
+    )
+    HARMLESS = ("Exception ignored in", "--- Logging error ---", "Exception in thread")
     TRACEBACK = ("Traceback (most recent call last)",)
     FRAME = ('File "{file:path}", line {line:number}, in {function:function}',)
-    ERROR = ("Error: {text:rest}", "Exception: {text:rest}")
-    MERGED = ("[repeated {times:number}x across cluster]",)
+    ERROR = ("Error: {text:rest}", "Exception: {text:rest}", "AssertionError{end:end}", "NotImplementedError{end:end}")
+    # The C++ runtime ends the process, with no Python traceback.
+    ABORT = (
+        "Rank {member:number}] Process group watchdog thread terminated with exception: {text:rest}",
+        "Rank {member:number}] NCCL watchdog thread terminated with exception: {text:rest}",
+        "Rank {member:number}] Collective WorkNCCL({work:work}) raised the following async exception: {text:rest}",
+        "what(): {text:rest}",
+    )
     GUARDED = ("Full report: ddp-guard explain {folder:rest}",)
+    FAILURE = ()  # any message of the table of failure kinds
 
 
-class Format(Struct, frozen=True, dict=True):
-    """One template, as a pattern."""
+class Format(Struct, frozen=True):
+    """One wording, and what it stands for."""
 
     kind: Message
-    template: str
-
-    @cached_property
-    def anchor(self) -> str:
-        """The longest word: a block of text without it needs no closer look."""
-        return max(re.sub(r"\{.*?\}|…", " ", self.template).split(), key=len)
-
-    @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        """White space may come between any two characters, since a line may be wrapped anywhere."""
-        pieces = []
-        for name, kind, character in re.findall(r"\{(\w+):(\w+)\}|(\S)", self.template):
-            if name:
-                pieces.append(f"(?P<{name}>{_KINDS[kind]})")
-            else:
-                pieces.append(r"(?s:.{0,600}?)" if character == "…" else re.escape(character))
-        return re.compile(r"\s{0,200}".join(pieces), re.M)
-
-    def values(self, match: re.Match[str]) -> dict[str, str]:
-        """The values in ``match``, without what wrapping put into them."""
-        kinds = dict(re.findall(r"\{(\w+):(\w+)\}", self.template))
-        return {name: _unwrap(text, kinds[name]) for name, text in match.groupdict().items()}
+    template: Template
+    failure: FailureKind | None = None
 
 
-def _unwrap(text: str, kind: str) -> str:
-    squeezed = "".join(text.split())
-    if kind == "reason":
-        return next((known for known in _REASONS if squeezed.startswith(known.replace(" ", ""))), text.split("\n")[0])
-    if kind in ("rest", "path"):  # their spaces are their own
-        return text.replace("\n", "").strip()
-    return squeezed
-
-
-FORMATS = tuple(Format(kind, template) for kind in Message for template in kind.value)
+FORMATS = (
+    *(Format(kind, Template(text)) for kind in Message for text in kind.value),
+    *(Format(Message.FAILURE, Template(text), failure) for failure in KINDS for text in failure.messages),
+)

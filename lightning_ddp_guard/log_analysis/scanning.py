@@ -7,15 +7,19 @@ bodies are searched as one text, so that a message is found however it was wrapp
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate
 
 from msgspec import Struct
 
-from lightning_ddp_guard.log_analysis.formats import FORMATS, Message
+from lightning_ddp_guard.diagnosis.failures import FailureKind
+from lightning_ddp_guard.log_analysis.formats import FORMATS, Format, Message
+from lightning_ddp_guard.log_analysis.timeline import Moment, Progress, clock_of
 
 _CONTEXT = 24  # lines kept on both sides of a block's edge: more than any wrapped message takes
 _NARROWEST = 40  # no terminal wraps a shorter line
 _LONGEST = 4000  # a longer line is read as if wrapped here
+_QUOTED = 400  # characters kept on both sides of a message
 
 # Colour codes: as they are, as `cat -v`, syslog and JSON spell them, and with the escape lost in a paste.
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\x1b\(B")
@@ -33,7 +37,19 @@ _LINE = re.compile(rf"([\r\n]?(?:[ \t]{{0,8}}(?:{'|'.join(_PREFIXES)})){{0,6}})(
 _MARGIN = re.compile(r" \w+\.py:\d+$")  # the right-hand column of rich's log handler
 _RANK = re.compile(r"\[rank:? ?(\d{1,6})\]")
 _TASK = re.compile(r"(?:^|\s)(\d{1,6}):(?=\s|$)|\[default(\d{1,6})\]|\[\d+,(\d{1,6})\]<")
-_MESSAGE_START = re.compile(r"\[[EWIF][\d ]|what\(\):|^[\w.]*(?:Error|Exception):")
+_PID = re.compile(r"\(\w+ pid=(\d{1,9})")
+_MESSAGE_START = re.compile(
+    r"\[[EWIF][\d ]|what\(\):|^[\w.]*(?:Error|Exception):|^[EWI]\d{4} |Traceback|WARN|INFO|ERROR|NVRM|slurmstepd|srun:"
+)
+
+
+class Labels(Struct, frozen=True):
+    """What a line's prefixes say of its writer."""
+
+    rank: int | None = None  # from torch's `[rank3]`
+    task: int | None = None  # from a launcher's label, which may count nodes or local ranks instead
+    pid: int | None = None  # from Ray's
+    inherited: bool = False  # they stand on an earlier line, which this one seems to continue
 
 
 class Hit(Struct, frozen=True):
@@ -41,16 +57,21 @@ class Hit(Struct, frozen=True):
 
     kind: Message
     values: dict[str, str]
-    source: str
-    line: int
+    at: Moment
     text: str  # as matched, on one line
     lead: str  # what precedes it on its line, after the prefixes
-    rank: int | None  # from a `[rank3]` label
-    task: int | None  # from a launcher's label, which may count nodes or local ranks instead
+    trail: str  # and what follows it
+    labels: Labels
+    failure: FailureKind | None
 
     @property
     def place(self) -> str:
-        return f"{self.source}:{self.line}"
+        return self.at.place
+
+    @property
+    def starts_message(self) -> bool:
+        """Whether its line is a message of its own, and not the rest of an earlier one."""
+        return bool(_MESSAGE_START.search(self.lead))
 
 
 class Scanner:
@@ -58,6 +79,7 @@ class Scanner:
 
     def __init__(self, source: str) -> None:
         self.ranks: set[int] = set()
+        self.progress = Progress()
         self._source = source
         self._lines: list[tuple[str, str]] = []  # the line break and prefixes, and the text after them
         self._first = 0  # lines before this one were searched with the block before
@@ -91,31 +113,41 @@ class Scanner:
     def _search(self, last: int) -> Iterator[Hit]:
         """The messages that start on the lines from ``_first`` up to ``last``, in order."""
         bodies = [body.strip() for _, body in self._lines]
-        joined = "".join(bodies)
-        present = {anchor for anchor in {known.anchor for known in FORMATS} if anchor in joined}
-        if not present:
+        possible = _possible_formats("".join(bodies))
+        if not possible:
+            self.progress.read(bodies[self._first : last])
             return
         bodies = [_MARGIN.sub("", body).rstrip() if ".py:" in body else body for body in bodies]
         text = "\n".join(bodies)
         starts = list(accumulate((len(body) + 1 for body in bodies), initial=0))
         numbers = list(accumulate(prefix.startswith("\n") for prefix, _ in self._lines))
         found = []
-        for known in FORMATS:
-            if known.anchor in present:
-                matches = known.pattern.finditer(text, starts[self._first])
-                found += [(match, known) for match in matches if match.start() < starts[last]]
+        for known in possible:
+            matches = known.template.pattern.finditer(text, starts[self._first])
+            found += [(match, known) for match in matches if match.start() < starts[last]]
+        read = self._first
         for match, known in sorted(found, key=lambda pair: pair[0].start()):
             index = bisect_right(starts, match.start()) - 1
-            lead = text[starts[index] : match.start()]
-            rank, task = _writer(self._lines, index, lead, match[0])
-            quoted = " ".join(match[0].split())
-            number = self._number + numbers[index]
-            yield Hit(known.kind, known.values(match), self._source, number, quoted, lead, rank, task)
+            self.progress.read(bodies[read:index])
+            read = index
+            lead = text[max(starts[index], match.start() - _QUOTED) : match.start()]
+            trail = text[match.end() : match.end() + _QUOTED].partition("\n")[0]
+            at = Moment(self._source, self._number + numbers[index], self.progress.mark(), clock_of(lead))
+            labels, quoted = _labels(self._lines, index, lead, match[0]), " ".join(match[0].split())
+            yield Hit(known.kind, known.template.values(match), at, quoted, lead, trail, labels, known.failure)
+        self.progress.read(bodies[read:last])
 
 
-def _writer(lines: Sequence[tuple[str, str]], index: int, lead: str, matched: str) -> tuple[int | None, int | None]:
+def _possible_formats(text: str) -> list[Format]:
+    """The formats whose words are all in the text. Each word is looked for once."""
+    is_present = cache(text.__contains__)
+    return [known for known in FORMATS if all(map(is_present, known.template.words))]
+
+
+def _labels(lines: Sequence[tuple[str, str]], index: int, lead: str, matched: str) -> Labels:
     """The labels on a message's line or, if that continues a wrapped one, on the line where it began."""
-    rank = task = None
+    task = None
+    pid = int(label[1]) if (label := _PID.search(lines[index][0])) else None
     for back in range(min(index + 1, 6)):
         prefix, body = lines[index - back]
         before, start = lead, lead + matched[:12]
@@ -123,10 +155,10 @@ def _writer(lines: Sequence[tuple[str, str]], index: int, lead: str, matched: st
             before = start = body.strip()
         if task is None and (label := _TASK.search(prefix)):
             task = int(label[label.lastindex or 0])
-        if labels := _RANK.findall(prefix + before):
-            rank = int(labels[-1])
+        if ranks := _RANK.findall(prefix + before):
+            return Labels(int(ranks[-1]), task, pid, inherited=back > 0)
         # A line is wrapped only where the next word would not have fitted.
         width = len("".join(lines[index - back - 1])) + len(body.strip().partition(" ")[0])
-        if rank is not None or _MESSAGE_START.search(start) or width < _NARROWEST:
+        if _MESSAGE_START.search(start) or width < _NARROWEST:
             break
-    return rank, task
+    return Labels(None, task, pid)

@@ -1,10 +1,9 @@
 """Who waited and who did not, in a job whose collective did not end.
 
 A rank that reports a timeout was waiting, so the fault is seldom its own. The suspects are the first of these that the
-log shows: ranks that were provably elsewhere, ranks whose call differs from the commonest, and ranks that are silent.
+log shows: ranks that were provably elsewhere, ranks whose call differs from the commonest, and all the others.
 """
 
-import signal
 from collections import Counter
 
 from msgspec import Struct
@@ -13,8 +12,10 @@ from lightning_ddp_guard.log_analysis.evidence import Evidence, Wait
 from lightning_ddp_guard.log_analysis.formats import Message
 
 PAIRED = ("send", "recv", "coalesced")
+# What FSDP and ZeRO-3 do for each module.
+SHARDED = ("allgatherbase", "reducescatterbase", "allgatherintotensorcoalesced", "reducescattertensorcoalesced")
 # Operations in which every rank must pass the same number of elements.
-_EVEN = ("allreduce", "broadcast", "allgather", "allgatherbase", "reduce", "reducescatterbase")
+_EVEN = ("allreduce", "broadcast", "allgather", "reduce", *SHARDED)
 
 
 class Sides(Struct, frozen=True):
@@ -26,6 +27,7 @@ class Sides(Struct, frozen=True):
     blocked: set[int]  # no timeout of their own, but inside a collective when told of one
     proved: dict[int, str]  # rank: what shows that it was not in the collective
     differing: tuple[int, ...]
+    spoke: dict[int, str]  # rank: the error that it printed in place of a timeout
     silent: tuple[int, ...]
     thin: bool  # too few reports are here for the silence of a rank to count against it
     size: int | None
@@ -33,7 +35,7 @@ class Sides(Struct, frozen=True):
 
     @property
     def suspects(self) -> tuple[int, ...]:
-        return tuple(sorted(self.proved or self.differing or self.silent))
+        return tuple(sorted(self.proved or self.differing or [*self.spoke, *self.silent]))
 
 
 def take_sides(evidence: Evidence) -> Sides | None:
@@ -41,7 +43,7 @@ def take_sides(evidence: Evidence) -> Sides | None:
     if (typical := _typical(evidence)) is None:
         return None
     waits = evidence.waits
-    proved = ended_alone(evidence) | dict.fromkeys(evidence.late, "did not reach monitored_barrier")
+    proved = dict.fromkeys(evidence.late, "did not reach monitored_barrier")
     blocked = set(evidence.groups) - set(waits)
     for rank, (entered, finished) in evidence.progress.items():
         if entered > finished and rank not in waits:
@@ -52,34 +54,24 @@ def take_sides(evidence: Evidence) -> Sides | None:
 
     at_least = max({*evidence.ranks, *waits, *evidence.progress}, default=-1) + 1
     size, subgroup = _extent(evidence, typical, at_least)
-    silent = tuple(sorted(set(range(size or at_least)).difference(waiting, proved)))
+    absent = set(range(size or at_least)).difference(waiting, proved)
+    printed = {evidence.numbering.rank_of(error.writer): error.text for error in evidence.errors.failures}
+    spoke = {rank: printed[rank] for rank in sorted(absent) if rank in printed}
+    silent = tuple(sorted(absent.difference(spoke)))
     # With a report that names no rank, any silent rank may be its writer.
     unsure = evidence.nameless is not None or Message.MERGED in evidence.counts
     logs_missing = len(silent) > len(waiting) and not evidence.ranks.issuperset(silent)
     thin = bool(silent) and (unsure or logs_missing)
     # Ranks rightly differ across groups.
     differing = () if subgroup else _differing(waits, typical)
-    return Sides(waits, typical, waiting, blocked, proved, differing, silent, thin, size, subgroup)
-
-
-def ended_alone(evidence: Evidence) -> dict[int, str]:
-    """Ranks that failed on their own, and how. Launchers end the others with SIGTERM, or SIGKILL if that fails."""
-    waits = evidence.waits
-    ended = {rank: f"raised {text}" for rank, (text, _) in evidence.raised.items() if rank not in waits}
-    fatal = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-    if not any(wait.timed_out for wait in waits.values()):
-        fatal.add(signal.SIGKILL)
-    for rank, (code, _) in evidence.exits.items():
-        if rank not in waits and -code in fatal:
-            ended.setdefault(rank, f"ended by {signal.Signals(-code).name}")
-    return ended
+    return Sides(waits, typical, waiting, blocked, proved, differing, spoke, silent, thin, size, subgroup)
 
 
 def _typical(evidence: Evidence) -> Wait | None:
     """The commonest report. A lost connection counts only where nobody timed out."""
-    reports = [*evidence.waits.values(), *filter(None, [evidence.nameless])]
+    reports = evidence.reports
     if not reports and (hit := evidence.first(Message.NCCL_TIMEOUT_BARE, Message.NCCL_DUMP, Message.NCCL_PROGRESS)):
-        return Wait("NCCL", hit.place)
+        return Wait("NCCL", hit.at)
     reports = [wait for wait in reports if wait.timed_out] or reports
     votes = Counter(map(_call, reports))
     return max(reports, key=lambda wait: votes[_call(wait)], default=None)

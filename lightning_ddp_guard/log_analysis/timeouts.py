@@ -1,19 +1,21 @@
-"""The verdicts on collectives that did not end: a timeout, tensors of different sizes, or a rank that went away.
+"""The verdicts on collectives that did not end: a timeout with no error behind it, or tensors of different sizes.
 
 ``suspects`` works out who waited for whom. This module says what that means, what to do, and what stays unknown.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from lightning_ddp_guard._durations import format_duration
+from lightning_ddp_guard.diagnosis.failures import NAMED, FailureKind
+from lightning_ddp_guard.log_analysis import rows
 from lightning_ddp_guard.log_analysis.evidence import Evidence, Wait
 from lightning_ddp_guard.log_analysis.formats import Message
-from lightning_ddp_guard.log_analysis.suspects import PAIRED, Sides, ended_alone, take_sides
+from lightning_ddp_guard.log_analysis.suspects import PAIRED, SHARDED, Sides, take_sides
 from lightning_ddp_guard.log_analysis.verdict import Verdict
-from lightning_ddp_guard.records import group_by, if_known, join_known, name_ranks, plural
+from lightning_ddp_guard.records import join_known, name_ranks, plural
 
-_MOST_ROWS = 12
-_HUNG_UP = 'A rank that says "Connection closed by peer" was waiting for one that had raised, exited or been killed.'
+_FEW = 8  # elements: a flag, a count or a size
+_MANY = 10_000  # elements: parameters or gradients
 _GUARD = (
     "Run it again with Trainer(strategy=GuardedDDP()), or inside guard() without a Trainer: that names the rank, "
     "batch and source line."
@@ -26,17 +28,23 @@ def timeout(evidence: Evidence) -> Verdict | None:
     if sides is None or not sides.typical.timed_out:
         return None
     by_silence = not (sides.thin or sides.differing or sides.proved)
+    if cause := _inferred(evidence, sides):
+        meaning, advice = [cause.meaning], [cause.fix, _GUARD]
+    else:
+        meaning = [*_who(sides), *_warnings(evidence), *_guesses(evidence, sides)]
+        advice = list(_advice(sides))
     return Verdict(
         f"{sides.typical.backend.lower()}-timeout",
-        _summary(sides),
-        meaning=[*_who(sides), *_operation(sides.typical, sides.subgroup)],
-        advice=list(_advice(sides)),
-        cannot_tell=list(_unknowns(evidence, sides)),
-        seen_at=(evidence.first(Message.NCCL_TIMEOUT, Message.GLOO_TIMEOUT) or sides.typical).place,
-        rows=_rows(sides, "silent" if by_silence else "no report"),
+        join_known(cause.headline if cause else "", _summary(sides), between=": "),
+        meaning,
+        advice,
+        cannot_tell=list(_unknowns(evidence, sides, cause)),
+        seen_at=(evidence.first(Message.NCCL_TIMEOUT, Message.GLOO_TIMEOUT) or sides.typical).at.place,
+        rows=rows.of_sides(sides, "silent" if by_silence else "no report"),
         waiting=sides.waiting,
         suspects=sides.suspects,
         world_size=sides.size,
+        cause=cause.name if cause else None,
     )
 
 
@@ -54,28 +62,27 @@ def sizes_differ(evidence: Evidence) -> Verdict | None:
     return Verdict("sizes-differ", summary, meaning, advice, cannot_tell, hit.place)
 
 
-def rank_ended(evidence: Evidence) -> Verdict | None:
-    """No timeout, but a rank raised, was killed, or hung up on its peers."""
-    sides = take_sides(evidence)
-    if (sides and sides.typical.timed_out) or evidence.first(Message.GLOO_SIZES, Message.NO_GPU, Message.GUARDED):
+def _inferred(evidence: Evidence, sides: Sides) -> FailureKind | None:
+    """The kind of failure that the pattern of the reports amounts to, if any."""
+    calls = [wait for wait in sides.waits.values() if wait.seq == sides.typical.seq]
+    if sides.proved:
         return None
-    ended = ended_alone(evidence)
-    places = [(evidence.raised.get(rank) or evidence.exits[rank])[1] for rank in ended]
-    suspects, summary = tuple(sorted(ended)), f"{name_ranks(ended)} failed"
-    if not ended:
-        summary = "a rank went away while others were waiting for it"
-    if sides:
-        meaning = _HUNG_UP
-        places.append(sides.typical.place)
-        suspects, waiting, rows, size = suspects or sides.silent, sides.waiting, _rows(sides, "silent"), sides.size
-    elif ended:
-        meaning = "When one rank fails, the launcher stops the others: their errors follow from this one."
-        waiting, rows, size = (), _capped(_suspect_rows(ended)), evidence.world_size
-    else:
-        return None
-    advice = [f"Read the last lines of {name_ranks(suspects, if_none='the ranks that do not say so')}."]
-    cannot_tell = ["Who sent a signal. After SIGKILL, look for the out-of-memory killer in dmesg or sacct."]
-    return Verdict("rank-ended", summary, [meaning], advice, cannot_tell, places[0], rows, waiting, suspects, size)
+    if sides.differing and all(wait.plain_op in SHARDED and (wait.numel_in or 0) > _MANY for wait in calls):
+        return NAMED["skipped-module"]
+    if _is_first(evidence, sides) and len(calls) == len(sides.waits) and _all_waited_alike(sides):
+        return NAMED["first-collective"]
+    return None
+
+
+def _is_first(evidence: Evidence, sides: Sides) -> bool:
+    """Whether nothing shows that any collective had worked. Each group counts its own from 1."""
+    in_world = not sides.subgroup and not any(evidence.groups.values())
+    return (sides.typical.seq in (0, 1) and in_world) or sides.typical.plain_op == "itsfirstcollective"
+
+
+def _all_waited_alike(sides: Sides) -> bool:
+    """Whether no rank is missing or differs. With the job's size unknown, it takes reports from rank 0 upwards."""
+    return not sides.suspects and len(sides.waiting) > 1 and sides.typical.seq is not None
 
 
 def _summary(sides: Sides) -> str:
@@ -84,7 +91,7 @@ def _summary(sides: Sides) -> str:
         return f"{who} timed out in collectives that do not match"
     time = f" {format_duration(sides.typical.seconds)}" if sides.typical.seconds else ""
     waited = f"{who} waited{time} in {sides.typical.op or 'a collective'}"
-    if sides.proved or (sides.silent and not sides.thin):
+    if sides.proved or (sides.suspects and not sides.thin):
         are_suspect = plural(len(sides.suspects), "is the suspect", "are the suspects")
         return f"{waited}; {name_ranks(sides.suspects)} {are_suspect}"
     if sides.silent:
@@ -121,7 +128,9 @@ def _who(sides: Sides) -> Iterator[str]:
                 f"With one rank waiting alone, the reverse is possible too: {name_ranks(sides.waiting)} made a call "
                 "that the others skip, as under `if rank == 0`."
             )
-    elif not sides.silent and not sides.differing and sides.waiting:
+    elif sides.spoke and not sides.differing:
+        yield f"What {name_ranks(sides.spoke)} printed in place of a timeout is the best clue to why the others waited."
+    elif not sides.differing and sides.waiting:
         everyone = "Every rank" if sides.size else "Every rank in this log"
         if len({wait.seq for wait in sides.waits.values()}) > 1 and not sides.subgroup:
             yield f"{everyone} was waiting, but at different numbers: some rank skipped a collective or made one more."
@@ -134,11 +143,41 @@ def _who(sides: Sides) -> Iterator[str]:
             yield f"{everyone} was waiting. The suspects are the job's other ranks, if it has any."
 
 
-def _operation(wait: Wait, subgroup: bool) -> Iterator[str]:
-    """What the operation and its sizes suggest about the code that made it."""
-    op, small = wait.plain_op, wait.numel_in is not None and wait.numel_in <= 8
+def _warnings(evidence: Evidence) -> Iterator[str]:
+    """A message of the table that did not end its rank, but after which the job took no further step."""
+    for error in evidence.errors.failures:
+        if error.kind and error.kind.survivable and not evidence.went_on(error.at):
+            yield (
+                f"At {error.at.place}, {error.kind.headline}. If a rank caught that and skipped its step alone, it "
+                "fell out of step with the others."
+            )
+            return
+
+
+def _guesses(evidence: Evidence, sides: Sides) -> Iterator[str]:
+    """What the call suggests. It says why a rank stayed away, so there must be one that may have."""
+    wait = sides.typical
     if (size := wait.group_size) is not None:
         yield f"{wait.numel_in:,} in and {wait.numel_out:,} out means a group of {size} ranks."
+    if _is_first(evidence, sides):
+        yield (
+            "It is the job's first collective: a rank was slow to start or busy alone, or the GPUs cannot reach each "
+            "other. If every rank times out in it, try NCCL_P2P_DISABLE=1."
+        )
+    elif _may_be_absent(sides):
+        yield from _operation(wait, evidence.first(Message.LIGHTNING) is not None)
+    if wait.stage:
+        yield f"The traceback runs through Lightning's {wait.stage} code."
+
+
+def _may_be_absent(sides: Sides) -> bool:
+    """Whether some rank may have been elsewhere, with no error to explain it."""
+    return not sides.differing and bool(sides.proved or sides.silent or not (sides.size or sides.spoke))
+
+
+def _operation(wait: Wait, lightning: bool) -> Iterator[str]:
+    """What the operation and its sizes suggest about the code that made it."""
+    op, small = wait.plain_op, wait.numel_in is not None and wait.numel_in <= _FEW
     if op.startswith("allgather") and (small or op == "allgatherobject"):
         yield (
             "So small a gather is a scalar or an exchange of sizes: a torchmetrics compute(), all_gather_object or "
@@ -150,12 +189,16 @@ def _operation(wait: Wait, subgroup: bool) -> Iterator[str]:
             "A gather of outputs, metric states or sharded parameters. It hangs when only some ranks call it, or "
             "when ranks have different numbers of batches."
         )
-    elif op in ("barrier", "monitoredbarrier") or (op == "allreduce" and small):
+    elif op in ("barrier", "monitoredbarrier"):
+        yield "A barrier hangs when one rank does long work alone, or when only some ranks call it."
+    elif op == "allreduce" and small:
         yield (
-            "A barrier, or a reduction of a few numbers such as self.log(sync_dist=True). These hang when one rank "
-            "does long work alone, or logs a key that the others do not."
+            "A barrier, or a reduction of a few numbers. These hang when one rank does long work alone, or when only "
+            "some ranks make the call."
         )
-    elif op == "backward" or (op == "allreduce" and (wait.numel_in or 0) > 10_000):
+        if lightning:
+            yield "self.log(sync_dist=True) makes such a call for each key, so every rank must log the same keys."
+    elif op == "backward" or (op == "allreduce" and (wait.numel_in or 0) > _MANY):
         yield (
             "This looks like DDP's gradient exchange: a rank ran out of batches early, skipped a backward pass, or "
             "is stuck loading data."
@@ -167,10 +210,6 @@ def _operation(wait: Wait, subgroup: bool) -> Iterator[str]:
         )
     elif op in PAIRED:
         yield "A send or receive waits for one peer, which may itself be waiting for another."
-    if (wait.seq is not None and wait.seq <= 2 and not subgroup) or op == "itsfirstcollective":
-        yield "It is one of the first collectives: a rank was slow to start, or the ranks cannot reach each other."
-    if wait.stage:
-        yield f"The traceback runs through Lightning's {wait.stage} code."
 
 
 def _advice(sides: Sides) -> Iterator[str]:
@@ -179,17 +218,30 @@ def _advice(sides: Sides) -> Iterator[str]:
     if sides.suspects and not sides.thin:
         yield f"Read the last lines that {name_ranks(sides.suspects)} wrote before the wait began."
     yield _GUARD
-    op = sides.typical.plain_op
-    may_be_meant = op.startswith("broadcast") or op in ("", "recv", "barrier", "monitoredbarrier")
-    if may_be_meant or (op == "allreduce" and sides.typical.numel_in in (1, None)):  # NCCL's barrier
+    if not sides.suspects and sides.size:
+        yield "Look for Xid lines and links that went down in each node's `dmesg -T`, and run with NCCL_DEBUG=WARN."
+    if _may_be_meant(sides):
         yield (
             "If the long wait is intended, as in a server that waits for requests, put it under idle(): that has no "
             "limit and still notices a dead rank. Long work on one rank belongs in stage(name, timeout=...)."
         )
 
 
-def _unknowns(evidence: Evidence, sides: Sides) -> Iterator[str]:
-    if sides.typical.site:
+def _may_be_meant(sides: Sides) -> bool:
+    """Whether this looks like ranks that wait while rank 0 works alone, or waits for a request."""
+    op, seq = sides.typical.plain_op, sides.typical.seq
+    is_barrier = op in ("barrier", "monitoredbarrier") or (op == "allreduce" and sides.typical.numel_in == 1)
+    only_rank_0 = sides.suspects == (0,) or (sides.thin and 0 in sides.silent)
+    waits_for_source = op.startswith("broadcast") or op == "recv"
+    return _may_be_absent(sides) and only_rank_0 and (waits_for_source or (is_barrier and seq not in (0, 1)))
+
+
+def _unknowns(evidence: Evidence, sides: Sides, cause: FailureKind | None) -> Iterator[str]:
+    if cause is NAMED["skipped-module"]:
+        yield "Which module it was, or whether the script's own all_gather_into_tensor had sizes that differ."
+    elif not sides.suspects:
+        yield "Which line of the code made the call."
+    elif sides.typical.site:
         yield "What the suspects were doing."
     else:
         yield "What the suspects were doing, or which line of the code made the call."
@@ -205,32 +257,3 @@ def _unknowns(evidence: Evidence, sides: Sides) -> Iterator[str]:
         yield "Which ranks Ray folded into one line. Set RAY_DEDUP_LOGS=0 to see them all."
     if evidence.restarted:
         yield "Whether later attempts failed alike: the job started again in this log, and only the first is read."
-
-
-def _rows(sides: Sides, silence: str) -> tuple[tuple[str, ...], ...]:
-    """The proved suspects, the ranks that waited (the largest group first), and the silent ones."""
-    alike = group_by(sides.waits, lambda rank: _cells(sides.waits[rank]))
-    rows = [(name_ranks(ranks), *cells) for cells, ranks in sorted(alike.items(), key=lambda pair: -len(pair[1]))]
-    if sides.blocked:
-        rows.append((name_ranks(sides.blocked), "waiting", "in a collective when told of the timeout"))
-    silent = [(name_ranks(sides.silent), silence)] if sides.silent else []
-    return (*_capped(_suspect_rows(sides.proved)), *_capped(rows), *silent)
-
-
-def _cells(wait: Wait) -> tuple[str, str]:
-    sizes = ""
-    if wait.numel_in is not None and wait.numel_out is not None:
-        sizes = f"{wait.numel_in:,} in, {wait.numel_out:,} out"
-    call = join_known(wait.op, if_known("number {}", wait.seq), sizes, wait.site)
-    return "timed out" if wait.timed_out else "lost its peer", call
-
-
-def _suspect_rows(proofs: dict[int, str]) -> list[tuple[str, ...]]:
-    alike = group_by(sorted(proofs), lambda rank: proofs[rank])
-    return [(name_ranks(ranks), "suspect", proof) for proof, ranks in alike.items()]
-
-
-def _capped(rows: Sequence[tuple[str, ...]]) -> tuple[tuple[str, ...], ...]:
-    if len(rows) <= _MOST_ROWS:
-        return tuple(rows)
-    return (*rows[:_MOST_ROWS], (f"and {len(rows) - _MOST_ROWS} more",))

@@ -16,3 +16,4 @@ class Verdict(Struct, frozen=True):
     waiting: tuple[int, ...] = ()
     suspects: tuple[int, ...] = ()
     world_size: int | None = None
+    cause: str | None = None  # a name from the table of failure kinds

@@ -23,6 +23,8 @@ STDIN = "-"
 _BLOCK = 2**18
 # The standard library has no call that chooses among these, and fsspec chooses by the name alone.
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_FENCE = re.compile(r"^ {0,3}(?:`{3,9}|~{3,9}) ?[\w+-]{0,20}(?= {0,9}\r?$)", re.M)
+_LONGEST_FENCE = 64  # a block is read this much further to the end of its line, so that no fence is cut in two
 _NOT_TEXT = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
@@ -70,9 +72,12 @@ def _as_text(name: str, file: Any, size: int, may_be_empty: bool) -> Source:
     # A log that was rotated while in use starts with a hole of NULs, which detect_encoding() would take for UTF-32.
     encoding = json.detect_encoding(re.sub(rb"\0{4,}", b"", stream.peek()[:4096]))
     text = io.TextIOWrapper(stream, encoding, errors="replace", newline="")
-    head = text.read(_BLOCK)
+    blocks: Iterator[str] = iter(lambda: text.read(_BLOCK) + text.readline(_LONGEST_FENCE), "")
+    head = next(blocks, "")
+    if _FENCE.match(head.lstrip()):  # pasted from Markdown. The emptied lines keep the others' numbers right.
+        head, blocks = _FENCE.sub("", head), (_FENCE.sub("", block) for block in blocks)
     if not head.strip() and not may_be_empty:
         raise Unreadable(f"{name} is empty.")
     if len(_NOT_TEXT.findall(head)) > len(head) / 50:
         raise Unreadable(f"{name} is not text: give a run's folder, or a log (plain, gzip, bzip2 or xz).")
-    return Source(name, head, itertools.chain([head], iter(lambda: text.read(_BLOCK), "")), size)
+    return Source(name, head, itertools.chain([head], blocks), size)

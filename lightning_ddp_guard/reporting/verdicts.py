@@ -7,7 +7,7 @@ from lightning_ddp_guard.records import tables, wording
 from lightning_ddp_guard.reporting.message import indented, wrapped
 
 NOTHING_KNOWN = (
-    "It knows NCCL and gloo timeouts, unreachable ports, missing GPUs, ranks that train alone and Sentry retries. "
+    "It knows timeouts, ranks that fail, and the common faults of GPUs, hosts, networks and schedulers. "
     "That does not show that the job was healthy: a job that hangs prints nothing until its timeout, and the errors "
     "may be in another rank's log. With strategy=GuardedDDP() a hang names its own cause."
 )
@@ -27,7 +27,7 @@ def render(verdicts: Sequence[Verdict], sources: Sequence[str]) -> str:
 
 
 def _render_one(verdict: Verdict) -> str:
-    lines = [f"ddp-guard: {verdict.summary}   [{verdict.kind}]", f"  first seen at {verdict.seen_at}"]
+    lines = [f"ddp-guard: {verdict.summary}   [{verdict.cause or verdict.kind}]", f"  first seen at {verdict.seen_at}"]
     if verdict.rows:
         lines += ["", *indented(tables.align(verdict.rows))]
     for field, title in SECTIONS.items():

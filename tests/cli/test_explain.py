@@ -90,6 +90,14 @@ def test_a_report_is_known_under_any_name_and_from_a_pipe(tmp_path):
     assert "[stall]" in ddp_guard("explain", stdin=gzip.compress(text.encode())).stdout
 
 
+@pytest.mark.parametrize("fenced", ["```json\n{}\n```\n", "\r\n```\r\n{}\r\n```", "~~~ json\n{}\n~~~\n\n"])
+def test_a_markdown_fence_is_ignored(fenced):
+    for incident in (mismatch(), mismatch(300, 7)):  # within one block, and longer
+        result = ddp_guard("explain", "--json", stdin=fenced.format(encode(incident, indent=2)))
+        assert json.loads(result.stdout)["culprits"] == list(incident.culprits)
+    assert "standard input:3" in ddp_guard("explain", stdin=fenced.lstrip().format("step\n" + watchdog(1))).stdout
+
+
 def test_the_newest_run_is_chosen_by_its_name_and_telemetry_is_no_run(tmp_path):
     reports = tmp_path / "ddp_guard"
     save(reports / RUN, mismatch(culprit=2))

@@ -90,7 +90,7 @@ PRINTED = {
     ],
     "infiniband": [
         f"gpu07:411:502 [1] transport/net_ib.cc:1698 NCCL WARN {COMPLETION}",
-        "gpu07:411:502 [1] net_ib.cc:839 NCCL WARN NET/IB : Got completion with error 12, opcode 0, len 0, vendor err 129",
+        "net_ib.cc:839 NCCL WARN NET/IB : Got completion with error 12, opcode 0, len 0, vendor err 129",
     ],
     "watchdog-stuck": [
         "[rank1]:[E ProcessGroupNCCL.cpp:1316] [PG 0 Rank 1] Heartbeat monitor timed out! Process will be terminated",

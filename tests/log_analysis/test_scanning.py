@@ -47,6 +47,15 @@ def test_line_numbers_are_those_of_grep():
     assert verdicts(log, block=333)[0].seen_at == "node0.log:1001"
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_line_numbers_count_line_feeds_alone(seed):
+    chance = random.Random(seed)
+    pieces = ["\r", "\n", "\r\n", "\r\r\n", "\x1b[A", "\x0c", "\x85", "\u2028", "\0", " 5/10 [00:01]", "x" * 5000]
+    before = "".join(chance.choices(pieces, k=chance.randrange(200))) + chance.choice("\r\n")
+    (found,) = verdicts(before + watchdog(1), block=chance.choice([700, 4096, 2**18]))
+    assert found.seen_at == f"node0.log:{before.count(chr(10)) + 1}"
+
+
 def test_a_number_does_not_run_on_into_the_next_line():
     assert [found.kind for found in verdicts(started(1) + "6 workers started\n")] == ["single-process"]
     assert verdicts(started(16, [0]).replace("1/16", "1/1\n6")) == []

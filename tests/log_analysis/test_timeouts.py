@@ -117,6 +117,35 @@ def test_what_the_operation_suggests(op, sizes, suggests, idle):
     assert ("idle()" in said(found.advice)) == idle
 
 
+def test_sync_dist_is_suggested_only_to_lightning():
+    assert "sync_dist" not in str(only("nRanks 2 nNodes 1\n" + watchdog(1)))
+
+
+@pytest.mark.parametrize("op", ["ALLREDUCE", "ALLGATHER", "BROADCAST"])
+@pytest.mark.parametrize("seq", [1, 9120])
+def test_no_guess_at_why_a_rank_stayed_away_when_none_did(op, seq):
+    found = only(started(3) + "".join(watchdog(rank, op, seq, (1, 3 if op == "ALLGATHER" else 1)) for rank in range(3)))
+    assert not any(guess in str(found) for guess in ("batches", "sync_dist", "idle()", "compute()"))
+    assert ("NCCL_P2P_DISABLE" in said(found.advice)) == (found.cause == "first-collective") == (seq == 1)
+
+
+def test_a_first_collective_is_not_blamed_on_the_gpus_while_a_rank_is_missing_or_in_a_subgroup():
+    assert only(started(3) + watchdog(1, seq=1) + watchdog(2, seq=1)).cause is None
+    assert only(started(2) + watchdog(0, seq=1, group=4) + watchdog(1, seq=1, group=4)).cause is None
+
+
+def test_idle_is_not_suggested_when_the_source_itself_waits():
+    assert "idle()" not in str(only(started(3) + watchdog(0, "BROADCAST") + watchdog(1, "BROADCAST")))
+
+
+@pytest.mark.parametrize("odd", ["_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE", "ALLGATHER_INTO_TENSOR_COALESCED"])
+def test_gathers_of_different_parameters_are_a_skipped_module(odd):
+    usual = "".join(watchdog(rank, "_ALLGATHER_BASE", sizes=(50_000, 150_000)) for rank in (0, 2))
+    found = only(started(3) + usual + watchdog(1, odd, sizes=(70_000, 210_000)))
+    assert (found.kind, found.cause, found.suspects) == ("nccl-timeout", "skipped-module", (1,))
+    assert only(started(3) + usual + watchdog(1)).cause is None
+
+
 @pytest.mark.parametrize(
     "report",
     [

@@ -65,7 +65,7 @@ KINDS = (
     ),
     FailureKind(
         "skipped-module",
-        "the ranks of a sharded model ran different modules",
+        "the ranks ran different modules of a sharded model",
         meaning="FSDP and ZeRO-3 gather each module's parameters as it runs. A rank that skips a module, such as an "
         "image encoder on a batch of text, gathers other parameters than its peers do.",
         fix="Run the same modules in the same order on every rank. Where a batch does not need one, give it a dummy "
@@ -235,7 +235,8 @@ KINDS = (
             "ut of memory: Killed process",
             "ut of memory: Kill process",
             "Reason: OOMKilled",
-            "Error: … killed due to the node running low on memory",
+            "Task was killed due to the node running low on memory",
+            "worker(s) were killed due to the node running low on memory",
             "DefaultCPUAllocator: can't allocate memory",
             "DefaultCPUAllocator: not enough memory",
             "Error: [Errno 12] Cannot allocate memory",

@@ -25,6 +25,9 @@ _VALUES = {
     "path": r'[^"]{1,500}',
     "function": r"[\w<>]{1,100}(?:\n[\w<>]{1,60}$)?",
     "rest": r"[^\n]{0,300}",
+    "end": r"$",
+    "signal": r"SIG[A-Z]{2,6}",
+    "ending": r"(?:Exited with exit code \d{1,3}|Out Of Memory|Killed|Aborted|Segmentation fault|Bus error)",
     # The driver's Xid numbers that stand for a fault of the GPU's memory, links or firmware, and not of a program.
     "hardware_xid": r"(?:48|64|74|79|94|95|119|120|140)",
 }
@@ -81,6 +84,6 @@ def _unwrap(text: str, kind: str) -> str:
     squeezed = "".join(text.split())
     if kind == "reason":
         return next((known for known in _REASONS if squeezed.startswith(known.replace(" ", ""))), text.split("\n")[0])
-    if kind in ("rest", "path"):  # their spaces are their own
+    if kind in ("rest", "path", "ending"):  # their spaces are their own
         return text.replace("\n", "").strip()
     return squeezed

@@ -1,0 +1,130 @@
+"""The verdicts on failures that ended a job: a cause with all that followed from it, or a rank that just went away."""
+
+from collections.abc import Iterator, Sequence
+
+from lightning_ddp_guard.diagnosis.failures import Blame
+from lightning_ddp_guard.log_analysis import rows
+from lightning_ddp_guard.log_analysis.causes import Cause
+from lightning_ddp_guard.log_analysis.errors import Failure, Proof
+from lightning_ddp_guard.log_analysis.evidence import Evidence
+from lightning_ddp_guard.log_analysis.suspects import Sides, take_sides
+from lightning_ddp_guard.log_analysis.verdict import Verdict
+from lightning_ddp_guard.records import if_known, name_ranks
+
+_CONSEQUENCES = {
+    True: "The timeouts only follow from this: a longer limit would not help.",
+    False: "The lost connections only follow from this.",
+}
+_HUNG_UP = "A rank that lost its connection was waiting for one that had raised, exited or been killed."
+
+
+def of_causes(evidence: Evidence, causes: Sequence[Cause]) -> list[Verdict]:
+    """A verdict for each cause. The timeouts and lost connections are told as the consequences of the first."""
+    if not causes:
+        return []
+    failed = {rank for cause in causes for rank in cause.ranks}
+    first = of_cause(evidence, causes[0], take_sides(evidence), failed)
+    return [first, *(of_cause(evidence, cause) for cause in causes[1:])]
+
+
+def of_cause(evidence: Evidence, cause: Cause, sides: Sides | None = None, failed: set[int] | None = None) -> Verdict:
+    """``sides`` are the ranks that waited because of it, and ``failed`` those that have a verdict of their own."""
+    kind, failed = cause.kind, failed or set()
+    suspects = _suspects(cause, sides)
+    if kind:
+        summary, meaning, advice = kind.headline, [kind.meaning], [kind.fix]
+        if suspects:
+            summary += f" on {name_ranks(suspects)}"
+    else:
+        summary = f"{name_ranks(suspects, if_none='a rank')} raised {cause.first.text}"
+        meaning = ["This error is the first failure in the log."]
+        advice = [f"Fix that error. Its traceback ends at {cause.first.at.place}."]
+    table = _rows(cause, suspects)
+    waiting: tuple[int, ...] = ()
+    if sides:
+        waiting = tuple(rank for rank in sides.waiting if rank not in failed)
+        table += rows.of_sides(sides, "no report", without=failed if cause.ranks else {*failed, *suspects})
+        if kind is None or kind.blame != Blame.AWAITED:
+            meaning.append(_CONSEQUENCES[sides.typical.timed_out])
+    return Verdict(
+        _how_it_showed(cause, sides),
+        summary,
+        meaning,
+        advice,
+        list(_unknowns(evidence, cause, suspects)),
+        cause.place,
+        table,
+        waiting,
+        suspects,
+        sides.size if sides else evidence.world_size,
+        kind.name if kind else None,
+    )
+
+
+def rank_ended(evidence: Evidence) -> Verdict | None:
+    """A rank exited or hung up on its peers, and the log does not say why."""
+    sides, waits = take_sides(evidence), evidence.waits
+    exits = [(evidence.numbering.rank_of(each.failure.writer), each.failure) for each in evidence.exits.all]
+    exits = [(rank, failure) for rank, failure in exits if rank not in waits]
+    if sides:
+        summary, meaning = "a rank went away while others were waiting for it", _HUNG_UP
+        suspects, waiting, size, at = sides.suspects, sides.waiting, sides.size, sides.typical.at
+        table = rows.of_sides(sides, "silent")
+    elif exits:
+        rank, failure = next((pair for pair in exits if pair[0] is not None), exits[0])
+        suspects, waiting, size, at = () if rank is None else (rank,), (), evidence.world_size, failure.at
+        summary = f"{name_ranks(suspects, if_none='a process')} {failure.text}, and this log does not show why"
+        meaning, table = "The launcher reports only the status. A process prints its own error before that.", ()
+    else:
+        return None
+    advice = [f"Read the last lines of {name_ranks(suspects, if_none='each rank')}, also in the other nodes' logs."]
+    cannot_tell = ["Why it ended. A process that is killed, or whose node fails, prints nothing."]
+    return Verdict("rank-ended", summary, [meaning], advice, cannot_tell, at.place, table, waiting, suspects, size)
+
+
+def _suspects(cause: Cause, sides: Sides | None) -> tuple[int, ...]:
+    blame = cause.kind.blame if cause.kind else Blame.RANK
+    awaited = sides is not None and sides.typical.timed_out
+    if blame == Blame.AWAITED and sides and awaited:
+        return sides.suspects if sides.silent and not sides.thin else tuple(sorted(cause.ranks))
+    if blame != Blame.RANK:
+        return ()
+    if not cause.ranks and sides and len(sides.suspects) == 1 and not sides.thin:
+        return sides.suspects  # the one rank that did not wait
+    return tuple(sorted(cause.ranks))
+
+
+def _how_it_showed(cause: Cause, sides: Sides | None) -> str:
+    """The verdict's ``kind``, by which scripts know a timeout or a failed rank whatever its cause."""
+    if sides and sides.typical.timed_out:
+        return f"{sides.typical.backend.lower()}-timeout"
+    if cause.kind is None or cause.kind.blame == Blame.RANK:
+        return "rank-ended"
+    raised = any(failure.proof >= Proof.UNCAUGHT for failure in cause.ranks.values())
+    return "rank-ended" if raised else cause.kind.name
+
+
+def _rows(cause: Cause, suspects: Sequence[int]) -> rows.Rows:
+    """What the ranks reported, after the first message if that names none of them."""
+    quotes = {rank: _quote(failure) for rank, failure in cause.ranks.items()}
+    role = "suspect" if quotes.keys() <= set(suspects) else "failed"
+    if cause.first in cause.ranks.values():
+        return rows.of_ranks(quotes, role)
+    if suspects and not quotes:
+        return ((name_ranks(suspects), role, _quote(cause.first)),)
+    return (("", "reported", _quote(cause.first)), *rows.of_ranks(quotes, role))
+
+
+def _quote(failure: Failure) -> str:
+    verb = "raised " if failure.proof in (Proof.LOGGED, Proof.UNCAUGHT) else ""
+    return verb + failure.text + if_known(" ({})", failure.site)
+
+
+def _unknowns(evidence: Evidence, cause: Cause, suspects: Sequence[int]) -> Iterator[str]:
+    if not suspects and (cause.kind is None or cause.kind.blame == Blame.RANK):
+        yield "Which rank it was."
+    may_be_caught = cause.kind is None or cause.kind.survivable
+    if may_be_caught and cause.first.proof == Proof.LOGGED and not evidence.exits.all:
+        yield "Whether the script caught the error. The log shows no progress after it."
+    if evidence.restarted:
+        yield "Whether later attempts failed alike: the job started again in this log, and only the first is read."

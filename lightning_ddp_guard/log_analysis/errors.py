@@ -1,0 +1,246 @@
+"""Put together the errors that processes printed, from the messages that the scanner found.
+
+An error starts with the last line of a traceback, or with the C++ runtime's last words. The lines that follow may say
+what kind it is, or show that it only follows from a peer's failure. A message of the table that belongs to no error is
+kept as a mention.
+"""
+
+import os
+import re
+import textwrap
+from enum import IntEnum, auto
+
+from msgspec import Struct, field, structs
+
+from lightning_ddp_guard.diagnosis.failures import KINDS, NAMED, Blame, FailureKind, Strength
+from lightning_ddp_guard.log_analysis.formats import Message
+from lightning_ddp_guard.log_analysis.scanning import Hit
+from lightning_ddp_guard.log_analysis.timeline import Moment
+from lightning_ddp_guard.log_analysis.writers import Writer, subject_of, writer_of
+from lightning_ddp_guard.records.incident import MOST_RANKS
+
+WENT_ON = 2  # steps after a message that show the job to have survived it. One may be a bar that was closed.
+_MESSAGE_LINES = 12  # the most that one error's text takes
+_MOST_PER_WRITER = 8
+_QUOTED = 160
+_LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
+_LOOPS = {"evaluation_loop.py": "evaluation", "prediction_loop.py": "prediction", "model_checkpoint.py": "checkpoint"}
+_NAME = re.compile(r"[\w.]*")
+_NAME_AFTER_PREFIX = re.compile(r"(?:^|[:\]|] ?)([\w.]{0,200})$")
+# Errors that a process gets because of another one, and those in which a parent only wraps its child's.
+_SYMPTOM = re.compile(
+    r"gloo|nccl|Dist\w*Error|Rendezvous\w*Error|monitoredBarrier|Socket Timeout|inconsistent 0 params"
+    r"|RuntimeError: (\[|$|Connection re|Broken pipe)|SignalException|SIGTERMException|signal: Terminated|GuardError"
+    r"|ChildFailed|Process(Exited|Raised)Exception|CalledProcessError: Command '\[.{0,200}python"
+    r"|Ray(Actor|Task)Error|ActorDiedError|TrainingFailedError|WorkerGroupError",
+    re.IGNORECASE,
+)
+_WRAPPER = re.compile(r"Caught \w+ in (DataLoader worker|pin memory|replica)")
+# What an exchange of Python objects raises when it has received another collective's bytes.
+_GARBAGE = re.compile(r"UnpicklingError|EOFError|size calculation overflowed|negative dimension|allocate \d{4,}\S* GiB")
+
+
+class Proof(IntEnum):
+    """How the log shows a failure. The higher, the surer it is that a process ended with it."""
+
+    MENTIONED = auto()  # in a line of its own, which may be a warning
+    LOGGED = auto()  # as an exception, which may have been caught
+    UNCAUGHT = auto()
+    EXITED = auto()  # a launcher gives the status
+
+
+class Trace(Struct, frozen=True):
+    """What a traceback has shown so far."""
+
+    site: str = ""  # the innermost line of the user's code
+    op: str = ""  # the function of torch.distributed that was called
+    stage: str = ""
+    open: bool = False  # its exception is still to come
+    uncaught: bool = False
+    harmless: bool = False  # the process goes on after it
+    owner: Writer | None = None  # whose it is, if a parent printed it
+
+
+class Failure(Struct, frozen=True):
+    """One error, mention or exit."""
+
+    kind: FailureKind | None
+    writer: Writer
+    proof: Proof
+    at: Moment
+    text: str
+    site: str = ""
+    op: str = ""
+    follows: bool = False  # it only reflects what happened to another process
+
+    @property
+    def is_stop(self) -> bool:
+        """Whether it tells that the job was ended from outside."""
+        return self.kind is not None and self.kind.blame == Blame.OUTSIDE
+
+
+class Errors(Struct):
+    """The errors of all processes. A few are kept for each: the first, and any that came after the job had gone on."""
+
+    _kept: dict[tuple[str, Writer], list[Failure]] = field(default_factory=dict)
+    _traces: dict[Writer, Trace] = field(default_factory=dict)
+    _unfinished: dict[Writer, Failure] = field(default_factory=dict)  # more of their text may follow
+    _last: Writer = Writer()  # of the latest error
+    _announced: Hit | None = None  # the last message that says something of the next traceback
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [failure for kept in self._kept.values() for failure in kept]
+
+    def trace_of(self, hit: Hit) -> Trace:
+        return self._traces.get(writer_of(hit), Trace())
+
+    def note(self, hit: Hit) -> None:
+        if max(len(self._traces), len(self._unfinished)) > MOST_RANKS:
+            self.end_file()
+        if hit.kind in (Message.RELAYED, Message.HARMLESS):
+            self._announce(hit)
+        elif hit.kind == Message.TRACEBACK:
+            self._start_trace(hit)
+        elif hit.kind == Message.FRAME:
+            self._traces[writer_of(hit)] = _with_frame(self.trace_of(hit), hit.values)
+        elif hit.kind == Message.ERROR:
+            self._exception(hit)
+        elif hit.kind == Message.ABORT:
+            self._abort(hit)
+        elif hit.failure:
+            self._name(hit, hit.failure)
+
+    def explain(self, hit: Hit) -> bool:
+        """Mark the error to which this message belongs as a consequence. False if it belongs to none."""
+        if (writer := self._continued(hit)) is None:
+            return False
+        self._unfinished[writer] = structs.replace(self._unfinished[writer], follows=True)
+        return True
+
+    def end_file(self) -> None:
+        for writer in list(self._unfinished):
+            self._finish(writer)
+        self._traces.clear()
+        self._announced = None
+
+    def _announce(self, hit: Hit) -> None:
+        self._announced = hit
+        if hit.text.startswith("ray::"):  # its frames follow with no heading
+            self._start_trace(hit)
+
+    def _start_trace(self, hit: Hit) -> None:
+        writer, heading = writer_of(hit), self._announced
+        self._finish(writer)
+        before = self.trace_of(hit)
+        if hit.lead.endswith("Original ") and before.open:
+            return
+        # torch labels only what reaches its excepthook.
+        trace = Trace(open=True, uncaught=hit.labels.rank is not None)
+        if heading and hit.at.line - heading.at.line <= 2:
+            trace = Trace(open=True, harmless=True)
+            if heading.kind == Message.RELAYED:
+                trace = Trace(open=True, uncaught=True, owner=subject_of(heading))
+        self._traces[writer] = trace
+
+    def _exception(self, hit: Hit) -> None:
+        writer, trace = writer_of(hit), self.trace_of(hit)
+        name = _NAME_AFTER_PREFIX.search(hit.lead)
+        if name is None or _WRAPPER.search(hit.text):
+            return
+        if not trace.open:
+            if not _NAME.fullmatch(hit.lead) or self._continued(hit) is not None:
+                return
+            trace = Trace()
+        self._traces[writer] = structs.replace(trace, open=False)
+        proof = Proof.UNCAUGHT if trace.uncaught else Proof.LOGGED
+        if trace.harmless:
+            proof = Proof.MENTIONED
+        text = name[1] + hit.text
+        kind = NAMED["mispaired-collectives"] if "_object" in trace.op and _GARBAGE.search(text) else None
+        self._start(writer, Failure(kind, trace.owner or writer, proof, hit.at, text, trace.site, trace.op))
+
+    def _abort(self, hit: Hit) -> None:
+        writer, text = writer_of(hit), hit.values["text"]
+        if hit.text.startswith("what") and "Rank " in text:  # the watchdog's own words follow on the same line
+            return
+        follows = "CUDA error" not in text  # unless the table knows it
+        self._start(writer, Failure(None, writer, Proof.UNCAUGHT, hit.at, text, follows=follows))
+
+    def _name(self, hit: Hit, kind: FailureKind) -> None:
+        """Give an error its kind, or start a mention."""
+        words = hit.lead.rpartition("NCCL WARN ")[2].rpartition("] ")[2][-80:] + hit.text + hit.trail
+        if (writer := self._continued(hit)) is not None:
+            error = self._unfinished[writer]
+            if error.at.line == hit.at.line:
+                self._unfinished[writer] = _named(error, kind, error.text)
+                return
+            if kind.blame != Blame.OUTSIDE and (error.proof > Proof.MENTIONED or error.kind is None):
+                self._unfinished[writer] = _named(error, kind, words)
+                return
+        if kind.survivable and self.trace_of(hit).open:  # a line of source that names the error
+            return
+        writer = writer_of(hit)
+        if hit.labels.inherited or "slurmstepd" in hit.lead or kind.blame == Blame.OUTSIDE:
+            writer = Writer()
+        self._start(writer, Failure(kind, writer, Proof.MENTIONED, hit.at, words))
+
+    def _continued(self, hit: Hit) -> Writer | None:
+        """The writer whose unfinished error this message is part of. The later lines of a C++ error have no label."""
+        writer, last = writer_of(hit), self._unfinished.get(self._last)
+        if last and last.at.line == hit.at.line and last.at.steps == hit.at.steps:
+            return self._last
+        if hit.labels.rank is None and self._last.rank is not None and not self.trace_of(hit).open:
+            writer = self._last
+        error = self._unfinished.get(writer)
+        if error is None or hit.starts_message or hit.at.steps > error.at.steps:
+            return None
+        return writer if hit.at.line - error.at.line <= _MESSAGE_LINES else None
+
+    def _start(self, writer: Writer, error: Failure) -> None:
+        self._finish(writer)
+        self._unfinished[writer], self._last = error, writer
+
+    def _finish(self, writer: Writer) -> None:
+        if (error := self._unfinished.pop(writer, None)) is None:
+            return
+        if error.kind is None:
+            error = structs.replace(error, follows=error.follows or bool(_SYMPTOM.search(error.text)))
+        elif error.kind.strength != Strength.VAGUE:
+            error = structs.replace(error, follows=False)
+        key = (error.at.source, error.writer)
+        if key not in self._kept and len(self._kept) > 2 * MOST_RANKS:
+            return
+        kept = [old for old in self._kept.get(key, ()) if not _gives_way(old, error)]
+        if len(kept) < _MOST_PER_WRITER and all(_sort(old) != _sort(error) for old in kept):
+            kept.append(structs.replace(error, text=textwrap.shorten(error.text, _QUOTED, placeholder=" ...")))
+        self._kept[key] = kept
+
+
+def _sort(error: Failure) -> tuple[FailureKind | None, Proof, bool]:
+    return error.kind, error.proof, error.follows
+
+
+def _gives_way(old: Failure, new: Failure) -> bool:
+    """Whether the job survived the old error, and the new one is as telling."""
+    survived = old.proof < Proof.UNCAUGHT and new.at.steps - old.at.steps >= WENT_ON
+    return survived and new.proof >= old.proof and not new.follows and not old.is_stop
+
+
+def _named(error: Failure, kind: FailureKind, text: str) -> Failure:
+    """Of two kinds in one error, the table's first wins."""
+    if error.kind and KINDS.index(error.kind) <= KINDS.index(kind):
+        return error
+    return structs.replace(error, kind=kind, text=text)
+
+
+def _with_frame(trace: Trace, frame: dict[str, str]) -> Trace:
+    file, function = frame["file"], frame["function"]
+    name = os.path.basename(file.replace("\\", "/"))
+    if name == "distributed_c10d.py":
+        trace = structs.replace(trace, op=trace.op or function)
+    elif function in ("backward", "_engine_run_backward"):
+        trace = structs.replace(trace, op="backward")
+    elif not _LIBRARY.search(file):
+        trace = structs.replace(trace, site=f"{name}:{frame['line']}", op="")
+    return structs.replace(trace, open=True, stage=_LOOPS.get(name, trace.stage))
