@@ -41,9 +41,9 @@ def find_causes(evidence: Evidence) -> list[Cause]:
     unreachable = evidence.lasting(Message.NCCL_CONNECT, Message.GLOO_CONNECT, Message.STORE_CONNECT)
     if strength == Strength.VAGUE or (strength == Strength.SIGN and unreachable):
         return []
-    causes = _grouped(evidence, [failure for failure in failures if _strength(failure) == strength])
-    if strength == Strength.DEATH:  # a signal says more than a worker's absence
-        causes = [cause for cause in causes if cause.kind is not NAMED["worker-died"]] or causes
+    strongest = [failure for failure in failures if _strength(failure) == strength]
+    names = {failure.kind.name for failure in strongest if failure.kind}
+    causes = _grouped(evidence, [failure for failure in strongest if not _gives_way(failure, names)])
     return _with_ranks(evidence, causes, failures)
 
 
@@ -70,6 +70,10 @@ def _strength(failure: Failure) -> Strength:
     return Strength.SIGN if failure.op not in ("", "backward") else Strength.CAUSE
 
 
+def _gives_way(failure: Failure, names: set[str]) -> bool:
+    return failure.kind is not None and not names.isdisjoint(failure.kind.gives_way_to)
+
+
 def _stops(evidence: Evidence) -> list[Failure]:
     """A job takes steps until it is killed, so only a good end shows that it outlived a stop, by being requeued."""
     return [stop for stop in evidence.errors.failures if stop.is_stop and not evidence.finished_after(stop.at)]
@@ -88,7 +92,9 @@ def _lasting(evidence: Evidence) -> list[Failure]:
 
 def _survived(evidence: Evidence, error: Failure) -> bool:
     if error.proof == Proof.UNCAUGHT:
-        return evidence.finished_after(error.at) and not evidence.exits.all and not evidence.reports
+        return not evidence.failed and evidence.finished_after(error.at)
+    if _strength(error) >= Strength.SIGN and not evidence.failed and evidence.first(Message.FINISHED):
+        return True  # connections break as a job shuts down
     return evidence.went_on(error.at)
 
 
@@ -107,7 +113,7 @@ def _without_aftermath(evidence: Evidence, failures: Sequence[Failure]) -> list[
     def is_aftermath(failure: Failure) -> bool:
         rank, kind, at = evidence.numbering.rank_of(failure.writer), failure.kind, failure.at
         if rank is not None and rank in waits and waits[rank].at.before(at):
-            return kind is not NAMED["host-out-of-memory"]  # which SLURM reports when the step ends
+            return True
         if kind and kind.strength == Strength.CAUSE:
             return False
         if any(stop.before(at) or (failure.proof == Proof.EXITED and not at.before(stop)) for stop in stops):
@@ -181,11 +187,14 @@ def _with_ranks(evidence: Evidence, causes: list[Cause], failures: Sequence[Fail
     first, *others = causes
     if first.kind and first.kind.blame != Blame.RANK:
         return causes
-    deaths = [failure for failure in failures if _strength(failure) == Strength.DEATH]
+    names = {first.kind.name} if first.kind else set()
+    deaths = [failure for failure in failures if _strength(failure) == Strength.DEATH or _gives_way(failure, names)]
     unknown = [failure for failure in failures if failure.kind is None]
     ranks = first.ranks
     if not ranks:
-        ranks = _by_rank(evidence, deaths + unknown) or _first_exit(evidence, first.first)
+        # A rank's own words come first: SLURM may mark every task of a step that ran out of memory.
+        printed = [failure for failure in deaths + unknown if failure.proof != Proof.EXITED]
+        ranks = _by_rank(evidence, printed) or _by_rank(evidence, deaths) or _first_exit(evidence, first.first)
         others = [cause for cause in others if cause.kind]
     earlier = {rank: death for rank, death in _by_rank(evidence, deaths).items() if rank in ranks}
     ranks = ranks | {rank: death for rank, death in earlier.items() if death.at.before(ranks[rank].at)}

@@ -74,7 +74,9 @@ def rank_ended(evidence: Evidence) -> Verdict | None:
         rank, failure = next((pair for pair in exits if pair[0] is not None), exits[0])
         suspects, waiting, size, at = () if rank is None else (rank,), (), evidence.world_size, failure.at
         summary = f"{name_ranks(suspects, if_none='a process')} {failure.text}, and this log does not show why"
-        meaning, table = "The launcher reports only the status. A process prints its own error before that.", ()
+        meaning = "The launcher reports only the status. A process prints its own error before that."
+        printed = {evidence.numbering.rank_of(error.writer): error for error in evidence.errors.failures}
+        table = rows.of_ranks({rank: _quote(printed[rank]) for rank in suspects if rank in printed}, "printed")
     else:
         return None
     advice = [f"Read the last lines of {name_ranks(suspects, if_none='each rank')}, also in the other nodes' logs."]
@@ -124,7 +126,7 @@ def _unknowns(evidence: Evidence, cause: Cause, suspects: Sequence[int]) -> Iter
     if not suspects and (cause.kind is None or cause.kind.blame == Blame.RANK):
         yield "Which rank it was."
     may_be_caught = cause.kind is None or cause.kind.survivable
-    if may_be_caught and cause.first.proof == Proof.LOGGED and not evidence.exits.all:
+    if may_be_caught and cause.first.proof == Proof.LOGGED and not evidence.exits.any:
         yield "Whether the script caught the error. The log shows no progress after it."
     if evidence.restarted:
         yield "Whether later attempts failed alike: the job started again in this log, and only the first is read."

@@ -8,6 +8,7 @@ from lightning_ddp_guard.log_analysis.verdict import Verdict
 from lightning_ddp_guard.records import if_known, plural
 
 _WANDB_PROJECT = "5288891"
+_NO_SUCH_NAME = ("2", "3")  # getaddrinfo's EAI_NONAME and EAI_AGAIN
 
 
 def guarded(evidence: Evidence) -> Verdict | None:
@@ -68,12 +69,17 @@ def unreachable_port(evidence: Evidence) -> Verdict | None:
 
 def rendezvous(evidence: Evidence) -> Verdict | None:
     """The ranks never met at the store."""
+    if unresolved := _unresolved(evidence):
+        return _of_kind("unknown-host", unresolved, unresolved.values["address"], [])
     if hit := evidence.lasting(Message.STORE_CONNECT):
         if evidence.first(Message.C10D_RENDEZVOUS):
-            return _unserved(hit)
-        summary = f"a rank could not reach the job's master at {_target(hit)}"
+            unknown = ["Whether this is the endpoint's own node. That node's log settles which of the two it was."]
+            return _of_kind("rendezvous-unserved", hit, _target(hit, otherwise=""), unknown)
+        summary = f"a rank could not reach the job's master at {_target(hit, otherwise='MASTER_ADDR')}"
     elif hit := evidence.lasting(Message.STORE_SHORT):
-        summary = f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
+        summary = "not all nodes joined torchrun's rendezvous in time"
+        if hit.values:
+            summary = f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
     else:
         return None
     meaning = [
@@ -90,12 +96,21 @@ def rendezvous(evidence: Evidence) -> Verdict | None:
     return Verdict("rendezvous", summary, meaning, advice, cannot_tell, hit.place)
 
 
-def _unserved(hit: Hit) -> Verdict:
-    """torchrun's own rendezvous, which comes before any rank exists."""
-    kind = NAMED["rendezvous-unserved"]
-    unknown = ["Whether this is the endpoint's own node. Its log settles which of the two it was."]
-    summary = f"{kind.headline}, {_target(hit)}"
-    return Verdict("rendezvous", summary, [kind.meaning], [kind.fix], unknown, hit.place, cause=kind.name)
+def _unresolved(evidence: Evidence) -> Hit | None:
+    """The warning of a name that was not found. Healthy jobs print it too, so the job must have got no further."""
+    if (hit := evidence.latest.get(Message.UNRESOLVED)) is None or hit.values["code"] not in _NO_SUCH_NAME:
+        return None
+    failed = evidence.lasting(Message.STORE_CONNECT)
+    if failed and failed.values.get("address") == hit.values["address"]:
+        return hit
+    return hit if evidence.lines[hit.at.source] - hit.at.line <= 1 and not evidence.first(Message.FINISHED) else None
+
+
+def _of_kind(name: str, hit: Hit, where: str, cannot_tell: list[str]) -> Verdict:
+    """A failed rendezvous whose cause is a row of the table."""
+    kind = NAMED[name]
+    summary = kind.headline + if_known(" ({})", where)
+    return Verdict("rendezvous", summary, [kind.meaning], [kind.fix], cannot_tell, hit.place, cause=name)
 
 
 def single_process(evidence: Evidence) -> Verdict | None:
@@ -147,5 +162,5 @@ def _port(hit: Hit) -> int:
     return port
 
 
-def _target(hit: Hit) -> str:
-    return f"{hit.values['address']} port {_port(hit)}" if "address" in hit.values else "another rank"
+def _target(hit: Hit, otherwise: str = "another rank") -> str:
+    return f"{hit.values['address']} port {_port(hit)}" if "address" in hit.values else otherwise

@@ -14,13 +14,14 @@ from msgspec import Struct, field, structs
 
 from lightning_ddp_guard.diagnosis.failures import KINDS, NAMED, Blame, FailureKind, Strength
 from lightning_ddp_guard.log_analysis.formats import Message
-from lightning_ddp_guard.log_analysis.scanning import Hit
+from lightning_ddp_guard.log_analysis.scanning import Hit, starts_message
 from lightning_ddp_guard.log_analysis.timeline import Moment
 from lightning_ddp_guard.log_analysis.writers import Writer, subject_of, writer_of
 from lightning_ddp_guard.records.incident import MOST_RANKS
 
 WENT_ON = 2  # steps after a message that show the job to have survived it. One may be a bar that was closed.
 _MESSAGE_LINES = 12  # the most that one error's text takes
+_HEADING_LINES = 3  # from what announces a traceback to its start
 _MOST_PER_WRITER = 8
 _QUOTED = 160
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
@@ -30,11 +31,13 @@ _NAME_AFTER_PREFIX = re.compile(r"(?:^|[:\]|] ?)([\w.]{0,200})$")
 # Errors that a process gets because of another one, and those in which a parent only wraps its child's.
 _SYMPTOM = re.compile(
     r"gloo|nccl|Dist\w*Error|Rendezvous\w*Error|monitoredBarrier|Socket Timeout|inconsistent 0 params"
-    r"|RuntimeError: (\[|$|Connection re|Broken pipe)|SignalException|SIGTERMException|signal: Terminated|GuardError"
+    r"|RuntimeError: (\[(?!enforce)|$|Connection re|Broken pipe)"
+    r"|SignalException|SIGTERMException|signal: Terminated|GuardError"
     r"|ChildFailed|Process(Exited|Raised)Exception|CalledProcessError: Command '\[.{0,200}python"
     r"|Ray(Actor|Task)Error|ActorDiedError|TrainingFailedError|WorkerGroupError",
     re.IGNORECASE,
 )
+_SLURM = re.compile(r"slurmstepd|srun:")
 _WRAPPER = re.compile(r"Caught \w+ in (DataLoader worker|pin memory|replica)")
 # What an exchange of Python objects raises when it has received another collective's bytes.
 _GARBAGE = re.compile(r"UnpicklingError|EOFError|size calculation overflowed|negative dimension|allocate \d{4,}\S* GiB")
@@ -98,7 +101,7 @@ class Errors(Struct):
     def note(self, hit: Hit) -> None:
         if max(len(self._traces), len(self._unfinished)) > MOST_RANKS:
             self.end_file()
-        if hit.kind in (Message.RELAYED, Message.HARMLESS):
+        if hit.kind in (Message.RELAYED, Message.HARMLESS, Message.EXIT):
             self._announce(hit)
         elif hit.kind == Message.TRACEBACK:
             self._start_trace(hit)
@@ -108,14 +111,21 @@ class Errors(Struct):
             self._exception(hit)
         elif hit.kind == Message.ABORT:
             self._abort(hit)
+        elif hit.kind == Message.NCCL_REASON:
+            self._quote_reason(hit)
         elif hit.failure:
             self._name(hit, hit.failure)
 
-    def explain(self, hit: Hit) -> bool:
-        """Mark the error to which this message belongs as a consequence. False if it belongs to none."""
+    def explain(self, hit: Hit, fully: bool = False) -> bool:
+        """Mark the error to which this message belongs as a consequence. False if it belongs to none.
+
+        Unless the message explains it ``fully``, as a timeout does, a later line may still give the error a kind.
+        """
         if (writer := self._continued(hit)) is None:
             return False
         self._unfinished[writer] = structs.replace(self._unfinished[writer], follows=True)
+        if fully:
+            self._finish(writer)
         return True
 
     def end_file(self) -> None:
@@ -132,15 +142,15 @@ class Errors(Struct):
     def _start_trace(self, hit: Hit) -> None:
         writer, heading = writer_of(hit), self._announced
         self._finish(writer)
-        before = self.trace_of(hit)
-        if hit.lead.endswith("Original ") and before.open:
+        if hit.lead.endswith("Original ") and self.trace_of(hit).open:
             return
-        # torch labels only what reaches its excepthook.
-        trace = Trace(open=True, uncaught=hit.labels.rank is not None)
-        if heading and hit.at.line - heading.at.line <= 2:
-            trace = Trace(open=True, harmless=True)
-            if heading.kind == Message.RELAYED:
+        trace = Trace(open=True, uncaught=hit.labels.rank is not None)  # torch labels what reaches its excepthook
+        if heading and hit.at.line - heading.at.line <= _HEADING_LINES:
+            # torchrun's summary quotes the error of a script that has @record.
+            if heading.kind == Message.RELAYED or (heading.kind == Message.EXIT and "traceback" in hit.lead):
                 trace = Trace(open=True, uncaught=True, owner=subject_of(heading))
+            elif heading.kind == Message.HARMLESS:
+                trace = Trace(open=True, harmless=True)
         self._traces[writer] = trace
 
     def _exception(self, hit: Hit) -> None:
@@ -167,6 +177,12 @@ class Errors(Struct):
         follows = "CUDA error" not in text  # unless the table knows it
         self._start(writer, Failure(None, writer, Proof.UNCAUGHT, hit.at, text, follows=follows))
 
+    def _quote_reason(self, hit: Hit) -> None:
+        """NCCL's own reason says more than the first line of its error. Where it has none, other output follows."""
+        writer, reason = self._continued(hit), hit.values["text"]
+        if writer is not None and reason and not starts_message(reason):
+            self._unfinished[writer] = structs.replace(self._unfinished[writer], text=f"NCCL: {reason}")
+
     def _name(self, hit: Hit, kind: FailureKind) -> None:
         """Give an error its kind, or start a mention."""
         words = hit.lead.rpartition("NCCL WARN ")[2].rpartition("] ")[2][-80:] + hit.text + hit.trail
@@ -181,8 +197,8 @@ class Errors(Struct):
         if kind.survivable and self.trace_of(hit).open:  # a line of source that names the error
             return
         writer = writer_of(hit)
-        if hit.labels.inherited or "slurmstepd" in hit.lead or kind.blame == Blame.OUTSIDE:
-            writer = Writer()
+        if hit.labels.inherited or _SLURM.search(hit.lead) or kind.blame == Blame.OUTSIDE or "pid" in hit.values:
+            writer = subject_of(hit)  # it speaks of another process, or of none
         self._start(writer, Failure(kind, writer, Proof.MENTIONED, hit.at, words))
 
     def _continued(self, hit: Hit) -> Writer | None:
@@ -193,7 +209,8 @@ class Errors(Struct):
         if hit.labels.rank is None and self._last.rank is not None and not self.trace_of(hit).open:
             writer = self._last
         error = self._unfinished.get(writer)
-        if error is None or hit.starts_message or hit.at.steps > error.at.steps:
+        start = hit.lead + hit.text if hit.failure else hit.lead
+        if error is None or starts_message(start) or hit.at.steps > error.at.steps:
             return None
         return writer if hit.at.line - error.at.line <= _MESSAGE_LINES else None
 

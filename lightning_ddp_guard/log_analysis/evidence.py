@@ -14,6 +14,7 @@ from lightning_ddp_guard.log_analysis.timeline import Moment
 from lightning_ddp_guard.log_analysis.writers import Numbering, as_rank, writer_of
 from lightning_ddp_guard.records.incident import MOST_RANKS
 
+SET_UP = "its first collective"  # in which NCCL waits for the first rank of the group to set it up
 _MOST_EXAMPLES = 16
 # An error that holds one of these messages is no failure of its own, or has a verdict of its own.
 _EXPLAINED = (Message.NCCL_CONNECT, Message.GLOO_CONNECT, Message.STORE_CONNECT, Message.STORE_SHORT, Message.NO_GPU)
@@ -59,6 +60,7 @@ class Evidence(Struct):
     counts: Counter[Message] = field(default_factory=Counter)
     examples: dict[Message, list[Hit]] = field(default_factory=dict)  # the first few of each kind that differ
     latest: dict[Message, Hit] = field(default_factory=dict)
+    lines: dict[str, int] = field(default_factory=dict)  # log: its length
     steps: dict[str, int] = field(default_factory=dict)  # log: the progress that was counted in it
     ranks: set[int] = field(default_factory=set)  # those that wrote anything
     world_size: int | None = None
@@ -85,7 +87,9 @@ class Evidence(Struct):
         self.errors.end_file()
         self.ranks |= scanner.ranks
         self.steps[source] = scanner.progress.steps
-        self.numbering.note_extent({*self.ranks, *self.waits}, self.world_size, len(self.sources))
+        self.lines[source] = scanner.lines
+        if self.numbering.locals_are_ranks:
+            self.numbering.note_extent({*self.ranks, *self.waits}, self.world_size, len(self.sources))
 
     def first(self, *kinds: Message) -> Hit | None:
         """The first message of the first of these kinds that was seen."""
@@ -105,7 +109,12 @@ class Evidence(Struct):
             return False
         if end.at.source == at.source:
             return at.before(end.at)
-        return not self.exits.all and not self.reports  # standard output and error went to two files
+        return not self.failed  # standard output and error went to two files
+
+    @property
+    def failed(self) -> bool:
+        """Whether a process is known to have waited in vain, or to have ended badly."""
+        return bool(self.labelled or self.unlabelled or self.nameless or self.exits.any)
 
     @property
     def reports(self) -> list[Wait]:
@@ -147,7 +156,7 @@ class Evidence(Struct):
 
     def _wait(self, hit: Hit, wait: Wait) -> None:
         """Keep a rank's first report, but a timeout over a lost connection."""
-        self.errors.explain(hit)
+        self.errors.explain(hit, fully=wait.timed_out)
         rank = self._writer(hit)
         if rank is None:
             if self.nameless is None or (wait.timed_out and not self.nameless.timed_out):
@@ -167,7 +176,9 @@ class Evidence(Struct):
         self._wait(hit, Wait("NCCL", hit.at, op, seq, numel_in, numel_out, seconds, int(hit.values["member"])))
 
     def _note_nccl_first_call(self, hit: Hit) -> None:
-        self._wait(hit, self._traced(hit, Wait("NCCL", hit.at, op="its first collective")))
+        gone = re.search(r"Connection (reset|was likely closed)|Broken pipe|ailed to recv", hit.trail)
+        wait = Wait("NCCL", hit.at, SET_UP, member=int(hit.values["member"]), timed_out=not gone)
+        self._wait(hit, self._traced(hit, wait))
 
     def _note_nccl_progress(self, hit: Hit) -> None:
         if (rank := self._writer(hit)) is not None:

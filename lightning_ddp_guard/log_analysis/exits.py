@@ -41,6 +41,10 @@ class Exits(Struct):
     def all(self) -> list[Exit]:
         return list(self._kept.values())
 
+    @property
+    def any(self) -> bool:
+        return bool(self._kept)
+
     def is_first(self, failure: Failure) -> bool:
         return self._kept[failure.writer].first
 
@@ -54,9 +58,8 @@ class Exits(Struct):
         status, first = _status(hit.values), hit.kind == Message.FIRST_EXIT
         signal, kind = signal_of(status), recognise_exit(status)
         text = f"ended by {_NAMES.get(signal, f'signal {signal}')}" if signal else f"exited with status {status}"
-        if hit.values.get("ending") == "Out Of Memory":
-            kind, text = NAMED["host-out-of-memory"], "ended by SLURM: Out Of Memory"
-        elif signal == _SIGNALS["SIGKILL"] and hit.at.source in self._stopping and not first:
+        for_memory = hit.values.get("ending") == "Out Of Memory"
+        if kind is NAMED["killed"] and hit.at.source in self._stopping and not (first or for_memory):
             return
         if status == 0 or signal in (_SIGTERM, _SIGNALS["SIGINT"], _SIGNALS["SIGHUP"]):
             return

@@ -33,6 +33,7 @@ class Message(Enum):
     )
     NCCL_FIRST_CALL = (
         "[{member:number}] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d",
+        "[{member:number}] is setting up NCCL communicator and retreiving ncclUniqueId from [0] via c10d",
     )
     GLOO_TIMEOUT = ("Timed out waiting {ms:number}ms for {way:word} operation to complete",)
     GLOO_CLOSED = (
@@ -72,9 +73,18 @@ class Message(Enum):
         "The client socket has timed out after {after:word} while trying to connect to"
         " ({address:address}, {port:number})",
         "The client socket has failed to connect to any network address of ({address:address}, {port:number})",
+        "Error: connect() timed out",
     )
     C10D_RENDEZVOUS = ("c10d_rendezvous_backend.py", "The connection to the C10d store has failed", "backend=c10d")
-    STORE_SHORT = ("waiting for clients. {joined:number}/{size:number} clients joined",)
+    STORE_SHORT = (
+        "waiting for clients. {joined:number}/{size:number} clients joined",
+        "Timed out initializing process group in … (world_size={size:number}, worker_count={joined:number},",
+        "Timed out initializing process group in … (world_size={size:number}, num_workers_joined={joined:number},",
+        "rendezvous.api.RendezvousTimeoutError",
+    )
+    UNRESOLVED = (
+        "network addresses of ({address:address}, {port:number}) cannot be retrieved (gai error: -{code:number}",
+    )
     NO_GPU = (
         "only supported with GPUs, no GPUs found",
         "No supported gpu backend found",
@@ -153,6 +163,7 @@ class Message(Enum):
         "Rank {member:number}] Collective WorkNCCL({work:work}) raised the following async exception: {text:rest}",
         "what(): {text:rest}",
     )
+    NCCL_REASON = ("Last error: {text:rest}",)
     GUARDED = ("Full report: ddp-guard explain {folder:rest}",)
     FAILURE = ()  # any message of the table of failure kinds
 

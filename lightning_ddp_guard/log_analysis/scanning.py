@@ -31,15 +31,16 @@ _PREFIXES = (
     rf"{_STAMP}(?: std(?:out|err) [FP])?|\[{_STAMP}\]",
     r"\[(?:rank|default)\d+\]:|\[rank: \d+\]|\[\d+,\d+\]<std\w+>:",  # torch, torchrun --tee, Lightning, mpirun
     r"[\w.-]{0,63}\d:(?= |$)",  # srun --label, pdsh
-    r"\(\w+ pid=[^)\n]{1,60}\)|\[pod/[^]\n]{1,200}\]|[\w.-]{1,63} +\|(?= )",  # Ray, kubectl, Compose
+    r"\([\w=, ]{0,80}pid=[^)\n]{1,60}\)|\[pod/[^]\n]{1,200}\]|[\w.-]{1,63} +\|(?= )",  # Ray, kubectl, Compose
 )
 _LINE = re.compile(rf"([\r\n]?(?:[ \t]{{0,8}}(?:{'|'.join(_PREFIXES)})){{0,6}})([^\r\n]{{0,{_LONGEST}}})", re.M)
 _MARGIN = re.compile(r" \w+\.py:\d+$")  # the right-hand column of rich's log handler
 _RANK = re.compile(r"\[rank:? ?(\d{1,6})\]")
 _TASK = re.compile(r"(?:^|\s)(\d{1,6}):(?=\s|$)|\[default(\d{1,6})\]|\[\d+,(\d{1,6})\]<")
-_PID = re.compile(r"\(\w+ pid=(\d{1,9})")
+_PID = re.compile(r"pid=(\d{1,9})")
 _MESSAGE_START = re.compile(
     r"\[[EWIF][\d ]|what\(\):|^[\w.]*(?:Error|Exception):|^[EWI]\d{4} |Traceback|WARN|INFO|ERROR|NVRM|slurmstepd|srun:"
+    r"|Exception raised from"
 )
 
 
@@ -68,11 +69,6 @@ class Hit(Struct, frozen=True):
     def place(self) -> str:
         return self.at.place
 
-    @property
-    def starts_message(self) -> bool:
-        """Whether its line is a message of its own, and not the rest of an earlier one."""
-        return bool(_MESSAGE_START.search(self.lead))
-
 
 class Scanner:
     """Reads one file. ``ranks`` are those whose label it has seen so far."""
@@ -84,6 +80,11 @@ class Scanner:
         self._lines: list[tuple[str, str]] = []  # the line break and prefixes, and the text after them
         self._first = 0  # lines before this one were searched with the block before
         self._number = 0  # line feeds before the lines in hand
+
+    @property
+    def lines(self) -> int:
+        """The number of the last line that was read."""
+        return self._number + sum(prefix.startswith("\n") for prefix, _ in self._lines)
 
     def scan(self, blocks: Iterable[str]) -> Iterator[Hit]:
         """Yield the file's messages in order. A block may end anywhere."""
@@ -138,6 +139,11 @@ class Scanner:
         self.progress.read(bodies[read:last])
 
 
+def starts_message(text: str) -> bool:
+    """Whether a line is a message of its own, and not the rest of an earlier one."""
+    return bool(_MESSAGE_START.search(text))
+
+
 def _possible_formats(text: str) -> list[Format]:
     """The formats whose words are all in the text. Each word is looked for once."""
     is_present = cache(text.__contains__)
@@ -159,6 +165,6 @@ def _labels(lines: Sequence[tuple[str, str]], index: int, lead: str, matched: st
             return Labels(int(ranks[-1]), task, pid, inherited=back > 0)
         # A line is wrapped only where the next word would not have fitted.
         width = len("".join(lines[index - back - 1])) + len(body.strip().partition(" ")[0])
-        if _MESSAGE_START.search(start) or width < _NARROWEST:
+        if starts_message(start) or width < _NARROWEST:
             break
     return Labels(None, task, pid)

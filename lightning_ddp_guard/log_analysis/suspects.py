@@ -8,7 +8,7 @@ from collections import Counter
 
 from msgspec import Struct
 
-from lightning_ddp_guard.log_analysis.evidence import Evidence, Wait
+from lightning_ddp_guard.log_analysis.evidence import SET_UP, Evidence, Wait
 from lightning_ddp_guard.log_analysis.formats import Message
 
 PAIRED = ("send", "recv", "coalesced")
@@ -44,6 +44,8 @@ def take_sides(evidence: Evidence) -> Sides | None:
         return None
     waits = evidence.waits
     proved = dict.fromkeys(evidence.late, "did not reach monitored_barrier")
+    if typical.op == SET_UP and 0 not in waits and waits and all(wait.member == rank for rank, wait in waits.items()):
+        proved[0] = "did not set NCCL up for the others"
     blocked = set(evidence.groups) - set(waits)
     for rank, (entered, finished) in evidence.progress.items():
         if entered > finished and rank not in waits:

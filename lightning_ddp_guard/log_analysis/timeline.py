@@ -11,7 +11,7 @@ from msgspec import Struct
 MOST_STEPS = 20  # progress is counted this far after each message, which spares the lines of a healthy stretch
 _SKEW_S = 5  # between the clocks of two nodes
 _PROGRESS = re.compile(
-    r"\d/\d{1,12} \[|\b(?:step|iter|iteration|epoch)\W{1,6}\d|loss\W{1,6}\d{1,9}\.\d\d", re.IGNORECASE
+    r"\d(?:/[\d?]{1,12}|it) \[|(?:step|iter|iteration|epoch)\W{1,6}\d|loss\W{1,6}\d{1,9}\.\d\d", re.I
 )
 _BAR_TIMES = re.compile(r"\[\d{1,3}:\d\d[\d:]{0,4}[<,\]].*")
 # torch's own stamp, `[E311 04:10:52` or `W0311 04:10:52`. Other stamps may be in another time zone.
@@ -42,7 +42,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.steps = 0
-        self._limit = 0
+        self._limit = MOST_STEPS
         self._last = ""
 
     def mark(self) -> int:

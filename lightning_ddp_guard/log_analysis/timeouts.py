@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.diagnosis.failures import NAMED, FailureKind
 from lightning_ddp_guard.log_analysis import rows
-from lightning_ddp_guard.log_analysis.evidence import Evidence, Wait
+from lightning_ddp_guard.log_analysis.evidence import SET_UP, Evidence, Wait
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.suspects import PAIRED, SHARDED, Sides, take_sides
 from lightning_ddp_guard.log_analysis.verdict import Verdict
 from lightning_ddp_guard.records import join_known, name_ranks, plural
 
+_EARLY = 10  # collectives, about as many as starting DDP takes
 _FEW = 8  # elements: a flag, a count or a size
 _MANY = 10_000  # elements: parameters or gradients
 _GUARD = (
@@ -32,7 +33,7 @@ def timeout(evidence: Evidence) -> Verdict | None:
         meaning, advice = [cause.meaning], [cause.fix, _GUARD]
     else:
         meaning = [*_who(sides), *_warnings(evidence), *_guesses(evidence, sides)]
-        advice = list(_advice(sides))
+        advice = list(_advice(evidence, sides))
     return Verdict(
         f"{sides.typical.backend.lower()}-timeout",
         join_known(cause.headline if cause else "", _summary(sides), between=": "),
@@ -76,8 +77,7 @@ def _inferred(evidence: Evidence, sides: Sides) -> FailureKind | None:
 
 def _is_first(evidence: Evidence, sides: Sides) -> bool:
     """Whether nothing shows that any collective had worked. Each group counts its own from 1."""
-    in_world = not sides.subgroup and not any(evidence.groups.values())
-    return (sides.typical.seq in (0, 1) and in_world) or sides.typical.plain_op == "itsfirstcollective"
+    return sides.typical.seq in (0, 1) and not sides.subgroup and not any(evidence.groups.values())
 
 
 def _all_waited_alike(sides: Sides) -> bool:
@@ -159,7 +159,11 @@ def _guesses(evidence: Evidence, sides: Sides) -> Iterator[str]:
     wait = sides.typical
     if (size := wait.group_size) is not None:
         yield f"{wait.numel_in:,} in and {wait.numel_out:,} out means a group of {size} ranks."
-    if _is_first(evidence, sides):
+    if wait.op == SET_UP:
+        yield "The first collective waits for rank 0, which may have been preparing data or loading a model alone."
+    elif sides.differing and wait.plain_op in SHARDED:
+        yield "Under FSDP or ZeRO-3 this happens when a rank skips a module, or has left the step while others go on."
+    elif _is_first(evidence, sides):
         yield (
             "It is the job's first collective: a rank was slow to start or busy alone, or the GPUs cannot reach each "
             "other. If every rank times out in it, try NCCL_P2P_DISABLE=1."
@@ -212,7 +216,7 @@ def _operation(wait: Wait, lightning: bool) -> Iterator[str]:
         yield "A send or receive waits for one peer, which may itself be waiting for another."
 
 
-def _advice(sides: Sides) -> Iterator[str]:
+def _advice(evidence: Evidence, sides: Sides) -> Iterator[str]:
     if sides.thin or not (sides.size or sides.suspects):
         yield "Give the logs of all nodes at once: ddp-guard explain node*.log"
     if sides.suspects and not sides.thin:
@@ -220,20 +224,24 @@ def _advice(sides: Sides) -> Iterator[str]:
     yield _GUARD
     if not sides.suspects and sides.size:
         yield "Look for Xid lines and links that went down in each node's `dmesg -T`, and run with NCCL_DEBUG=WARN."
-    if _may_be_meant(sides):
+    if _all_waited_alike(sides) and (sides.typical.seq or 0) <= _EARLY:
+        yield "So early in a job, the path between the GPUs may be broken: try NCCL_P2P_DISABLE=1."
+    if _waits_for_rank_0(sides):
         yield (
-            "If the long wait is intended, as in a server that waits for requests, put it under idle(): that has no "
-            "limit and still notices a dead rank. Long work on one rank belongs in stage(name, timeout=...)."
+            "If rank 0 rightly works alone for that long, do the work before the job, or give it more time: the "
+            "process group's timeout, or stage(name, timeout=...) under the guard."
         )
+        if sides.typical.op != SET_UP and not any(evidence.steps.values()):
+            yield "If this is a server that waits for requests, put the wait under idle(), which has no limit."
 
 
-def _may_be_meant(sides: Sides) -> bool:
+def _waits_for_rank_0(sides: Sides) -> bool:
     """Whether this looks like ranks that wait while rank 0 works alone, or waits for a request."""
-    op, seq = sides.typical.plain_op, sides.typical.seq
-    is_barrier = op in ("barrier", "monitoredbarrier") or (op == "allreduce" and sides.typical.numel_in == 1)
+    wait, op = sides.typical, sides.typical.plain_op
+    is_barrier = op in ("barrier", "monitoredbarrier") or (op == "allreduce" and wait.numel_in == 1)
     only_rank_0 = sides.suspects == (0,) or (sides.thin and 0 in sides.silent)
-    waits_for_source = op.startswith("broadcast") or op == "recv"
-    return _may_be_absent(sides) and only_rank_0 and (waits_for_source or (is_barrier and seq not in (0, 1)))
+    waits_for_source = op.startswith("broadcast") or op == "recv" or wait.op == SET_UP
+    return _may_be_absent(sides) and only_rank_0 and (waits_for_source or (is_barrier and wait.seq not in (0, 1)))
 
 
 def _unknowns(evidence: Evidence, sides: Sides, cause: FailureKind | None) -> Iterator[str]:

@@ -48,7 +48,16 @@ RAISED = {
         last_error("Duplicate GPU detected : rank 3 and rank 1 both on CUDA device 1a000"),
         last_error("Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable"),
     ],
-    "gpu-index": ["RuntimeError: CUDA error: invalid device ordinal"],
+    "gpu-index": [
+        "RuntimeError: CUDA error: invalid device ordinal",
+        "MisconfigurationException: You requested gpu: [0, 1]\n But your machine only has: [0]",
+    ],
+    "peer-access": [last_error("Cuda failure 217 'peer access is not supported between these two devices'")],
+    "open-files": ["OSError: [Errno 24] Too many open files", "RuntimeError: received 0 items of ancdata"],
+    "no-interface": [
+        last_error("Bootstrap : no socket interface found"),
+        "RuntimeError: [enforce fail at gloo/device.cc:83] ifa != nullptr. Unable to find address for: ib0",
+    ],
     "shared-memory": [
         last_error("Error while creating shared memory segment /dev/shm/a (size 64), error: No space left on device"),
         "RuntimeError: unable to write to file </torch_411_77_0>: No space left on device (28)",
@@ -92,6 +101,7 @@ PRINTED = {
         f"gpu07:411:502 [1] transport/net_ib.cc:1698 NCCL WARN {COMPLETION}",
         "net_ib.cc:839 NCCL WARN NET/IB : Got completion with error 12, opcode 0, len 0, vendor err 129",
     ],
+    "bus-error": ["[gpu07:411  :0:502] Caught signal 7 (Bus error: nonexistent physical address)"],
     "watchdog-stuck": [
         "[rank1]:[E ProcessGroupNCCL.cpp:1316] [PG 0 Rank 1] Heartbeat monitor timed out! Process will be terminated",
         "[F ProcessGroupNCCL.cpp:1169] [PG 0 Rank 1] ProcessGroupNCCL's watchdog got stuck for 600 seconds without",

@@ -185,3 +185,38 @@ def test_vague_failures_are_told_only_when_nothing_else_is_known():
     assert found(srun(1, 1, [0])) == [("rank-ended", (1,))]
     assert found(raised(0, last_error("")) + torchrun(0, 1)) == [("nccl-error", ())]
     assert found(NO_ROUTE + raised(0, last_error("")) + torchrun(0, 1)) == [("unreachable-port", ())]
+
+
+def test_nccls_own_reason_is_quoted():
+    (verdict,) = verdicts(raised(0, last_error("Cuda failure 'initialization error'")))
+    assert "NCCL: Cuda failure 'initialization error'" in verdict.rows[0][2]
+    assert "NCCL error in" in verdicts(raised(0, last_error("")) + torchrun(0, 1))[0].rows[0][2]
+
+
+def test_an_xid_explains_a_crashed_kernel():
+    log = started(3) + raised(2, RAISED["cuda-kernel-fault"][0]) + watchdog(0) + PRINTED["gpu-hardware"][0]
+    assert found(log) == [("gpu-hardware", (2,))]
+
+
+def test_slurm_may_mark_every_task_as_out_of_memory():
+    marked = "srun: error: gpu07: tasks 0-2: Out Of Memory\n"
+    assert found(raised(1, RAISED["killed"][0]) + marked) == [("host-out-of-memory", (1,))]
+    assert found(watchdog(0) + watchdog(1) + marked) == [("host-out-of-memory", (2,))]
+
+
+def test_ray_names_a_dead_worker_by_its_pid():
+    log = (
+        "(TorchTrainer pid=400) - (node_id=ab12, ip=192.0.2.7, pid=503) world_rank=3, local_rank=1, node_rank=1\n"
+        "(raylet) A worker died. Worker port: 10003 Worker PID: 503 Worker exit type: SYSTEM_ERROR Worker exit "
+        "detail: Worker unexpectedly exits with a connection error code 2.\n"
+    )
+    assert found(log) == [("worker-died", (3,))]
+
+
+def test_an_error_that_torchruns_summary_quotes():
+    entry = "  rank      : 9 (local_rank: 1)\n  exitcode  : 1 (pid: 509)\n  error_file: /tmp/error.json\n  traceback : "
+    assert found(torchrun(8, 1, local=0) + entry + traceback(OOM)) == [("cuda-out-of-memory", (9,))]
+
+
+def test_a_connection_that_breaks_after_a_good_end_is_no_fault():
+    assert found(started(2) + FINISHED + PRINTED["infiniband"][0]) == []

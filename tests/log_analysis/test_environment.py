@@ -51,6 +51,7 @@ def test_a_loopback_address_points_to_the_hosts_file():
         (SENTRY, "sentry-retries", "offline=True"),
         ("The client socket has timed out after 600s while trying to connect to (gpu07, 29500).", "rendezvous", "PORT"),
         ("Timed out after 1801 seconds waiting for clients. 4/8 clients joined.", "rendezvous", "num_nodes"),
+        ("torch.distributed.elastic.rendezvous.api.RendezvousTimeoutError", "rendezvous", "num_nodes"),
         ("  Full report: ddp-guard explain ddp_guard/20260311-041052-4f2a", "guarded", "20260311-041052-4f2a"),
     ],
 )
@@ -81,3 +82,28 @@ def test_sentry_is_never_blamed_for_a_hang():
     assert "do not change training or validation" in sentry.meaning[0]
     assert "wandb" in sentry.meaning[1]
     assert "wandb" not in str(verdicts(SENTRY.replace("5288891", "42")))
+
+
+TIMED_OUT = "The client socket has timed out after 60s while trying to connect to (gpu07, 294).\n"
+UNRESOLVED = "[c10d] The IPv6 network addresses of (gpu07, 294) cannot be retrieved (gai error: -2 - unknown).\n"
+
+
+def test_an_endpoint_that_nobody_serves_is_told_only_of_torchruns_rendezvous():
+    (found,) = verdicts(TIMED_OUT + "RendezvousConnectionError: The connection to the C10d store has failed.")
+    assert (found.kind, found.cause) == ("rendezvous", "rendezvous-unserved")
+    assert verdicts(TIMED_OUT)[0].cause is None
+
+
+def test_a_name_that_is_not_found_counts_only_if_the_job_got_no_further():
+    assert [found.cause for found in verdicts(UNRESOLVED * 3)] == ["unknown-host"]
+    assert [found.cause for found in verdicts(UNRESOLVED + "\n" * 9 + TIMED_OUT)] == ["unknown-host"]
+    assert verdicts(UNRESOLVED + started(2)) == []
+
+
+def test_a_connection_that_a_retry_made_is_no_fault():
+    assert verdicts(TIMED_OUT + NO_ROUTE + started(2) + "step 1 loss 0.52\nstep 2 loss 0.41\n") == []
+
+
+def test_another_librarys_warning_of_no_gpu_is_no_fault():
+    warning = "E cuda_driver.cc:271] failed call to cuInit: no CUDA-capable device is detected\n"
+    assert verdicts(warning + "GPU available: True (cuda), used: True\nstep 1\nstep 2\n") == []

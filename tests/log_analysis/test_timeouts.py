@@ -202,3 +202,17 @@ def test_a_killed_rank_is_blamed_and_not_those_that_the_launcher_stopped():
 def test_gloos_abort_on_sizes():
     found = only("  what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 32 vs 16\n")
     assert found.summary == "a rank was sent 32 bytes where it expected 16"
+
+
+def test_the_set_up_of_nccl_waits_for_rank_0():
+    error = (
+        "RuntimeError: [2] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value "
+        "store by key '0', but store->get('0') got error: "
+    )
+    slow, gone = only(started(4) + error + "Socket Timeout"), only(started(4) + error + "Connection reset by peer")
+    assert (slow.kind, slow.suspects, gone.kind, gone.suspects) == ("nccl-timeout", (0,), "rank-ended", (0,))
+    assert "stage(" in said(slow.advice)
+
+
+def test_a_job_that_shows_progress_is_no_server():
+    assert "idle()" not in str(only(started(2) + "Map: 9%| | 280/2969 [29:55<4:48:08]\n" + watchdog(1)))

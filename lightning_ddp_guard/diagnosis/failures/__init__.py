@@ -7,7 +7,7 @@ status, and ``log_analysis`` searches whole logs for the same messages.
 from lightning_ddp_guard.diagnosis.failures.kinds import KINDS, NAMED, Blame, FailureKind, Strength
 from lightning_ddp_guard.diagnosis.failures.templates import Template
 
-__all__ = ["KINDS", "NAMED", "Blame", "FailureKind", "Strength", "recognise", "recognise_exit", "signal_of"]
+__all__ = ["KINDS", "NAMED", "Blame", "FailureKind", "Strength", "Template", "recognise", "recognise_exit", "signal_of"]
 
 # A vague kind may be no more than another rank's failure, seen from outside.
 _TELLING = tuple((kind, Template(text)) for kind in KINDS if kind.strength != Strength.VAGUE for text in kind.messages)

@@ -39,6 +39,7 @@ class FailureKind:
     strength: Strength = Strength.CAUSE
     blame: Blame = Blame.RANK
     survivable: bool = False  # healthy jobs print the message too, when they catch the error and go on
+    gives_way_to: tuple[str, ...] = ()  # kinds of the same strength that explain it
 
 
 KINDS = (
@@ -168,6 +169,7 @@ KINDS = (
             "CUDA error: misaligned address",
             "unspecified launch failure",
         ),
+        gives_way_to=("gpu-hardware", "device-assert"),
     ),
     FailureKind(
         "duplicate-gpu",
@@ -185,7 +187,16 @@ KINDS = (
         meaning="The GPU's index is beyond those that are visible to the process.",
         fix="Start no more ranks on a node than CUDA_VISIBLE_DEVICES lists, and select the GPU by the local rank, not "
         "the global one. Under SLURM, ask for --gpus-per-node: --gpus-per-task hides the other GPUs.",
-        messages=("CUDA error: invalid device ordinal",),
+        messages=("CUDA error: invalid device ordinal", "But your machine only has: [{first:number}"),
+    ),
+    FailureKind(
+        "peer-access",
+        "two GPUs cannot reach each other's memory",
+        meaning="NCCL chose peer-to-peer transfers between GPUs for which the hardware, the driver or the virtual "
+        "machine does not allow them.",
+        fix="Set NCCL_P2P_DISABLE=1 in the environment of every rank. `nvidia-smi topo -p2p r` shows which pairs work.",
+        messages=("peer access is not supported between these",),
+        blame=Blame.JOB,
     ),
     # The host.
     FailureKind(
@@ -221,6 +232,16 @@ KINDS = (
         survivable=True,
     ),
     FailureKind(
+        "open-files",
+        "a process reached its limit of open files",
+        meaning="Every open shard and socket counts, and so does each tensor that a DataLoader worker has sent and "
+        "that is still in use.",
+        fix="Raise `ulimit -n` inside the job. If the count grows with every step, close files and do not keep the "
+        'tensors of old batches, or call torch.multiprocessing.set_sharing_strategy("file_system").',
+        messages=("Too many open files", "received 0 items of ancdata"),
+        survivable=True,
+    ),
+    FailureKind(
         "host-out-of-memory",
         "the host ran out of memory",
         meaning="The job used more host memory (RAM) than its node has or its limit allows. This is not the GPU's "
@@ -230,6 +251,8 @@ KINDS = (
         messages=(
             "Detected {events:positive} oom-kill event",
             "Detected {events:positive} oom_kill event",
+            "task {tasks:ranges}: Out Of Memory",
+            "tasks {tasks:ranges}: Out Of Memory",
             "Exceeded job memory limit",
             "exceeded memory limit ({used:number} > {limit:number}), being killed",
             "ut of memory: Killed process",
@@ -259,7 +282,7 @@ KINDS = (
         meaning="Mapped memory went away: /dev/shm is full, or a mapped file was cut short or became unreachable.",
         fix="Check `df -h /dev/shm`, and in a container raise --shm-size. Then check that nothing rewrites a "
         "memory-mapped dataset or an installed library while the job runs.",
-        messages=("is killed by signal: Bus error", "Fatal Python error: Bus error"),
+        messages=("is killed by signal: Bus error", "Fatal Python error: Bus error", "Caught signal 7 (Bus error"),
         signals=(7,),
         strength=Strength.DEATH,
     ),
@@ -270,7 +293,11 @@ KINDS = (
         "raise an exception.",
         fix="PYTHONFAULTHANDLER=1 prints the line that made the call. Check that the library which it calls was built "
         "for this torch, CUDA and processor.",
-        messages=("is killed by signal: Segmentation fault", "Fatal Python error: Segmentation fault"),
+        messages=(
+            "is killed by signal: Segmentation fault",
+            "Fatal Python error: Segmentation fault",
+            "Caught signal 11 (Segmentation fault",
+        ),
         signals=(11, 4, 8),
         strength=Strength.DEATH,
     ),
@@ -280,8 +307,13 @@ KINDS = (
         meaning="A DataLoader or Ray worker was killed or crashed. The usual causes are a lack of host memory (RAM), a "
         "small /dev/shm, and a crash in native code.",
         fix="Look at `dmesg -T` on that node. For a DataLoader, num_workers=0 shows the error itself.",
-        messages=("DataLoader worker (pid(s) {pids:ranks}) exited unexpectedly", "Worker unexpectedly exits with"),
+        messages=(
+            "DataLoader worker (pid(s) {pids:ranks}) exited unexpectedly",
+            "Worker PID: {pid:number} Worker exit type: SYSTEM_ERROR",
+            "Worker unexpectedly exits with",
+        ),
         strength=Strength.DEATH,
+        gives_way_to=("killed", "bus-error", "native-crash"),
     ),
     # The network.
     FailureKind(
@@ -307,6 +339,23 @@ KINDS = (
         "name or address. If the endpoint's own node timed out too, no node started it.",
         fix="On the endpoint's node, pass --rdzv-conf is_host=1, or use the name that `hostname` prints there as the "
         "endpoint. If that node did listen, check that it started in time and that the others can reach its port.",
+        blame=Blame.JOB,
+    ),
+    FailureKind(
+        "unknown-host",
+        "the master's host name could not be resolved",
+        meaning="The ranks look up the master by name, and this node does not know that name. torchrun uses the "
+        "master's own host name even where it was given an address.",
+        fix="Add the name to /etc/hosts on every node, or pass torchrun --local-addr with each node's address.",
+        blame=Blame.JOB,
+    ),
+    FailureKind(
+        "no-interface",
+        "the backend found no network interface to use",
+        meaning="NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME names an interface that this node does not have, or that has "
+        "no address. The names differ between machines and containers.",
+        fix="Set the variable to a name that `ip -brief address` prints on that node, or leave it unset.",
+        messages=("Bootstrap : no socket interface found", "Unable to find address for:"),
         blame=Blame.JOB,
     ),
     FailureKind(
@@ -362,8 +411,8 @@ KINDS = (
     ),
     FailureKind(
         "nccl-error",
-        "a call to NCCL failed, for a reason that is not shown",
-        meaning="PyTorch reports only the class of NCCL's error. NCCL prints the reason itself, when it is asked to.",
+        "a call to NCCL failed",
+        meaning="The class of NCCL's error says little. Its reason follows `Last error:`, where NCCL gives one.",
         fix="Run with NCCL_DEBUG=INFO, and read the first line of any node that says NCCL WARN.",
         messages=("Error: NCCL error in:", "Error: NCCL Error {code:number}:"),
         strength=Strength.VAGUE,
@@ -404,6 +453,16 @@ KINDS = (
         "nohup does not protect it.",
         fix="Start the job inside tmux or screen, with setsid, or through a scheduler.",
         messages=("Received 1 death signal", "Received Signals.SIGHUP death signal"),
+        blame=Blame.OUTSIDE,
+    ),
+    FailureKind(
+        "requeued",
+        "the job was put back into the queue",
+        meaning="SLURM ended this attempt in order to start the job again. Lightning asks for that before a time "
+        "limit, and SLURM does it after some pre-emptions and node failures.",
+        fix="`sacct --duplicates` lists the attempts and their states. Make sure that the next one resumes.",
+        messages=("DUE TO JOB REQUEUE",),
+        strength=Strength.VAGUE,
         blame=Blame.OUTSIDE,
     ),
     FailureKind(
