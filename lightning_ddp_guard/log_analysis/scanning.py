@@ -12,7 +12,7 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-from lightning_ddp_guard.diagnosis.failures import FailureKind
+from lightning_ddp_guard.diagnosis.failures import FailureKind, Template
 from lightning_ddp_guard.log_analysis.formats import FORMATS, Format, Message
 from lightning_ddp_guard.log_analysis.timeline import Moment, Progress, clock_of
 
@@ -145,9 +145,19 @@ def starts_message(text: str) -> bool:
 
 
 def _possible_formats(text: str) -> list[Format]:
-    """The formats whose words are all in the text. Each word is looked for once."""
-    is_present = cache(text.__contains__)
-    return [known for known in FORMATS if all(map(is_present, known.template.words))]
+    """The formats whose words are all in the text. They are looked for in its vocabulary, which is far shorter."""
+    is_present = cache(b" ".join(_vocabulary(text)).__contains__)
+    return [known for known in FORMATS if all(map(is_present, _words(known.template)))]
+
+
+def _vocabulary(text: str) -> set[bytes]:
+    """The different words, without their digits: what is left of a log repeats itself."""
+    return set(text.encode("ascii", "ignore").translate(None, b"0123456789").split())
+
+
+@cache
+def _words(template: Template) -> list[bytes]:
+    return sorted(_vocabulary(" ".join(template.words)), key=len, reverse=True)
 
 
 def _labels(lines: Sequence[tuple[str, str]], index: int, lead: str, matched: str) -> Labels:
