@@ -8,6 +8,7 @@
 from lightning_ddp_guard.log_analysis import endings, environment, timeouts
 from lightning_ddp_guard.log_analysis.causes import find_causes, find_stops, find_vague
 from lightning_ddp_guard.log_analysis.evidence import Evidence
+from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.verdict import Verdict
 
 
@@ -23,7 +24,8 @@ def judge(evidence: Evidence) -> list[Verdict]:
 def _failures(evidence: Evidence) -> list[Verdict]:
     """What went wrong inside the job, and then what stopped it from outside."""
     stops = find_stops(evidence)
-    found = endings.of_causes(evidence, find_causes(evidence))
+    # The guard ends ranks itself, and its report knows why.
+    found = [] if evidence.first(Message.GUARDED) else endings.of_causes(evidence, find_causes(evidence))
     if not found:
         found = _known(environment.unreachable_port(evidence), environment.rendezvous(evidence))
         # A timeout takes longer than a stopped job lives, so it came first unless the log shows otherwise.

@@ -8,6 +8,7 @@ long after it. So failures are sifted by what can cause what, and their order de
 3. A cause that names no rank takes it from the weaker failures that it explains.
 """
 
+import re
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -18,6 +19,9 @@ from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.timeline import MOST_STEPS
 from lightning_ddp_guard.records import group_by
+
+# What a process gets from the pipe or socket of one that has died, such as its DataLoader worker.
+_OTHER_END_GONE = re.compile(r"EOFError|BrokenPipe|Connection(Reset|Refused)Error|FileNotFoundError.* or directory$")
 
 
 class Cause(Struct, frozen=True):
@@ -67,7 +71,9 @@ def _strength(failure: Failure) -> Strength:
     if failure.kind:
         return failure.kind.strength
     # Inside a collective, any exception may come from a peer's absence.
-    return Strength.SIGN if failure.op not in ("", "backward") else Strength.CAUSE
+    if failure.op not in ("", "backward") or _OTHER_END_GONE.match(failure.text):
+        return Strength.SIGN
+    return Strength.CAUSE
 
 
 def _gives_way(failure: Failure, names: set[str]) -> bool:
@@ -148,14 +154,14 @@ def _is_doubtful(failure: Failure) -> bool:
 
 
 def _first_of_each_rank(evidence: Evidence, failures: Sequence[Failure]) -> list[Failure]:
-    """Without what came after a process's first known error, or after its first error of any kind if it died."""
+    """Without the errors that a process raised after its first known one."""
     kept = []
     for rank, own in group_by(failures, lambda failure: evidence.numbering.rank_of(failure.writer)).items():
-        known = [failure for failure in own if failure.kind and failure.proof > Proof.MENTIONED]
-        first = min(known, key=lambda failure: (failure.proof == Proof.EXITED, failure.at.line), default=None)
+        known = [failure for failure in own if failure.kind and failure.raised]
+        first = min(known, key=lambda failure: failure.at.line, default=None)
         for failure in own:
-            explained = first is not None and first.at.before(failure.at) and failure.proof > Proof.MENTIONED
-            if not explained or (failure.kind and (rank is None or failure.proof == Proof.EXITED)):
+            later = failure.raised and first is not None and first.at.before(failure.at)
+            if not later or (failure.kind and rank is None):  # errors with no rank may be of different processes
                 kept.append(failure)
     return kept
 

@@ -36,7 +36,8 @@ def of_cause(evidence: Evidence, cause: Cause, sides: Sides | None = None, faile
         if suspects:
             summary += f" on {name_ranks(suspects)}"
     else:
-        summary = f"{name_ranks(suspects, if_none='a rank')} raised {cause.first.text}"
+        chain = cause.first.text + if_known(", then {}", cause.first.then)
+        summary = f"{name_ranks(suspects, if_none='a rank')} raised {chain}"
         meaning = ["This error is the first failure in the log."]
         advice = [f"Fix that error. Its traceback ends at {cause.first.at.place}."]
     table = _rows(cause, suspects)
@@ -118,7 +119,7 @@ def _rows(cause: Cause, suspects: Sequence[int]) -> rows.Rows:
 
 
 def _quote(failure: Failure) -> str:
-    verb = "raised " if failure.proof in (Proof.LOGGED, Proof.UNCAUGHT) else ""
+    verb = "raised " if failure.raised else ""
     return verb + failure.text + if_known(" ({})", failure.site)
 
 

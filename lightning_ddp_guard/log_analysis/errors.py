@@ -16,13 +16,12 @@ from lightning_ddp_guard.diagnosis.failures import KINDS, NAMED, Blame, FailureK
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit, starts_message
 from lightning_ddp_guard.log_analysis.timeline import Moment
-from lightning_ddp_guard.log_analysis.writers import Writer, subject_of, writer_of
+from lightning_ddp_guard.log_analysis.writers import Writer, subject_of, subjects_of, writer_of
 from lightning_ddp_guard.records.incident import MOST_RANKS
 
 WENT_ON = 2  # steps after a message that show the job to have survived it. One may be a bar that was closed.
 _MESSAGE_LINES = 12  # the most that one error's text takes
 _HEADING_LINES = 3  # from what announces a traceback to its start
-_MOST_PER_WRITER = 8
 _QUOTED = 160
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
 _LOOPS = {"evaluation_loop.py": "evaluation", "prediction_loop.py": "prediction", "model_checkpoint.py": "checkpoint"}
@@ -61,7 +60,7 @@ class Trace(Struct, frozen=True):
     open: bool = False  # its exception is still to come
     uncaught: bool = False
     harmless: bool = False  # the process goes on after it
-    owner: Writer | None = None  # whose it is, if a parent printed it
+    owners: tuple[Writer, ...] = ()  # whose it is, if a parent printed it
 
 
 class Failure(Struct, frozen=True):
@@ -74,7 +73,13 @@ class Failure(Struct, frozen=True):
     text: str
     site: str = ""
     op: str = ""
+    also: tuple[Writer, ...] = ()  # others for which a parent gives the same error
+    then: str = ""  # the last unknown exception of the chain that it began
     follows: bool = False  # it only reflects what happened to another process
+
+    @property
+    def raised(self) -> bool:
+        return self.proof in (Proof.LOGGED, Proof.UNCAUGHT)
 
     @property
     def is_stop(self) -> bool:
@@ -83,7 +88,7 @@ class Failure(Struct, frozen=True):
 
 
 class Errors(Struct):
-    """The errors of all processes. A few are kept for each: the first, and any that came after the job had gone on."""
+    """The errors of all processes. Of each kind, a process's first is kept, unless the job survived it."""
 
     _kept: dict[tuple[str, Writer], list[Failure]] = field(default_factory=dict)
     _traces: dict[Writer, Trace] = field(default_factory=dict)
@@ -136,7 +141,7 @@ class Errors(Struct):
 
     def _announce(self, hit: Hit) -> None:
         self._announced = hit
-        if hit.text.startswith("ray::"):  # its frames follow with no heading
+        if hit.kind == Message.RELAYED:  # Ray leaves out the traceback's first line
             self._start_trace(hit)
 
     def _start_trace(self, hit: Hit) -> None:
@@ -148,7 +153,7 @@ class Errors(Struct):
         if heading and hit.at.line - heading.at.line <= _HEADING_LINES:
             # torchrun's summary quotes the error of a script that has @record.
             if heading.kind == Message.RELAYED or (heading.kind == Message.EXIT and "traceback" in hit.lead):
-                trace = Trace(open=True, uncaught=True, owner=subject_of(heading))
+                trace = Trace(open=True, uncaught=True, owners=subjects_of(heading))
             elif heading.kind == Message.HARMLESS:
                 trace = Trace(open=True, harmless=True)
         self._traces[writer] = trace
@@ -168,7 +173,8 @@ class Errors(Struct):
             proof = Proof.MENTIONED
         text = name[1] + hit.text
         kind = NAMED["mispaired-collectives"] if "_object" in trace.op and _GARBAGE.search(text) else None
-        self._start(writer, Failure(kind, trace.owner or writer, proof, hit.at, text, trace.site, trace.op))
+        owner, *others = trace.owners or (writer,)
+        self._start(writer, Failure(kind, owner, proof, hit.at, text, trace.site, trace.op, also=tuple(others)))
 
     def _abort(self, hit: Hit) -> None:
         writer, text = writer_of(hit), hit.values["text"]
@@ -225,20 +231,27 @@ class Errors(Struct):
             error = structs.replace(error, follows=error.follows or bool(_SYMPTOM.search(error.text)))
         elif error.kind.strength != Strength.VAGUE:
             error = structs.replace(error, follows=False)
+        text = textwrap.shorten(error.text, _QUOTED, placeholder=" ...")
+        for owner in (error.writer, *error.also):
+            self._keep(structs.replace(error, writer=owner, text=text, also=()))
+
+    def _keep(self, error: Failure) -> None:
         key = (error.at.source, error.writer)
         if key not in self._kept and len(self._kept) > 2 * MOST_RANKS:
             return
-        kept = [old for old in self._kept.get(key, ()) if not _gives_way(old, error)]
-        if len(kept) < _MOST_PER_WRITER and all(_sort(old) != _sort(error) for old in kept):
-            kept.append(structs.replace(error, text=textwrap.shorten(error.text, _QUOTED, placeholder=" ...")))
-        self._kept[key] = kept
+        kept = {_sort(old): old for old in self._kept.get(key, ()) if not _is_superseded(old, error)}
+        if (old := kept.get(_sort(error))) is None:
+            kept[_sort(error)] = error
+        elif old.kind is None and old.proof == Proof.UNCAUGHT and old.text != error.text:
+            kept[_sort(error)] = structs.replace(old, then=error.text)
+        self._kept[key] = list(kept.values())
 
 
 def _sort(error: Failure) -> tuple[FailureKind | None, Proof, bool]:
     return error.kind, error.proof, error.follows
 
 
-def _gives_way(old: Failure, new: Failure) -> bool:
+def _is_superseded(old: Failure, new: Failure) -> bool:
     """Whether the job survived the old error, and the new one is as telling."""
     survived = old.proof < Proof.UNCAUGHT and new.at.steps - old.at.steps >= WENT_ON
     return survived and new.proof >= old.proof and not new.follows and not old.is_stop

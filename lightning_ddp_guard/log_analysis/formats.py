@@ -148,14 +148,20 @@ class Message(Enum):
     # A parent passes on the uncaught error of a rank: torch.multiprocessing, and Ray Train.
     RELAYED = (
         "-- Process {local:number} terminated with the following error",
-        "[Rank {who:number} Error Snippet]",
+        "[Rank {ranks:ranks} Error Snippet]",
         "due to worker errors: [Rank {who:number}]",
         "ray::{call:word}() (pid={pid:number},",
     )
     HARMLESS = ("Exception ignored in", "--- Logging error ---", "Exception in thread")
     TRACEBACK = ("Traceback (most recent call last)",)
     FRAME = ('File "{file:path}", line {line:number}, in {function:function}',)
-    ERROR = ("Error: {text:rest}", "Exception: {text:rest}", "AssertionError{end:end}", "NotImplementedError{end:end}")
+    ERROR = (
+        "Error: {text:rest}",
+        "Exception: {text:rest}",
+        "AssertionError{end:end}",
+        "NotImplementedError{end:end}",
+        "StopIteration{end:end}",
+    )
     # The C++ runtime ends the process, with no Python traceback.
     ABORT = (
         "Rank {member:number}] Process group watchdog thread terminated with exception: {text:rest}",

@@ -76,6 +76,12 @@ def subject_of(hit: Hit) -> Writer:
     return Writer(as_rank(hit.values.get("who")), local=as_rank(hit.values.get("local")), pid=pid)
 
 
+def subjects_of(hit: Hit) -> tuple[Writer, ...]:
+    """The same for a message that may list several ranks."""
+    listed = [as_rank(number[:9]) for number in hit.values.get("ranks", "").split(",") if number]
+    return tuple(map(Writer, listed)) or (subject_of(hit),)
+
+
 def as_rank(*numbers: int | str | None) -> int | None:
     """The first of these that can be a rank."""
     return next((int(number) for number in numbers if number is not None and 0 <= int(number) < MOST_RANKS), None)

@@ -92,9 +92,9 @@ def test_a_report_is_known_under_any_name_and_from_a_pipe(tmp_path):
 
 @pytest.mark.parametrize("fenced", ["```json\n{}\n```\n", "\r\n```\r\n{}\r\n```", "~~~ json\n{}\n~~~\n\n"])
 def test_a_markdown_fence_is_ignored(fenced):
-    for incident in (mismatch(), mismatch(300, 7)):  # within one block, and longer
-        result = ddp_guard("explain", "--json", stdin=fenced.format(encode(incident, indent=2)))
-        assert json.loads(result.stdout)["culprits"] == list(incident.culprits)
+    for padding in (0, 2**18):  # within one block, and longer
+        result = ddp_guard("explain", "--json", stdin=fenced.format(json.dumps(CONTRACT) + "\n" * padding))
+        assert json.loads(result.stdout) == CONTRACT
     assert "standard input:3" in ddp_guard("explain", stdin=fenced.lstrip().format("step\n" + watchdog(1))).stdout
 
 

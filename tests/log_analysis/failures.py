@@ -66,6 +66,7 @@ RAISED = {
     ],
     "disk-full": [
         "OSError: [Errno 28] No space left on device",
+        "RuntimeError: basic_ios::clear: iostream error",
         "OSError: [Errno 122] Disk quota exceeded: 'last.ckpt'",
         "RuntimeError: [enforce fail at inline_container.cc:626] . unexpected pos 1024 vs 960",
     ],

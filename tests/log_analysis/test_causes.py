@@ -220,3 +220,29 @@ def test_an_error_that_torchruns_summary_quotes():
 
 def test_a_connection_that_breaks_after_a_good_end_is_no_fault():
     assert found(started(2) + FINISHED + PRINTED["infiniband"][0]) == []
+
+
+def chain(*errors):
+    joint = "\nDuring handling of the above exception, another exception occurred:\n\n"
+    return labelled("[rank1]: ", joint.join(map(traceback, errors)))
+
+
+def test_a_chain_of_exceptions_is_told_from_its_first_to_its_last():
+    (verdict,) = verdicts(chain("StopIteration", "ValueError: no more shards"))
+    assert verdict.summary == "rank 1 raised StopIteration, then ValueError: no more shards"
+
+
+def test_a_broken_pipe_follows_from_the_death_of_a_worker():
+    reset = "ConnectionResetError: [Errno 104] Connection reset by peer"
+    assert found(chain(reset, RAISED["killed"][0])) == [("killed", (1,))]
+    assert found(chain(reset)) == [("rank-ended", (1,))]
+
+
+def test_a_rank_that_the_guard_ended_is_left_to_its_report():
+    assert found("Full report: ddp-guard explain ddp_guard/a\n" + torchrun(1, -9)) == [("guarded", ())]
+
+
+def test_ray_lists_the_ranks_that_failed_alike_and_may_cut_their_traceback():
+    frames = traceback(OOM).partition("\n")[2]
+    log = f"ray.train.WorkerGroupError: Training failed due to worker errors:\n[Rank 0,3 Error Snippet]:\n{frames}"
+    assert found(log + "[Rank 2 Error Snippet]:\n" + traceback(GLOO_CLOSED)) == [("cuda-out-of-memory", (0, 3))]

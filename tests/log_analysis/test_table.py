@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from lightning_ddp_guard.diagnosis.failures import KINDS, NAMED, Strength, recognise, recognise_exit
@@ -39,3 +42,8 @@ def test_exit_statuses():
     names = [recognise_exit(status).name for status in (-9, 137, -11, 139, -7)]
     assert names == ["killed", "killed", "native-crash", "native-crash", "bus-error"]
     assert {recognise_exit(status) for status in (0, 1, 9, 128, 255, -15, 143, -6, 134, -2)} == {None}
+
+
+def test_the_manual_lists_every_kind():
+    page = (Path(__file__).parents[2] / "docs" / "failures.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^\| `([a-z-]+)` \|", page, re.M)) == sorted(NAMED)

@@ -218,8 +218,8 @@ KINDS = (
     ),
     FailureKind(
         "disk-full",
-        "a file could not be written, as when a disk is full",
-        meaning="The disk or the quota has run out of space or of inodes. A file that was being written, such as a "
+        "a file could not be written",
+        meaning="Most likely the disk or the quota is full, or out of inodes. A file that was being written, such as a "
         "checkpoint, is incomplete.",
         fix="Check `df -h`, `df -i` and your quota for the output folder, the caches and TMPDIR. Free some space or "
         "keep fewer checkpoints, and resume from the last whole one.",
@@ -227,6 +227,7 @@ KINDS = (
             "No space left on device",
             "Disk quota exceeded",
             "PytorchStreamWriter failed writing file",
+            "basic_ios::clear: iostream error",
             "] . unexpected pos {at:number} vs",
         ),
         survivable=True,
