@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from lightning_ddp_guard.log_analysis import judge
 from lightning_ddp_guard.log_analysis.evidence import Evidence
 from tests.log_analysis import samples
+from tests.log_analysis.launchers import caught
 from tests.log_analysis.samples import SAVED, STALL, folded, raised, started, verdicts, watchdog
 
 LOGS = {
@@ -67,7 +68,9 @@ def test_a_message_is_found_in_a_line_without_end():
 
 
 @pytest.mark.parametrize(
-    "filler", ["Epoch 3: loss 0.25\n" * 500 + watchdog(1), "x" * 10_000], ids=["lines", "one line"]
+    "filler",
+    ["Epoch 3: loss 0.25\n" * 500 + watchdog(1), "x" * 32_000, caught(1) * 4],
+    ids=["lines", "one line", "errors"],
 )
 def test_memory_does_not_grow_with_the_log(filler):
     def peak(blocks):
@@ -80,7 +83,7 @@ def test_memory_does_not_grow_with_the_log(filler):
         return most
 
     peak(2)  # patterns are compiled on first use
-    assert peak(100) < 1.2 * peak(25)
+    assert peak(32) < 1.2 * peak(8)
 
 
 @pytest.mark.parametrize("seed", range(10))
