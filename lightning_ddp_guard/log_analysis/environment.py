@@ -1,5 +1,6 @@
 """Faults of the machine, the network and the launcher, as a log shows them. Each function is one rule."""
 
+from lightning_ddp_guard.diagnosis.failures import NAMED
 from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit
@@ -7,6 +8,7 @@ from lightning_ddp_guard.log_analysis.verdict import Verdict
 from lightning_ddp_guard.records import if_known, plural
 
 _WANDB_PROJECT = "5288891"
+_NO_SUCH_NAME = ("2", "3")  # getaddrinfo's EAI_NONAME and EAI_AGAIN
 
 
 def guarded(evidence: Evidence) -> Verdict | None:
@@ -19,7 +21,9 @@ def guarded(evidence: Evidence) -> Verdict | None:
 
 
 def no_gpu(evidence: Evidence) -> Verdict | None:
-    if (hit := evidence.first(Message.NO_GPU)) is None:
+    """No usable GPU. In a job that went on with one, the words were another library's warning."""
+    hit = evidence.first(Message.NO_GPU)
+    if hit is None or (evidence.first(Message.GPU_IN_USE) and not evidence.lasting(Message.NO_GPU)):
         return None
     summary = "the job asked for a GPU and found none that it could use"
     meaning = [
@@ -35,7 +39,7 @@ def no_gpu(evidence: Evidence) -> Verdict | None:
 def unreachable_port(evidence: Evidence) -> Verdict | None:
     """The ranks met at the store, but gloo or NCCL could not connect them."""
     hits = [*evidence.examples.get(Message.NCCL_CONNECT, ()), *evidence.examples.get(Message.GLOO_CONNECT, ())]
-    if not hits:
+    if not evidence.lasting(Message.NCCL_CONNECT, Message.GLOO_CONNECT):
         return None
     hits = [hit for hit in hits if "address" in hit.values] or hits
     hit = hits[0]
@@ -65,10 +69,17 @@ def unreachable_port(evidence: Evidence) -> Verdict | None:
 
 def rendezvous(evidence: Evidence) -> Verdict | None:
     """The ranks never met at the store."""
-    if hit := evidence.first(Message.STORE_CONNECT):
-        summary = f"a rank could not reach the job's master at {_target(hit)}"
-    elif hit := evidence.first(Message.STORE_SHORT):
-        summary = f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
+    if unresolved := _unresolved(evidence):
+        return _of_kind("unknown-host", unresolved, unresolved.values["address"], [])
+    if hit := evidence.lasting(Message.STORE_CONNECT):
+        if evidence.first(Message.C10D_RENDEZVOUS):
+            unknown = ["Whether this is the endpoint's own node. That node's log settles which of the two it was."]
+            return _of_kind("rendezvous-unserved", hit, _target(hit, otherwise=""), unknown)
+        summary = f"a rank could not reach the job's master at {_target(hit, otherwise='MASTER_ADDR')}"
+    elif hit := evidence.lasting(Message.STORE_SHORT):
+        summary = "not all nodes joined torchrun's rendezvous in time"
+        if hit.values:
+            summary = f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
     else:
         return None
     meaning = [
@@ -78,10 +89,28 @@ def rendezvous(evidence: Evidence) -> Verdict | None:
     advice = [
         "Check that num_nodes and devices match what the launcher starts, and that MASTER_PORT is open: "
         "port_range covers the backend's ports, not this one.",
+        "Check that MASTER_ADDR is the host name or address of the node on which rank 0 runs.",
         "`ddp-guard doctor` checks the launcher's settings, and GuardedDDP() names the ranks that are missing.",
     ]
     cannot_tell = ["Whether the missing processes ever ran: only their own logs can."]
     return Verdict("rendezvous", summary, meaning, advice, cannot_tell, hit.place)
+
+
+def _unresolved(evidence: Evidence) -> Hit | None:
+    """The warning of a name that was not found. Healthy jobs print it too, so the job must have got no further."""
+    if (hit := evidence.latest.get(Message.UNRESOLVED)) is None or hit.values["code"] not in _NO_SUCH_NAME:
+        return None
+    failed = evidence.lasting(Message.STORE_CONNECT)
+    if failed and failed.values.get("address") == hit.values["address"]:
+        return hit
+    return hit if evidence.lines[hit.at.source] - hit.at.line <= 1 and not evidence.first(Message.FINISHED) else None
+
+
+def _of_kind(name: str, hit: Hit, where: str, cannot_tell: list[str]) -> Verdict:
+    """A failed rendezvous whose cause is a row of the table."""
+    kind = NAMED[name]
+    summary = kind.headline + if_known(" ({})", where)
+    return Verdict("rendezvous", summary, [kind.meaning], [kind.fix], cannot_tell, hit.place, cause=name)
 
 
 def single_process(evidence: Evidence) -> Verdict | None:
@@ -133,5 +162,5 @@ def _port(hit: Hit) -> int:
     return port
 
 
-def _target(hit: Hit) -> str:
-    return f"{hit.values['address']} port {_port(hit)}" if "address" in hit.values else "another rank"
+def _target(hit: Hit, otherwise: str = "another rank") -> str:
+    return f"{hit.values['address']} port {_port(hit)}" if "address" in hit.values else otherwise

@@ -90,6 +90,14 @@ def test_a_report_is_known_under_any_name_and_from_a_pipe(tmp_path):
     assert "[stall]" in ddp_guard("explain", stdin=gzip.compress(text.encode())).stdout
 
 
+@pytest.mark.parametrize("fenced", ["```json\n{}\n```\n", "\r\n```\r\n{}\r\n```", "~~~ json\n{}\n~~~\n\n"])
+def test_a_markdown_fence_is_ignored(fenced):
+    for padding in (0, 2**18):  # within one block, and longer
+        result = ddp_guard("explain", "--json", stdin=fenced.format(json.dumps(CONTRACT) + "\n" * padding))
+        assert json.loads(result.stdout) == CONTRACT
+    assert "standard input:3" in ddp_guard("explain", stdin=fenced.lstrip().format("step\n" + watchdog(1))).stdout
+
+
 def test_the_newest_run_is_chosen_by_its_name_and_telemetry_is_no_run(tmp_path):
     reports = tmp_path / "ddp_guard"
     save(reports / RUN, mismatch(culprit=2))

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from lightning_ddp_guard.log_analysis import judge
 from lightning_ddp_guard.log_analysis.evidence import Evidence
 from tests.log_analysis import samples
+from tests.log_analysis.launchers import caught
 from tests.log_analysis.samples import SAVED, STALL, folded, raised, started, verdicts, watchdog
 
 LOGS = {
@@ -47,6 +48,15 @@ def test_line_numbers_are_those_of_grep():
     assert verdicts(log, block=333)[0].seen_at == "node0.log:1001"
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_line_numbers_count_line_feeds_alone(seed):
+    chance = random.Random(seed)
+    pieces = ["\r", "\n", "\r\n", "\r\r\n", "\x1b[A", "\x0c", "\x85", "\u2028", "\0", " 5/10 [00:01]", "x" * 5000]
+    before = "".join(chance.choices(pieces, k=chance.randrange(200))) + chance.choice("\r\n")
+    (found,) = verdicts(before + watchdog(1), block=chance.choice([700, 4096, 2**18]))
+    assert found.seen_at == f"node0.log:{before.count(chr(10)) + 1}"
+
+
 def test_a_number_does_not_run_on_into_the_next_line():
     assert [found.kind for found in verdicts(started(1) + "6 workers started\n")] == ["single-process"]
     assert verdicts(started(16, [0]).replace("1/16", "1/1\n6")) == []
@@ -58,7 +68,9 @@ def test_a_message_is_found_in_a_line_without_end():
 
 
 @pytest.mark.parametrize(
-    "filler", ["Epoch 3: loss 0.25\n" * 500 + watchdog(1), "x" * 10_000], ids=["lines", "one line"]
+    "filler",
+    ["Epoch 3: loss 0.25\n" * 500 + watchdog(1), "x" * 32_000, caught(1) * 4],
+    ids=["lines", "one line", "errors"],
 )
 def test_memory_does_not_grow_with_the_log(filler):
     def peak(blocks):
@@ -71,7 +83,7 @@ def test_memory_does_not_grow_with_the_log(filler):
         return most
 
     peak(2)  # patterns are compiled on first use
-    assert peak(100) < 1.2 * peak(25)
+    assert peak(32) < 1.2 * peak(8)
 
 
 @pytest.mark.parametrize("seed", range(10))
