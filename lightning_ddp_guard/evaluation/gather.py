@@ -1,6 +1,7 @@
 """``gather_all``: a gather that does not need the ranks to hold equally much."""
 
 import dataclasses
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,8 @@ def gather_all(data: Any, interleave: bool = False) -> Any:
 
     Tensors and arrays are joined along dim 0 and lists end to end, whatever their lengths. Dicts, tuples and
     dataclasses are joined field by field. Any other value gives a list with one item per rank. A rank that has nothing
-    passes ``None`` or something empty. No gradient flows through the result. On one process it joins that one part.
+    passes ``None`` or something empty. Parts of different dtypes get one that holds all their values. No gradient
+    flows through the result. On one process it joins that one part.
 
     Args:
         data: This rank's part.
@@ -28,7 +30,7 @@ def gather_all(data: Any, interleave: bool = False) -> Any:
             unshuffled ``DistributedSampler`` split. The default is rank 0's samples, then rank 1's, and so on.
 
     Raises:
-        ValueError: On every rank, if the parts differ in more than their length.
+        ValueError: On every rank, if the parts differ in more than their length, or no dtype holds them all.
 
     """
     if world_size() == 1:
@@ -54,7 +56,7 @@ def join(parts: Sequence[Any], interleave: bool = False, path: str = "data", arr
     first = next(iter(held.values()))
     _require_alike(held, path)
     if isinstance(first, Tensor | np.ndarray):
-        array = _join_arrays(list(held.values()), interleave)
+        array = _join_arrays(_in_one_dtype(held, path), interleave)
         homes = [arrivals[id(part)][1] for part in held.values() if arrivals and id(part) in arrivals]
         return array.to(homes[0]) if homes else array
 
@@ -106,6 +108,44 @@ def _require_alike(held: Mapping[int, Any], path: str) -> None:
                 f"gather_all cannot join {path}: rank {first} has {form}, but rank {rank} has {other}. "
                 "Only the length may differ between ranks. Put samples of different shapes in a list."
             )
+
+
+def _in_one_dtype(held: Mapping[int, Any], path: str) -> list[Any]:
+    """The parts, in a dtype that changes no value. By itself ``cat`` would round large integers to join floats."""
+    parts = list(held.values())
+    dtypes = {part.dtype: rank for rank, part in reversed([*held.items()])}  # each with the first rank that has it
+    if len(dtypes) == 1:
+        return parts
+    for dtype in _common_dtypes(list(dtypes)):
+        if all(_holds(dtype, part) for part in parts):
+            return [_cast(part, dtype) for part in parts]
+    listed = " and ".join(f"{dtype} on rank {dtypes[dtype]}" for dtype in sorted(dtypes, key=dtypes.__getitem__))
+    raise ValueError(
+        f"gather_all cannot join {path}: it is {listed}, and no dtype holds all the values. "
+        "Give it the same dtype on every rank."
+    )
+
+
+def _common_dtypes(dtypes: list[Any]) -> list[Any]:
+    """Those to try, the narrowest first."""
+    if isinstance(dtypes[0], torch.dtype):
+        promoted = functools.reduce(torch.promote_types, dtypes)
+        return [promoted, torch.promote_types(promoted, torch.float64)]
+    is_text = {dtype.kind in "SU" for dtype in dtypes if dtype.kind != "O"}
+    return [np.result_type(*dtypes)] if len(is_text) < 2 else []  # NumPy would turn the numbers into text
+
+
+def _holds(dtype: Any, part: Any) -> bool:
+    """Whether the values come back unchanged from ``dtype``. Promotion can round only whole numbers."""
+    if isinstance(part, Tensor):
+        is_whole = not (part.is_floating_point() or part.is_complex())
+    else:
+        is_whole = part.dtype.kind in "iu"
+    return not is_whole or _cast(part, dtype).tolist() == part.tolist()
+
+
+def _cast(part: Any, dtype: Any) -> Any:
+    return part.to(dtype) if isinstance(part, Tensor) else part.astype(dtype)
 
 
 def _join_arrays(parts: list[Any], interleave: bool) -> Any:

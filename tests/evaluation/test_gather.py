@@ -59,6 +59,32 @@ def test_a_difference_beyond_length_names_the_field_and_the_ranks():
         join([None, {"x": (torch.ones(1, 3),)}, {"x": (torch.ones(1, 4),)}])
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_parts_of_any_two_dtypes_keep_their_values(seed):
+    choose = random.Random(seed)
+    kinds = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.half, torch.bfloat16, torch.float, torch.double]
+    parts = [
+        (torch.rand(3, generator=torch.Generator().manual_seed(seed)) * 100).to(dtype)
+        if dtype.is_floating_point
+        else torch.tensor([choose.randrange(2**40) for _ in range(3)]).to(dtype)
+        for dtype in choose.sample(kinds, 2)
+    ]
+    assert join(parts).tolist() == parts[0].tolist() + parts[1].tolist()
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [torch.tensor([2**60 + 1]), torch.tensor([0.5])],
+        [np.array([2**60 + 1]), np.array([1], np.uint64)],
+        [np.array([1]), np.array(["a"])],
+    ],
+)
+def test_parts_that_no_dtype_holds_are_refused(parts):
+    with pytest.raises(ValueError, match=r"int64 on rank 0 and .* on rank 1"):
+        join(parts)
+
+
 def test_one_process_needs_no_group():
     assert gather_all({"x": torch.arange(3), "y": ["a"]}, interleave=True)["x"].tolist() == [0, 1, 2]
 
