@@ -8,6 +8,7 @@ from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Finding, Incident, Kind, Stage
+from lightning_ddp_guard.records.findings import NOT_REPAIRED, VERDICTS
 from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.reporting.publishing import publish
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
@@ -27,7 +28,7 @@ class Reporter:
     ignore: Container[str]
     strict: bool
     callback: Any
-    _given: set[tuple[str, bool]] = field(default_factory=set)  # the code of each warning, and whether it was repaired
+    _given: dict[str, int] = field(default_factory=dict)  # by code: the gravest of the VERDICTS that was warned of
 
     def counts(self, stage: Stage, loaders: list[dict[str, Any]]) -> None:
         """Start the report of a pass."""
@@ -39,13 +40,13 @@ class Reporter:
         findings = [finding for finding in findings if finding.code not in self.ignore]
         for finding in findings:
             self._list(finding)
-            # A repaired finding must not hide a later one of the same code that is not.
-            is_new = self._given.isdisjoint([(finding.code, finding.repaired), (finding.code, False)])
-            if is_new and self.trainer.is_global_zero:
-                self._given.add((finding.code, finding.repaired))
+            # A mild finding must not hide a later and graver one of the same code.
+            gravity = VERDICTS.index(finding.verdict)
+            if gravity > self._given.get(finding.code, -1) and self.trainer.is_global_zero:
+                self._given[finding.code] = gravity
                 finding.warn()
         for finding in findings:
-            if self.strict and not finding.repaired:
+            if self.strict and finding.verdict == NOT_REPAIRED:
                 self._stop(stage, finding)
 
     def _list(self, finding: Finding) -> None:

@@ -10,15 +10,21 @@ CODES = (
     "uneven-batches",
     "keys-differ",
     "unsynced-value",
+    "partial-value",
+    "assumed-weights",
+    "unreduced-state",
+    "sample-order",
     "duplicate-samples",
     "dropped-samples",
     "datasets-differ",
     "pass-changed",
     "validation-skipped",
     "replicas-differ",
+    "tensors-swapped",
     "launcher-ignored",
     "gpu-unused",
 )
+VERDICTS = REPAIRED, NOT_CERTAIN, NOT_REPAIRED = "Repaired", "Not certain", "Not repaired"  # from mild to grave
 
 
 @dataclass(frozen=True)
@@ -32,10 +38,18 @@ class Finding:
     repaired: bool = False
     location: Location | None = None
     ranks: tuple[int, ...] = ()  # the ranks concerned, where only some are
+    certain: bool = True  # false if the script may well be right, so that `strict` must not stop it
+
+    @property
+    def verdict(self) -> str:
+        """One of ``VERDICTS``."""
+        if self.repaired:
+            return REPAIRED
+        return NOT_REPAIRED if self.certain else NOT_CERTAIN
 
     def __str__(self) -> str:
         place = if_known(" ({})", name_site(self.location))
-        ending = f"{'Repaired' if self.repaired else 'Not repaired'}. {self.fix}"
+        ending = f"{self.verdict}. {self.fix}"
         lines = [f"[ddp-guard:{self.code}] {self.summary}{place}", *self.detail.splitlines(), ending]
         return printable("\n  ".join(lines))
 
