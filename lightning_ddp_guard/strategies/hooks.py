@@ -19,6 +19,7 @@ from lightning_ddp_guard.compat.torch.groups import STOCK_TIMEOUT
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.strategies.adapter import Adapter
 from lightning_ddp_guard.strategies.call import TrainerCall
+from lightning_ddp_guard.strategies.tensor_order import check_tensor_order
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
@@ -104,6 +105,11 @@ class Hooks(_Base):
             return super().setup_distributed()
         with self._guard_adapter.making_process_group():
             return super().setup_distributed()
+
+    def setup(self, trainer: Any) -> None:
+        if (call := TrainerCall.of(self)) and call.is_ddp:
+            check_tensor_order(trainer)
+        super().setup(trainer)
 
     def pre_backward(self, closure_loss: Any) -> None:
         super().pre_backward(closure_loss)

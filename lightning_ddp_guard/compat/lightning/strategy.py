@@ -69,6 +69,20 @@ def backend_of(strategy: Any) -> str:
     return str(strategy._get_process_group_backend())
 
 
+def names_paired_by_ddp(trainer: Any) -> list[str]:
+    """The parameters and buffers that DDP will pair with those of the other ranks, in its order.
+
+    Outside ``fit`` Lightning broadcasts them all by itself, whatever DDP's arguments say.
+    """
+    module = trainer.lightning_module
+    arguments = getattr(trainer.strategy, "_ddp_kwargs", {}) if trainer.state.fn == "fit" else {}
+    names = [name for name, _ in module.named_parameters()]
+    if arguments.get("broadcast_buffers") is not False or arguments.get("forward_sync_buffers") is not None:
+        names += [name for name, _ in module.named_buffers()]
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    return [name for name in names if name not in ignored]
+
+
 def launches_workers(strategy: Any) -> bool:
     """Under spawn and fork a rank ends with its Trainer call, and nobody can catch its exception."""
     return getattr(strategy, "_start_method", "popen") != "popen"
