@@ -7,7 +7,13 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_ddp_guard._errors import tolerating
-from lightning_ddp_guard.compat.torch.data import shards_like_torch, size_before_dropping, workers_inside
+from lightning_ddp_guard.compat.torch.data import (
+    deals_in_turn,
+    shards_like_torch,
+    size_before_dropping,
+    unwrapped_batcher,
+    workers_inside,
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class Sharding:
     per_rank: int  # indices, padding included
     standard: bool = True  # false if a subclass or a wrapper splits in its own way
     seed: int | None = field(default=None, compare=False)  # None: not shuffled. It has no bearing on the sizes
+    deals_in_turn: bool = field(default=False, compare=False)  # sample n goes to rank n % replicas, padded or not
 
     @property
     def padded(self) -> bool:
@@ -42,10 +49,15 @@ class LoaderSpec:
     one_shot: bool = False  # an iterator, which a second pass does not start afresh
     own_loop: bool = False  # a subclass's __iter__, which may count on len() batches
     whole: int | None = None  # the samples of all ranks, where the dataset itself drops some
+    dataset_size: int | None = None  # of a dataset that is read by index
 
     @property
     def is_sharded(self) -> bool:
         return self.sharding is not None and self.sharding.replicas > 1
+
+    @property
+    def has_standard_split(self) -> bool:
+        return self.is_sharded and self.sharding is not None and self.sharding.standard
 
     @property
     def limited(self) -> bool:
@@ -64,9 +76,15 @@ class LoaderSpec:
         return self.sharding is not None and self.sharding.padded and not self.limited and not self.remainder
 
 
+def batcher_of(loader: Any) -> Any:
+    """What groups the indices into batches, or None. A dataset that is indexed by lists gets it as ``sampler``."""
+    batcher, sampler = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+    return sampler if batcher is None and isinstance(sampler, BatchSampler) else batcher
+
+
 def index_sampler(loader: Any) -> Any:
     """The sampler of single indices that is in use. With a ``batch_sampler``, ``loader.sampler`` is a dummy."""
-    batcher = getattr(loader, "batch_sampler", None)
+    batcher = batcher_of(loader)
     return getattr(loader if batcher is None else batcher, "sampler", None)
 
 
@@ -83,15 +101,16 @@ def describe_loader(loader: Any, limit: float) -> LoaderSpec:
 
 
 def _describe_data_loader(loader: DataLoader[Any], opaque: LoaderSpec) -> LoaderSpec:
-    batcher, sampler = loader.batch_sampler, index_sampler(loader)
+    batcher, sampler = batcher_of(loader), index_sampler(loader)
     spec = replace(opaque, drop_last=bool(getattr(batcher, "drop_last", False)))
     if isinstance(loader.dataset, IterableDataset):
         size, whole = _length(loader.dataset), size_before_dropping(loader.dataset)
         return replace(spec, size=size, batch_size=loader.batch_size, workers=loader.num_workers, whole=whole)
-    if isinstance(batcher, BatchSampler) and type(batcher).__iter__ == BatchSampler.__iter__:
-        spec = replace(spec, batch_size=batcher.batch_size)
+    if isinstance(stock := unwrapped_batcher(batcher), BatchSampler) and type(stock).__iter__ == BatchSampler.__iter__:
+        spec = replace(spec, batch_size=stock.batch_size)
     own_loop = type(loader).__iter__ is not DataLoader.__iter__
-    return replace(spec, stream=False, size=_length(sampler), sharding=_sharding(sampler), own_loop=own_loop)
+    spec = replace(spec, stream=False, own_loop=own_loop, dataset_size=_length(loader.dataset))
+    return replace(spec, size=_length(sampler), sharding=_sharding(sampler))
 
 
 def _length(sized: Any) -> int | None:
@@ -108,5 +127,5 @@ def _sharding(sampler: Any) -> Sharding | None:
             size, per_rank = len(sampler.dataset), len(sampler)  # type: ignore[arg-type]
             standard = shards_like_torch(sampler) and per_rank * sampler.num_replicas == sampler.total_size
             seed = sampler.seed if sampler.shuffle else None
-            return Sharding(size, sampler.num_replicas, sampler.rank, per_rank, standard, seed)
+            return Sharding(size, sampler.num_replicas, sampler.rank, per_rank, standard, seed, deals_in_turn(sampler))
     return None

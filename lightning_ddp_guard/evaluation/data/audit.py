@@ -86,6 +86,8 @@ class DataAudit:
         self.padding.install(patches, self._loaders, self._specs)
         for loader, counter in zip(self._loaders, self._counters, strict=True):
             counter.count_stream(patches, loader, warn=self._state.trainer.is_global_zero)
+            if self._state.distributed and not self.sanity:
+                counter.count_indices(patches, loader)
         if self._loaders:
             self._state.loops.on_batch(patches, lambda n, batch: self._counters[n].add(batch))
 
@@ -144,8 +146,7 @@ class DataAudit:
 
     def _may_repeat(self, spec: LoaderSpec) -> bool:
         """Whether two ranks or two workers could read the same data, in a way that only checksums would show."""
-        known_split = spec.is_sharded and spec.sharding is not None and spec.sharding.standard
-        return not self.sanity and ((self._state.distributed and not known_split) or spec.workers > 1)
+        return not self.sanity and ((self._state.distributed and not spec.has_standard_split) or spec.workers > 1)
 
     def _start_message(self) -> _StartMessage:
         state, history, trainer = self._state, self._history, self._state.trainer

@@ -1,6 +1,7 @@
 """What an evaluation loader gave during a pass: batches, samples, and checksums of the first few."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from msgspec import Struct
@@ -23,6 +24,7 @@ class LoaderCounts(Struct, frozen=True):
     checksums: tuple[tuple[int, ...], ...] = ()  # of the first samples, per worker
     dropped: int | None = None  # by a stream's drop_last, where they could be counted
     counted: bool = True  # false if `samples` is a guess from the shapes of the batches
+    indices: tuple[int, int] | None = None  # that a sampler of the user's own gave: in all, and in the largest batch
 
 
 class BatchCounter:
@@ -33,11 +35,42 @@ class BatchCounter:
         self._batches, self._samples, self._counted = 0, 0, True
         self._checksums: list[list[int]] = [[] for _ in range(max(1, spec.workers))]
         self._taken: Callable[[], int | None] = lambda: None  # the samples that the loader took from its stream
+        self._index_counts: list[int] = []  # for each batch
 
     def count_stream(self, patches: Patches, loader: Any, *, warn: bool) -> None:
         """Also count what ``drop_last`` drops from a stream, if the loader reads it in this process."""
         if self._spec.stream and self._spec.drop_last and not self._spec.workers and type(loader) is DataLoader:
             self._taken = count_stream_items(patches, loader.dataset, warn=warn)
+
+    def count_indices(self, patches: Patches, loader: Any) -> None:
+        """Also count the indices from a sampler that splits in its own way. Its ``len`` may count batches."""
+        spec = self._spec
+        if spec.dataset_size is None or spec.batch_size is not None or spec.own_loop or spec.has_standard_split:
+            return
+        is_batcher = loader.batch_sampler is not None
+        sampler = loader.batch_sampler if is_batcher else loader.sampler
+
+        def size(item: Any) -> int:
+            if isinstance(item, slice):
+                return len(range(spec.dataset_size or 0)[item])
+            is_array = getattr(item, "ndim", 0) > 0
+            if isinstance(item, list | range) or is_array or (is_batcher and isinstance(item, Sized)):
+                return len(item)
+            return 1
+
+        def counted(items: Iterator[Any]) -> Iterator[Any]:
+            """A ``__len__`` may run through the sampler too, so each run has a count of its own."""
+            counts: list[int] = []
+            for item in items:
+                counts.append(size(item))
+                if len(counts) >= len(self._index_counts):
+                    self._index_counts = counts
+                yield item
+
+        if type(sampler) in (list, tuple):
+            self._index_counts = list(map(size, sampler))
+        elif inspect.isfunction(getattr(type(sampler), "__iter__", None)):
+            patches.intercept(sampler, "__iter__", lambda proceed: counted(proceed()))
 
     def add(self, batch: Any) -> None:
         full = self._spec.batch_size
@@ -69,4 +102,7 @@ class BatchCounter:
                 samples = spec.size - 1 if withheld else min(samples, spec.size)
         if spec.batch_size and (taken := self._taken()) is not None:
             dropped = taken % spec.batch_size
-        return LoaderCounts(self._batches, samples, tuple(map(tuple, self._checksums)), dropped, self._counted)
+        checksums, indices = tuple(map(tuple, self._checksums)), None
+        if sizes := self._index_counts[: self._batches]:
+            indices = sum(sizes), max(sizes)
+        return LoaderCounts(self._batches, samples, checksums, dropped, self._counted, indices)

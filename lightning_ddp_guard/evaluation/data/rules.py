@@ -49,6 +49,13 @@ class LoaderPass:
         stated = {rank: spec.size for rank, spec in enumerate(self.specs) if spec.size is not None and not spec.stream}
         return sum(stated.get(rank, self.samples[rank]) for rank in self.counted)
 
+    @property
+    def is_split(self) -> bool:
+        """Whether several ranks had data, and not the same."""
+        counts = [self.counts[rank] for rank in self.counted if self.batches[rank]]
+        is_copied = any(one != other for one, other in _copies(self) if not {one, other} & set(self.copies))
+        return len(counts) > 1 and not is_copied and (self.specs[0].is_sharded or len(set(counts)) > 1)
+
     def stock_batches(self, rank: int) -> int:
         """The rank's batches, had the padding stayed."""
         if self.specs[rank].reaches_padding and not self.kept:
@@ -58,7 +65,8 @@ class LoaderPass:
 
 def audit(read: LoaderPass) -> Iterator[Finding]:
     """All findings on a pass."""
-    for rule in (uneven_batches, same_data, padding_stayed, dropped_samples, pass_changed, shorter_than_promised):
+    on_repeats = same_data, padding_stayed, own_padding
+    for rule in (uneven_batches, *on_repeats, dropped_samples, pass_changed, shorter_than_promised):
         yield from rule(read)
 
 
@@ -94,21 +102,38 @@ def uneven_batches(read: LoaderPass) -> Iterator[Finding]:
 def padding_stayed(read: LoaderPass) -> Iterator[Finding]:
     """The sampler's repeats were scored."""
     sharding, repeats, kept = read.specs[0].sharding, read.padding, read.kept
-    if sharding is None:
-        return
-    if not sharding.standard:
-        repeats = sum(read.specs[rank].size or 0 for rank in read.counted) - sharding.size
-        if read.limited or repeats >= sharding.replicas:  # more than padding would add
-            return
-        kept = Reason("the loader or its sampler is of a kind that ValSyncCheck leaves alone")
-    if repeats > 0 and kept:
-        summary = f"The sampler of {read.name} repeats {repeats} of {sharding.size} samples to make the ranks even."
-        summary += f" The padding stayed because {kept.text}."
+    if sharding and sharding.standard and repeats > 0 and kept:
         fix = "GuardedDDP with ValSyncCheck(repair=True) withholds them."
         if read.repairing:
             fix = "Gather with gather_all(), which needs no padding; or, if the script can do without equal batches, "
             fix += 'pass padding="drop".'
-        yield Finding("duplicate-samples", summary, f"Those samples count twice. {fix}", location=kept.location)
+        yield _padding_finding(read, repeats, sharding.size, kept, fix)
+
+
+def own_padding(read: LoaderPass) -> Iterator[Finding]:
+    """A sampler that splits in its own way, or sits in a wrapper, gave the ranks a few more indices than there are."""
+    first, ranks = read.specs[0], [read.ranks[rank] for rank in read.counted]
+    if read.limited or len(ranks) < 2 or (first.sharding and first.sharding.standard):
+        return
+    if all(counts.indices for _, counts in ranks) and len({spec.dataset_size for spec, _ in ranks}) == 1:
+        size, given = first.dataset_size or 0, [counts.indices or (0, 0) for _, counts in ranks]
+        if max(indices for indices, _ in given) >= size:  # each rank may hold a shard of its own
+            return
+    elif first.sharding:
+        size, given = first.sharding.size, [(spec.size or 0, 1) for spec, _ in ranks]
+    else:
+        return
+    repeats = sum(indices for indices, _ in given) - size
+    if 0 < repeats < len(ranks) * max(largest for _, largest in given):  # any more is no padding
+        kept = Reason("the loader or its sampler is of a kind that ValSyncCheck leaves alone")
+        fix = "Split without repeats, as indices[rank::world_size] does: with ValSyncCheck(repair=True) and GuardedDDP "
+        yield _padding_finding(read, repeats, size, kept, f"{fix}the ranks need not be even.")
+
+
+def _padding_finding(read: LoaderPass, repeats: int, size: int, kept: Reason, fix: str) -> Finding:
+    summary = f"The sampler of {read.name} repeats {repeats} of {size} samples to make the ranks even."
+    summary += f" The padding stayed because {kept.text}."
+    return Finding("duplicate-samples", summary, f"Those samples count twice. {fix}", location=kept.location)
 
 
 def same_data(read: LoaderPass) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec, index_sampler
+from lightning_ddp_guard.evaluation.loaders import LoaderSpec, batcher_of, index_sampler
 from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements
 from lightning_ddp_guard.records import Name
 
@@ -120,5 +120,5 @@ def withhold(patches: Patches, loader: Any, spec: LoaderSpec, no_single: bool) -
         rest = iter([index for batch in stock for index in batch])
         yield from (list(itertools.islice(rest, count)) for count in ending)
 
-    patches.intercept(loader.batch_sampler, "__iter__", batches)
+    patches.intercept(batcher_of(loader), "__iter__", batches)
     return unchanged
