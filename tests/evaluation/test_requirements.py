@@ -31,11 +31,20 @@ class Contrastive(nn.Module):
         return GatherLayer.apply(value)
 
 
+class Unused(Contrastive):
+    """The module holds no object of it."""
+
+
+class Refined(SumMetric):
+    def compute(self):
+        return super().compute() / 2
+
+
 class Base(LightningModule):
     def __init__(self):
         super().__init__()
         self.loss, self.net, self.outputs = nn.Sequential(Contrastive()), nn.Linear(1, 1), []
-        self.total = SumMetric()
+        self.total, self.refined = SumMetric(), Refined()
 
     def training_step(self, batch):
         return self.loss(self.all_gather(batch))
@@ -64,6 +73,10 @@ def requirements(callbacks=(), **hooks):
         lambda self, batch: [torch.distributed.all_reduce(part) for part in batch],
         lambda self, batch: self.log("x", batch, sync_dist_group=self.group),
         lambda self, batch: Base.training_step(self, batch),
+        lambda self, batch: Contrastive()(batch),
+        lambda self, batch: isinstance(self.loss(batch), tuple),
+        lambda self, batch: max(type(batch), self.loss, batch == 0),
+        lambda self, batch: [part(batch) for part in self.modules() if isinstance(part, Contrastive)],
     ],
 )
 def test_a_collective_is_found_through_helpers_submodules_and_aliases(step):
@@ -80,6 +93,14 @@ def test_a_collective_is_found_through_helpers_submodules_and_aliases(step):
         lambda self, batch: self.log("all_gather", self.total(batch), sync_dist=True),
         lambda self, batch: self.explosive,
         lambda self, batch: self.outputs.append(batch),
+        lambda self, batch: isinstance(self.net, Contrastive),
+        lambda self, batch: isinstance(self.loss, (nn.Linear, Contrastive)),
+        lambda self, batch: isinstance(batch[0].float(), Unused | tuple),
+        lambda self, batch: issubclass(type(batch), Unused),
+        lambda self, batch: type(self.net) is Contrastive,
+        lambda self, batch: type(batch) in (Unused, tuple),
+        lambda self, batch: isinstance(batch, nn.Module),
+        lambda self, batch: self.refined(batch),
     ],
 )
 def test_lookalikes_and_collectives_of_training_are_not(step):

@@ -1,5 +1,7 @@
 """The private side of torchmetrics: states, their reductions, the cache of ``compute()``, and the sync."""
 
+import dis
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -33,14 +35,47 @@ def syncs_over_all_ranks(metric: Metric) -> bool:
     parts = metrics_in(metric).values()
     stateful = [part for part in parts if part._defaults] or [metric]
     syncs = any(part._to_sync and part.distributed_available_fn() for part in stateful)
-    return syncs and not any(map(syncs_its_own_way, parts))
+    return syncs and not any(syncs_its_own_way(part) or keeps_states_local(part) for part in parts)
 
 
 def syncs_its_own_way(metric: Metric) -> bool:
-    """Whether the user chose the group or the function, or wrote the sync."""
+    """Whether the user chose the group or the function, or wrote a sync, and that sync does anything."""
+    is_own = bool(_users_syncs(metric)) or metric.process_group is not None
+    return is_own and not _sync_does_nothing(metric)
+
+
+def keeps_states_local(metric: Metric) -> bool:
+    """Whether it has states that it is meant to sync, and a sync that does nothing.
+
+    Such a sync does no harm in a metric that only wraps others, as those of pytorch-forecasting do.
+    """
+    return bool(metric._defaults) and bool(metric._to_sync) and _sync_does_nothing(metric)
+
+
+def stays_local(metric: Metric) -> bool:
+    """Whether ``compute()`` works on this rank's states alone."""
+    return keeps_states_local(metric) or (bool(metric._defaults) and not metric._to_sync)
+
+
+def _users_syncs(metric: Metric) -> list[Any]:
+    """The user's functions along the way of a sync, outermost first."""
     users_classes = [cls for cls in type(metric).__mro__ if not cls.__module__.startswith("torchmetrics.")]
-    overridden = any("sync" in vars(cls) or "_sync_dist" in vars(cls) for cls in users_classes)
-    return overridden or metric.process_group is not None or metric.dist_sync_fn is not None
+    methods = [vars(cls)[name] for name in ("sync", "_sync_dist") for cls in users_classes if name in vars(cls)]
+    return methods if metric.dist_sync_fn is None else [*methods, metric.dist_sync_fn]
+
+
+def _sync_does_nothing(metric: Metric) -> bool:
+    """Whether the first of the user's functions that a sync reaches makes no call at all."""
+    syncs = _users_syncs(metric)
+    if not syncs or not inspect.isfunction(first := inspect.unwrap(syncs[0])):
+        return False
+    return not any("CALL" in step.opname for step in dis.Bytecode(first))
+
+
+def inherits_compute(metric_class: type) -> bool:
+    """Whether it builds on the ``compute`` of one of torchmetrics' own metrics."""
+    stock = [cls for cls in metric_class.__mro__ if cls.__module__.startswith("torchmetrics.") and cls is not Metric]
+    return any("compute" in vars(cls) for cls in stock)
 
 
 def on_sync(patches: Patches, merge: Callable[[Metric], bool]) -> None:
@@ -90,15 +125,19 @@ def updates(metric: Metric) -> int:
 
 def has_states(metric: Metric, values: Mapping[str, Any]) -> bool:
     """Whether its states are these: equal tensors, and lists of the same objects."""
+    return all(_same(state, values[name]) for name, state in states(metric).items())
 
-    def same(a: Any, b: Any) -> bool:
-        if isinstance(a, Tensor) and isinstance(b, Tensor):
-            return a.dtype == b.dtype and torch.equal(a, b.to(a.device))
-        if isinstance(a, list) and isinstance(b, list):
-            return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
-        return a is b
 
-    return all(same(state, values[name]) for name, state in states(metric).items())
+def is_default(metric: Metric, state: str, value: Any) -> bool:
+    return _same(value, metric._defaults[state])
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.dtype == b.dtype and torch.equal(a, b.to(a.device))
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
+    return a is b
 
 
 def has_unreduced_list(metric: Metric) -> bool:

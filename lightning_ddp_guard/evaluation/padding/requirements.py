@@ -12,7 +12,8 @@ from torchmetrics import Metric
 
 from lightning_ddp_guard.compat.torch.metrics import has_unreduced_list, metrics_in, syncs_its_own_way
 from lightning_ddp_guard.records import STRATEGY_CALLERS, Call, Caller, Location
-from lightning_ddp_guard.syncing.code_scan import GATHERS_OF_EQUAL_SHAPES, Use, reachable_uses, uses_in_callers
+from lightning_ddp_guard.syncing.code_scan import reachable_uses, uses_in_callers
+from lightning_ddp_guard.syncing.uses import GATHERS_OF_EQUAL_SHAPES, Use
 
 _SCRIPTS_OWN = (Caller.DIRECT, Caller.LOG, Caller.MODULE_ALL_GATHER, *STRATEGY_CALLERS)
 _WAITING = ("barrier", "monitored_barrier", "broadcast", "broadcast_object_list", "reduce_boolean_decision")
@@ -53,14 +54,15 @@ def requirements_of_call(call: Call, in_step: bool) -> Requirements:
 def requirements_of_code(module: Any, callbacks: Sequence[object], stage: str) -> Requirements:
     """What the code of this stage's hooks says. ``stage`` is ``validation`` or ``test``."""
 
-    def uses(*hooks: str) -> list[Use]:
-        return reachable_uses(itertools.product((module, *callbacks), hooks), module)
+    def uses(*hooks: str, later: bool = True) -> list[Use]:
+        return reachable_uses(itertools.product((module, *callbacks), hooks), module, later=later)
 
     def metrics(test: Callable[[Metric], bool], what: str) -> list[Reason]:
         return [Reason(f"the metric {name!r} {what}") for name, metric in metrics_in(module).items() if test(metric)]
 
-    in_steps = uses(f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end", *_TRANSFER_HOOKS)
-    in_pass = in_steps + uses(*(f"on_{stage}_{when}" for when in ("start", "epoch_start", "epoch_end", "end")))
+    steps = f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end", *_TRANSFER_HOOKS
+    in_steps = uses(*steps, later=False)
+    in_pass = uses(*steps) + uses(*(f"on_{stage}_{when}" for when in ("start", "epoch_start", "epoch_end", "end")))
     after_loops = uses("on_fit_end", "teardown") + uses_in_callers()
     after_pass = after_loops + uses("on_train_epoch_end", "on_train_end")
 
@@ -79,11 +81,15 @@ def _need_equal_batches(in_pass: list[Use], after_pass: list[Use]) -> Iterator[U
     """The uses that point to a gather of the script's own, the plainest first."""
     yield from (use for use in in_pass if use.carries_data())
     yield from (use for use in in_pass if use.names[-2:] in _PADDED_SIZES)
-    if _named(in_pass, *_READING_FILES):  # each rank writes a file, all wait, and one reads them
-        yield from _named(in_pass, "barrier")
+    yield from gathers_through_files(in_pass)
     filled = {use.names[-2] for use in _named(in_pass, "append", "extend") if len(use.names) > 2}
     if any(filled.intersection(use.names[1:]) for use in after_pass):  # later code mentions a list that the pass fills
         yield from _named(after_pass, *GATHERS_OF_EQUAL_SHAPES)
+
+
+def gathers_through_files(uses: list[Use]) -> list[Use]:
+    """The barriers of a script in which each rank may write a file, all wait, and one reads them."""
+    return _named(uses, "barrier") if _named(uses, *_READING_FILES) else []
 
 
 def _named(uses: Iterable[Use], *names: str) -> list[Use]:
