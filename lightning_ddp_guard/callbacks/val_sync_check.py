@@ -13,7 +13,7 @@ from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard._settings import disabled, parse_switch
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning.evaluation import AUDIT, REPAIR, around_loops
-from lightning_ddp_guard.compat.lightning.prediction import SERVING
+from lightning_ddp_guard.compat.lightning.prediction import PREDICTING, SERVING
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
 from lightning_ddp_guard.compat.lightning.trees import in_each_tree
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
@@ -23,8 +23,9 @@ from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Requirements
 from lightning_ddp_guard.evaluation.passes import PassChecker
 from lightning_ddp_guard.evaluation.reporter import Reporter
+from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit, after_predict
 from lightning_ddp_guard.evaluation.sharded import serve_predictions
-from lightning_ddp_guard.records import CODES
+from lightning_ddp_guard.records import CODES, Stage
 from lightning_ddp_guard.syncing.exchange import is_distributed
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class ValSyncCheck(_Base):
         repair: ``False`` audits and changes no number.
         padding: What becomes of the samples that a ``DistributedSampler`` repeats. ``"auto"`` withholds them unless the
             script appears to need equal batches; ``"keep"`` never does, and ``"drop"`` always does.
-        strict: Stop the job at a finding that was not repaired.
+        strict: Stop the job at a finding that was not repaired, unless it says that it is not certain.
         ignore: Codes of findings to silence, such as ``["uneven-batches"]``.
 
     """
@@ -90,11 +91,7 @@ class ValSyncCheck(_Base):
         if stage != "predict":
             if self._has(trainer, AUDIT):
                 around_loops(self._entry, trainer, self._run)
-        elif (
-            self._may_repair(trainer)
-            and kind_of(type(trainer.strategy)) is not Kind.DDP
-            and self._has(trainer, SERVING)
-        ):
+        elif is_distributed(trainer) and self._has(trainer, PREDICTING):
             around_loops(self._entry, trainer, self._predict)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
@@ -120,9 +117,10 @@ class ValSyncCheck(_Base):
         reporter = Reporter(trainer, self._ignore, self._strict, self)
         observed = self._observed.setdefault(type(trainer.lightning_module).__qualname__, {})
         state, patches = CallState(trainer, repairing, self._padding, reporter, observed, blocks), Patches()
-        _checkers[id(trainer)] = epochs = EpochChecker(state)
+        scoring = ScoringAudit(state)
+        _checkers[id(trainer)] = epochs = EpochChecker(state, scoring)
         try:
-            PassChecker(state).install(patches)
+            PassChecker(state, scoring).install(patches)
             if trainer.state.fn == "fit":
                 epochs.install(patches)
             return proceed()
@@ -132,13 +130,17 @@ class ValSyncCheck(_Base):
 
     def _predict(self, trainer: Any, proceed: Proceed) -> Any:
         self._entry.undo()
-        blocks, patches = blocks_of(trainer.strategy.model), Patches()
+        is_sharded = self._may_repair(trainer) and kind_of(type(trainer.strategy)) is not Kind.DDP
+        blocks = blocks_of(trainer.strategy.model) if is_sharded and self._has(trainer, SERVING) else None
+        patches = Patches()
         try:
             if blocks and blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
                 serve_predictions(patches, trainer, blocks)
-            return proceed()
+            predictions = proceed()
         finally:
             patches.undo()
+        Reporter(trainer, self._ignore, self._strict, self).findings(Stage.PREDICT, after_predict(trainer))
+        return predictions
 
     def _may_repair(self, trainer: Any) -> bool:
         return self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)

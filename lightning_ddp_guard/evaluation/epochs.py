@@ -8,6 +8,7 @@ from lightning_ddp_guard.compat.lightning.evaluation import Point
 from lightning_ddp_guard.evaluation.call_state import CallState
 from lightning_ddp_guard.evaluation.data.checksums import batch_size
 from lightning_ddp_guard.evaluation.replicas import replicas_differ
+from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit
 from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.rules import order_differs
 
@@ -15,8 +16,8 @@ from lightning_ddp_guard.syncing.rules import order_differs
 class EpochChecker:
     """Follows the training epochs of one ``fit``."""
 
-    def __init__(self, state: CallState) -> None:
-        self._state, self._loops = state, state.loops
+    def __init__(self, state: CallState, scoring: ScoringAudit) -> None:
+        self._state, self._loops, self._scoring = state, state.loops, scoring
         self._values = state.value_sync("training", training=True)
         state.validated = state.trainer.ckpt_path is not None  # a resumed epoch may have validated before it stopped
 
@@ -63,7 +64,7 @@ class EpochChecker:
         batches, skips, replicas, orders = self._values.sync(*mine)
         active = {rank for rank, count in enumerate(batches) if count}
         findings = [skip for skip in skips if skip][:1]
-        findings += self._values.findings(lambda _: active)
+        findings += self._scoring.after_epoch(self._values, lambda _: active)
         findings += order_differs(orders)
         findings += replicas_differ(replicas)
         state.reporter.findings(Stage.TRAIN, findings)

@@ -17,6 +17,7 @@ from lightning_ddp_guard.evaluation.call_state import CallState
 from lightning_ddp_guard.evaluation.data.audit import DataAudit, History
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
 from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements, requirements_of_call
+from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit
 from lightning_ddp_guard.evaluation.sharded import ShardServer
 from lightning_ddp_guard.evaluation.step_rows import StepRows
 from lightning_ddp_guard.monitor.guard import Guard
@@ -27,8 +28,8 @@ from lightning_ddp_guard.syncing.rules import order_differs
 class PassChecker:
     """Starts and ends the passes of one Trainer call, on the thread that runs its loops."""
 
-    def __init__(self, state: CallState) -> None:
-        self._state = state
+    def __init__(self, state: CallState, scoring: ScoringAudit) -> None:
+        self._state, self._scoring = state, scoring
         self._history = History()
         self._pass: AuditedPass | None = None
         self._evaluating = False
@@ -59,9 +60,9 @@ class PassChecker:
             data = DataAudit(state, self._history)
             data.report_start()
             if state.repairing and any(data.ranks_with_batches):
-                self._pass = RepairedPass(state, data)
+                self._pass = RepairedPass(state, data, self._scoring)
             else:
-                self._pass = AuditedPass(state, data)
+                self._pass = AuditedPass(state, data, self._scoring)
             self._pass.begin()
 
         self._evaluating = True
@@ -88,9 +89,9 @@ class AuditedPass:
     Its exchanges come before the pass and after Lightning's own syncs, where they cannot get between the script's.
     """
 
-    def __init__(self, state: CallState, data: DataAudit) -> None:
+    def __init__(self, state: CallState, data: DataAudit, scoring: ScoringAudit) -> None:
         self._state, self._loops, self._data, self._stage = state, state.loops, data, data.stage
-        self._patches = Patches()
+        self._scoring, self._patches = scoring, Patches()
         self._batch_patches = Patches()  # those that end with the batches
         self._values = state.value_sync(data.stage, training=False)
 
@@ -118,7 +119,7 @@ class AuditedPass:
 
     def _report_values(self, orders: Sequence[list[str]] = ()) -> None:
         if not self._data.sanity:
-            self._state.reporter.findings(self._stage, self._values.findings(self._data.active_ranks))
+            self._state.reporter.findings(self._stage, self._scoring.after_pass(self._values, self._data))
             self._state.reporter.findings(self._stage, order_differs(orders))
 
 
@@ -149,6 +150,8 @@ class RepairedPass(AuditedPass):
         """Called if the pass ended without an error."""
         if self._state.trainer.state.fn == "fit":
             self._values.sync()  # for a `should_stop` set in on_validation_end
+        if not self._data.sanity:  # that hook may also have computed metrics
+            self._state.reporter.findings(self._stage, self._state.metrics.take_findings())
         self._values.close()
 
     def _start(self, proceed: Proceed) -> None:

@@ -6,4 +6,5 @@ arithmetic on what arrived. So the ranks may log different names, and a rank may
 
 ``logged_values`` and ``metrics`` do the exchanging. ``columns``, ``reduction``, ``metric_states`` and ``rules`` are
 pure functions of what was exchanged. The package serves evaluation and training alike.
+``uses`` and ``code_scan`` read the user's bytecode, from which ``metric_rules`` judges a metric's ``compute``.
 """

@@ -16,12 +16,19 @@ from msgspec import structs
 
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.lightning.results import Results
-from lightning_ddp_guard.compat.torch.metrics import clear_cache, is_cached, metrics_in, syncs_over_all_ranks
+from lightning_ddp_guard.compat.torch.metrics import (
+    clear_cache,
+    is_cached,
+    keeps_states_local,
+    metrics_in,
+    syncs_over_all_ranks,
+)
 from lightning_ddp_guard.records import Finding, Location
 from lightning_ddp_guard.syncing import rules
 from lightning_ddp_guard.syncing.code_scan import users_frames
 from lightning_ddp_guard.syncing.columns import Columns, Packed
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_floats
+from lightning_ddp_guard.syncing.metric_rules import sync_does_nothing
 from lightning_ddp_guard.syncing.metrics import MetricSync, Snapshot, compute_from, has_changed
 from lightning_ddp_guard.syncing.reduction import ByRank, RankValue, Samples, ValueSpec, merge
 
@@ -67,6 +74,7 @@ class LoggedValueSync:
         self._unresolved: dict[str, None] = {}  # an ordered set
         self._extra_entries: dict[str, object] = {}  # resolved values for which Lightning has no entry on this rank
         self._absent_metrics: list[Finding] = []
+        self._guesses: dict[str, rules.Guess] = {}  # by key
 
     def install(self, patches: Patches) -> None:
         """Follow ``self.log`` and, with repair, answer all reads of the epoch's values. One device needs neither."""
@@ -97,11 +105,24 @@ class LoggedValueSync:
         if self._extra_entries:
             self.results.publish_if_empty(self._read)
 
-    def findings(self, active: rules.ActiveRanks) -> Iterator[Finding]:
-        """What the values exchanged so far show."""
+    @property
+    def received(self) -> list[ByRank]:
+        """The values exchanged so far."""
+        return list(self._received.values())
+
+    def findings(self, active: rules.ActiveRanks, coverage: Callable[[ByRank], rules.Coverage]) -> Iterator[Finding]:
+        """What the values and metrics exchanged so far show."""
         yield from self._absent_metrics
-        yield from rules.keys_differ(self._received.values(), active, self._repairing)
-        yield from rules.unsynced_values(self._received.values(), self._repairing)
+        yield from self._metrics.take_findings()
+        yield from rules.keys_differ(self.received, active, self._repairing, coverage)
+        yield from rules.unsynced_values(self.received, self._repairing)
+        yield from rules.assumed_weights(list(self._guesses.values()))
+
+    def local_metrics(self) -> list[Finding]:
+        """Those that this rank has logged whose sync does nothing. The other ranks do not hear of them."""
+        specs = {key: self._specs[key] for key in self.results.keys & self._left_to_lightning & self._specs.keys()}
+        local = [spec for key, spec in sorted(specs.items()) if keeps_states_local(self.results.metric(key))]
+        return [sync_does_nothing(spec) for spec in local if not spec.call.rank_zero_only]
 
     def synced_order(self) -> list[str]:
         """The labels in the order in which Lightning syncs them."""
@@ -212,7 +233,11 @@ class LoggedValueSync:
             spec = by_rank.spec
             if spec.call.attribute is not None:
                 metrics[key] = spec
-            elif (value := merge(by_rank, samples.behind(spec, names))) is not None:
+                continue
+            loader = samples.loader_of(spec, names)
+            if (value := merge(by_rank, samples.of(loader))) is not None:
+                if loader is not None and (otherwise := merge(by_rank, samples.of(None))) is not None:
+                    self._guesses[key] = rules.Guess(spec, loader, value, otherwise)
                 dtype = torch.float64 if by_rank.double else torch.float32
                 self._set(key, spec, torch.tensor(value, dtype=dtype, device=self._trainer.strategy.root_device))
         if metrics:

@@ -14,8 +14,10 @@ from torch import Tensor
 from torchmetrics import Metric, PearsonCorrCoef
 
 from lightning_ddp_guard.compat.torch import metrics as compat
+from lightning_ddp_guard.records import Finding
 from lightning_ddp_guard.syncing.code_scan import gathers_in_compute
 from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.syncing.metric_rules import unreduced_state
 from lightning_ddp_guard.syncing.metric_states import concatenated, merge_lists, merge_tensors
 
 Snapshot = Mapping[int, tuple[dict[str, Any], int]]  # by the metric's id: its states and its number of updates
@@ -32,6 +34,7 @@ class MetricSync:
         self.before_sync: Callable[[], None] = lambda: None
         # For evaluation (False) and training (True): the metrics that only other ranks have logged, by their id.
         self.logged_elsewhere: dict[bool, dict[int, Metric]] = {False: {}, True: {}}
+        self._findings: dict[Finding, None] = {}  # an ordered set, the same on every rank
         self._module, self._leave_alone = module, leave_alone
         self._attached: dict[str, Metric] = {}
         self._names: dict[int, str] = {}
@@ -69,6 +72,11 @@ class MetricSync:
         finally:
             self._local = False
 
+    def take_findings(self) -> list[Finding]:
+        """What the syncs have shown since the last call."""
+        findings, self._findings = list(self._findings), {}
+        return findings
+
     def _name(self, metric: Metric) -> str:
         if id(metric) not in self._names and not any(metric is other for other in self._unattached.values()):
             self.attached()
@@ -94,6 +102,8 @@ class MetricSync:
         if isinstance(metric, PearsonCorrCoef):  # older releases divide by zero if the first two ranks had no sample
             ranks.sort(key=lambda theirs: not theirs[1])
         everyone, updates = zip(*ranks, strict=True)
+        if len(ranks) > 1 and (finding := unreduced_state(metric, self._name(metric), everyone)):
+            self._findings[finding] = None
         for name in states:
             parts, reduction = [theirs.get(name, []) for theirs in everyone], compat.reduction(metric, name)
             if all(isinstance(part, Tensor) for part in parts):

@@ -72,6 +72,16 @@ class ByRank(Struct, frozen=True):
             return np.where(weight != 0, total / weight, np.nan)
 
     @property
+    def weighed(self) -> bool:
+        """Whether some rank had a batch at hand, or gave a ``batch_size``."""
+        return bool(self.parts[:, 2].any())
+
+    @property
+    def agree(self) -> bool:
+        """Whether all the ranks have the same value."""
+        return np.allclose(self.values, self.values[0], rtol=1e-6, atol=0, equal_nan=True)
+
+    @property
     def double(self) -> bool:
         return bool(self.parts[0, 3])
 
@@ -97,19 +107,22 @@ class Samples:
         self._counts, self._loaders = counts, min(map(len, counts))
         self._totals = np.array(list(map(sum, counts)))
 
-    def behind(self, spec: ValueSpec, names: Container[str]) -> NDArray[np.int64]:
-        """How many of them a value from the epoch's end sums up.
+    def loader_of(self, spec: ValueSpec, names: Container[str]) -> int | None:
+        """The loader that a value from the epoch's end is taken to sum up, or None for all of them.
 
-        Lightning does not know its loader. But where ``names`` has ``loss_0`` and ``loss_1`` for two, it is plain.
+        Lightning does not know it. But where ``names`` has ``loss_0`` and ``loss_1`` for two, that is the best guess.
         """
         name = spec.call.name
         if spec.from_end and self._loaders > 1:
             for number in re.finditer(r"\d+", name):
                 siblings = [f"{name[: number.start()]}{n}{name[number.end() :]}" for n in range(self._loaders)]
                 if name in siblings and all(sibling in names for sibling in siblings):
-                    loader = siblings.index(name)
-                    return np.array([mine[loader] for mine in self._counts])
-        return self._totals
+                    return siblings.index(name)
+        return None
+
+    def of(self, loader: int | None) -> NDArray[np.int64]:
+        """Each rank's samples of that loader, or for None of all."""
+        return self._totals if loader is None else np.array([mine[loader] for mine in self._counts])
 
 
 def merge(by_rank: ByRank, samples: NDArray[np.int64]) -> float | None:
@@ -123,7 +136,7 @@ def merge(by_rank: ByRank, samples: NDArray[np.int64]) -> float | None:
     if not spec.synced and not spec.monitor and np.array_equal(ranks_in_name, by_rank.ranks):
         return None  # a figure such as memory_rank_3, of which the other ranks need not hear
     weights = by_rank.parts[:, 1]
-    if spec.from_end and not by_rank.parts[:, 2].any():
+    if spec.from_end and not by_rank.weighed:
         weights = samples[by_rank.ranks].astype(np.float64)
     with np.errstate(all="ignore"):
         return _reduce(spec.call.reduction, values, weights)

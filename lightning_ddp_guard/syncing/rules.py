@@ -2,43 +2,115 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
-from lightning_ddp_guard.records import Finding, name_ranks
+from lightning_ddp_guard.records import Finding, group_by, name_ranks
 from lightning_ddp_guard.syncing.reduction import ByRank, ValueSpec
 
 ActiveRanks = Callable[[int | None], set[int]]  # those that had batches of a loader, or for None of any
 
+GATHER_FIRST = (
+    "Use a torchmetrics object, or call gather_all() on every rank and score what it returns: "
+    "outputs = gather_all(torch.cat(self.outputs))."
+)
 _MOST_LINES = 5
 
 
-def _detail(lines: list[str]) -> str:
+class Coverage(Enum):
+    """Whose samples stand behind a value that only some ranks logged."""
+
+    SHARE = auto()  # theirs alone, though the other ranks' belong in it
+    UNKNOWN = auto()
+    WHOLE = auto()  # all that belong in it
+
+
+class Guess(NamedTuple):
+    """A value that was weighted by the samples of one loader, and what those of all loaders would have made of it."""
+
+    spec: ValueSpec
+    loader: int
+    value: float
+    otherwise: float
+
+
+def listing(lines: list[str]) -> str:
+    """A finding's detail, cut short if it is long."""
     if len(lines) > _MOST_LINES:
         lines = [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"]
     return "\n".join(lines)
 
 
-def keys_differ(values: Iterable[ByRank], active: ActiveRanks, repaired: bool) -> Iterator[Finding]:
-    """Some ranks lack a synced value. Only those in ``active(loader)`` count, since the others had no batches."""
-    synced = [value for value in values if value.spec.synced]
+def absent_ranks(values: Iterable[ByRank], active: ActiveRanks) -> Iterator[tuple[ByRank, list[int]]]:
+    """Each value, with the ranks that had batches and did not log it."""
     expected = functools.cache(lambda loader: np.fromiter(active(loader), np.int64))
-    missing = (np.setdiff1d(expected(each.spec.call.dataloader_idx), each.ranks, assume_unique=True) for each in synced)
-    gaps = [(value, absent.tolist()) for value, absent in zip(synced, missing, strict=True) if len(absent)]
-    if not gaps:
-        return
+    for value in values:
+        yield value, sorted(np.setdiff1d(expected(value.spec.call.dataloader_idx), value.ranks, True).tolist())
+
+
+def keys_differ(
+    values: Iterable[ByRank],
+    active: ActiveRanks,
+    repaired: bool,
+    coverage: Callable[[ByRank], Coverage] = lambda _: Coverage.WHOLE,
+) -> Iterator[Finding]:
+    """Some ranks lack a synced value. Only those in ``active(loader)`` count, since the others had no batches.
+
+    Reducing it over the others repairs it only if its ``coverage`` is whole. The gravest finding comes first.
+    """
+    gaps = [gap for gap in absent_ranks((value for value in values if value.spec.synced), active) if gap[1]]
+    groups = group_by(gaps, lambda gap: coverage(gap[0]) if repaired else Coverage.WHOLE)
+    for covered in Coverage:
+        if covered in groups:
+            yield _keys_differ(groups[covered], repaired, covered)
+
+
+def _keys_differ(gaps: Sequence[tuple[ByRank, list[int]]], repairing: bool, covered: Coverage) -> Finding:
     value, absent = gaps[0]
-    spec = value.spec
-    logged = name_ranks(value.ranks.tolist())
+    spec, logged = value.spec, name_ranks(value.ranks.tolist())
     summary = f"{logged} logged {spec.call.label()!r} to be synced, and {name_ranks(absent)} did not."
-    fix = "Each value was reduced by name, over the ranks that logged it."
-    if not repaired:
+    fix = {
+        Coverage.WHOLE: "Each value was reduced by name, over the ranks that logged it.",
+        Coverage.UNKNOWN: f"If it is computed from the outputs of {logged} alone, it is not the value of the whole "
+        f"set. {score_the_whole(spec)}",
+        Coverage.SHARE: f"It covers the samples of {logged} alone. {score_the_whole(spec)}",
+    }[covered]
+    if not repairing:
         fix = (
             "Lightning pairs synced values by position, so they get mixed up or the job hangs. Log the same names "
             "on every rank, or use GuardedDDP with ValSyncCheck(repair=True)."
         )
     lines = [f"{each.spec.call.label()!r}: not on {name_ranks(ranks)}" for each, ranks in gaps if len(gaps) > 1]
-    yield Finding("keys-differ", summary, fix, _detail(lines), repaired, spec.location, tuple(sorted(absent)))
+    repaired, certain = repairing and covered is Coverage.WHOLE, covered is not Coverage.UNKNOWN
+    return Finding("keys-differ", summary, fix, listing(lines), repaired, spec.location, tuple(absent), certain)
+
+
+def score_the_whole(spec: ValueSpec) -> str:
+    """How to mend a value that leaves out some ranks' samples."""
+    if spec.from_end:
+        return GATHER_FIRST
+    return "Log it on every rank, with sync_dist=True and without rank_zero_only."
+
+
+def assumed_weights(guesses: Sequence[Guess]) -> Iterator[Finding]:
+    """A digit in a name was taken for the number of a loader, and that changed the value."""
+    changed = [each for each in guesses if not np.isclose(each.value, each.otherwise, 1e-6, 0, equal_nan=True)]
+    if not changed:
+        return
+    spec, loader, value, otherwise = changed[0]
+    summary = (
+        f"{spec.call.label()!r} is numbered like the loaders, so it was assumed to be a mean over loader {loader} and "
+        f"weighted by each rank's samples of that loader. That gives {value:.6g}; weighted by the samples of all "
+        f"loaders it would be {otherwise:.6g}."
+    )
+    fix = (
+        "That is wrong if the number stands for something else, such as a class. To settle it, pass batch_size= to "
+        "self.log, with the number of samples behind this rank's value."
+    )
+    lines = [f"{each.spec.call.label()!r}: {each.value:.6g}, or else {each.otherwise:.6g}" for each in changed[1:]]
+    yield Finding("assumed-weights", summary, fix, listing(lines), location=spec.location, certain=False)
 
 
 def order_differs(orders: Sequence[list[str]]) -> Iterator[Finding]:
@@ -65,19 +137,18 @@ def unsynced_values(values: Iterable[ByRank], repairing: bool) -> Iterator[Findi
     groups: dict[bool, list[ByRank]] = {False: [], True: []}
     for value in values:
         spec = value.spec
-        if spec.synced or spec.call.rank_zero_only or _agree(value):
+        if spec.synced or spec.call.rank_zero_only or value.agree:
             continue
         repaired = repairing and spec.reducible
         if spec.monitor or not (repaired or spec.training or spec.from_start):
             groups[repaired].append(value)
     for repaired, group in groups.items():
         if group:
-            yield _unsynced_value(sorted(group, key=lambda value: not value.spec.monitor), repaired, repairing)
+            yield _unsynced_value(sorted(group, key=_urgency), repaired, repairing)
 
 
-def _agree(value: ByRank) -> bool:
-    numbers = value.values
-    return np.allclose(numbers, numbers[0], rtol=1e-6, atol=0, equal_nan=True)
+def _urgency(value: ByRank) -> tuple[bool, bool]:
+    return not value.spec.monitor, not value.spec.from_end
 
 
 def _unsynced_value(group: list[ByRank], repaired: bool, repairing: bool) -> Finding:
@@ -88,9 +159,15 @@ def _unsynced_value(group: list[ByRank], repaired: bool, repairing: bool) -> Fin
     if spec.monitor:
         summary += f", and it steers {spec.monitor}"
     fix = "Log it with sync_dist=True, or with rank_zero_only=True if rank 0's value is the one you want."
+    if any(each.spec.from_end for each in group):
+        fix = (
+            f"A mean of the ranks' scores is not the score of the whole set. {GATHER_FIRST} sync_dist=True is enough "
+            "only for a plain mean over the samples, or with reduce_fx for a sum, minimum or maximum. For a figure "
+            "that has nothing to do with the samples, pass rank_zero_only=True."
+        )
     if repaired:
         fix = "It was reduced over the ranks. Log it with sync_dist=True."
     elif spec.monitor and repairing:
         fix = f"Every rank was given rank {value.ranks[0]}'s value. {fix}"
-    detail = _detail([f"so is {other.spec.call.label()!r}" for other in group[1:]])
+    detail = listing([f"so is {other.spec.call.label()!r}" for other in group[1:]])
     return Finding("unsynced-value", f"{summary}.", fix, detail, repaired, spec.location)

@@ -9,10 +9,10 @@ from lightning_ddp_guard.compat.lightning.trees import lightning_module
 
 Handler = Callable[..., Any]
 
+PREDICTING = Feature("ValSyncCheck leaves predict alone", ("Trainer._run_stage",))
 SERVING = Feature(
     "predict needs equal shards",
     (
-        "Trainer._run_stage",
         "{tree}.loops.prediction_loop:has_len_all_ranks",
         *names_in("Trainer.predict_loop", "skip", "_predict_step", "on_run_end"),
     ),
