@@ -151,6 +151,8 @@ class Calls:
         if result is None:
             return None
         scores_all = any(value.is_share(Form.SAMPLES) for value in call.given) and not self._context.in_step
+        if operations.is_score(call.name):
+            result = result.but(disorder=None)
         if scores_all and result.source is Source.SHARE and operations.is_area(call.name):
             return result.but(form=Form.SCORE, not_a_mean=call.name)
         return result

@@ -19,6 +19,7 @@ _KEEPING_ORDER = {
 _MEANS = frozenset({"mean", "nanmean", "average", "fmean", "sum", "nansum", "fsum"})
 _STATISTICS = frozenset({"median", "nanmedian", "std", "stdev", "var", "max", "min", "amax", "amin"})
 _QUANTILES = frozenset({"quantile", "percentile"})
+_REDUCTIONS = _MEANS | _STATISTICS | _QUANTILES
 _CURVED = frozenset({"sqrt", "exp", "log", "log2", "log10", "pow"})  # of a mean, as in RMSE, perplexity and PSNR
 
 # These are matched against a name in lower case and without underscores.
@@ -50,13 +51,15 @@ def result_of(function: str, operands: Sequence[Value], keywords: Mapping[str, V
         return result.but(disorder=first.disorder, is_column=first.is_column)
     if operands and function in _LISTING:
         return result.but(is_grouped=operands[0].is_grouped)
+    if is_score(function) or function in _REDUCTIONS or "sort" in function:
+        result = result.but(disorder=None)
     if result.is_share(Form.SCORE) and function in _CURVED:
         return result.but(not_a_mean=result.not_a_mean or function)
     if not result.is_share(Form.SAMPLES):
         return result
     if is_score(function):
         return result.but(form=Form.SCORE, not_a_mean="" if _may_be_a_mean(function, keywords) else function)
-    if function in _MEANS | _STATISTICS | _QUANTILES and _spans_samples(function, operands, keywords):
+    if function in _REDUCTIONS and _spans_samples(function, operands, keywords):
         return result.but(form=Form.SCORE, not_a_mean="" if function in _MEANS else function)
     return result
 

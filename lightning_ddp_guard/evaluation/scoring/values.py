@@ -79,6 +79,8 @@ def _joined(values: list[Value], precedence: tuple[Form, ...]) -> Value:
         source,
         form,
         next((value.not_a_mean for value in leading if value.not_a_mean and form is Form.SCORE), ""),
+        # A script that has asked for the dataset's order does not go on to restore it, so that disorder lasts.
+        next((value.disorder for value in values if value.disorder and value.disorder.by_batch), None),
         is_compound=any(value.is_compound for value in values),
         of_rank=any(value.of_rank for value in values),
         names_rank=any(value.names_rank for value in values),
