@@ -132,7 +132,7 @@ def play(plan: Plan) -> Result:
             folder = Path(scratch)
             outcome = launch(plan, folder)  # it raises on a hang, a process left behind or a leak
             if not (folder / "event").exists():
-                return Result("the event never took place")
+                return Result(f"the event never took place:\n{outcome.output[-2000:]}")
             if plan.event not in FAULTS:
                 return Result(score_healthy(plan, outcome))
             rescue, delay = next(folder.glob("reports/*/rescue.ckpt"), None), None

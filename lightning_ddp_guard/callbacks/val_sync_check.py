@@ -25,7 +25,8 @@ from lightning_ddp_guard.evaluation.passes import PassChecker
 from lightning_ddp_guard.evaluation.reporter import Reporter
 from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit, after_predict
 from lightning_ddp_guard.evaluation.sharded import serve_predictions
-from lightning_ddp_guard.records import CODES, Stage
+from lightning_ddp_guard.monitor.guard import Guard
+from lightning_ddp_guard.records import CODES, Checking, Stage
 from lightning_ddp_guard.syncing.exchange import is_distributed
 
 if TYPE_CHECKING:
@@ -87,6 +88,8 @@ class ValSyncCheck(_Base):
         first = next((callback for callback in trainer.callbacks if isinstance(callback, ValSyncCheck)), self)
         if disabled() or first is not self:
             return
+        if guard := Guard.current():
+            guard.note(val_check=Checking.REPAIRS if self._repair else Checking.AUDITS)
         # Lightning has no hook that is sure to run after an error, so all patching happens around the loops.
         if stage != "predict":
             if self._has(trainer, AUDIT):

@@ -292,7 +292,7 @@ KINDS = (
         "a process crashed in native code",
         meaning="A compiled library, such as an extension, a decoder or a driver, crashed. Python had no chance to "
         "raise an exception.",
-        fix="PYTHONFAULTHANDLER=1 prints the line that made the call. Check that the library which it calls was built "
+        fix="Find the call (PYTHONFAULTHANDLER=1 prints its stack), and check that the library behind it was built "
         "for this torch, CUDA and processor.",
         messages=(
             "is killed by signal: Segmentation fault",

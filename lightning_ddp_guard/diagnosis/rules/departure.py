@@ -7,7 +7,7 @@ waiting, so that the blame stays with the rank that went first.
 import signal
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard.diagnosis.failures import NAMED, recognise_exit
+from lightning_ddp_guard.diagnosis.failures import NAMED, Strength, recognise_exit
 from lightning_ddp_guard.diagnosis.pairing import ABORTED
 from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, is_held_up, who
 from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, wording
@@ -42,7 +42,8 @@ def _failure(failed: States, states: States) -> Incident | None:
     if len(alike) < len(failed):
         summary += f" ({who([state for state in failed if state not in alike])} raised too)"
     advice = f"Fix that error: rank {failed[0].rank} prints its own traceback. The other ranks only waited for it."
-    if kind := NAMED.get(failed[0].failure):
+    kind, has_deaths = NAMED.get(failed[0].failure), any(state.status == Status.DEAD for state in states)
+    if kind and not (has_deaths and kind.strength >= Strength.SIGN):  # a link fails too when its peer dies
         advice = f"{kind.meaning} {kind.fix}\nRank {failed[0].rank} prints its own traceback."
     return blame(Kind.RANK_FAILED, failed, states, summary, advice)
 
