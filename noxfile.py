@@ -49,7 +49,7 @@ def tests(session: nox.Session) -> None:
 def slow(session: nox.Session) -> None:
     """The tests that start many interpreters, and a slice of the fault campaign."""
     _install_for_tests(session)
-    session.run(*PYTEST, "-m", "slow and not cluster and not deepspeed")
+    session.run(*PYTEST, "-m", "slow and not cluster and not deepspeed and not s3")
     session.run("python", "-m", "benchmarks.campaign", "--faults=16", "--healthy=8", "--cheap")
 
 
@@ -59,7 +59,23 @@ def deepspeed(session: nox.Session) -> None:
     install_project(session, "setuptools", "wheel", *group("test"))
     session.install("--no-build-isolation", "deepspeed", env={"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"})
     session.run("python", "-c", "import deepspeed", env={"DS_ACCELERATOR": "cpu"})  # or every test would be skipped
-    session.run(*PYTEST, "-m", "deepspeed", "tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py")
+    files = ("tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py", "tests/resuming/test_finding.py")
+    session.run(*PYTEST, "-m", "deepspeed", *files)
+
+
+@nox.session
+def s3(session: nox.Session) -> None:
+    """Reports, rescues and resuming on a real MinIO, which micromamba installs. It needs network namespaces."""
+    if not shutil.which("minio") and not shutil.which("micromamba"):
+        session.skip("neither minio nor micromamba is installed")
+    install_project(session, "s3fs", *group("test"))
+    if not shutil.which("minio"):
+        prefix = Path(session.create_tmp(), "minio").absolute()
+        session.run(
+            "micromamba", "create", "-qy", "-p", str(prefix), "-c", "conda-forge", "minio-server", external=True
+        )
+        shutil.copy(prefix / "bin" / "minio", session.bin)
+    session.run("pytest", "--numprocesses=3", "--maxschedchunk=1", "-m", "s3", "tests/resuming/test_remote.py")
 
 
 @nox.session

@@ -89,6 +89,14 @@ class Timing:
     threads_exit: float = 8.0  # of a stopped job, for the user's threads that are no daemons
     interpreter_exit: float = 60.0  # of a stopped job: destroying a group with a call in flight can block for good
 
+    # A report_dir that is a URL
+    remote_snapshot: float = 15.0  # between status snapshots, since every request costs money
+    remote: float = 10.0  # for a listing or a small file
+    remote_gigabyte: float = 100.0  # more, for each gigabyte of a checkpoint
+
+    # Resuming
+    checkpoint_look: float = 60.0  # to see whether one checkpoint is whole
+
     # Anywhere
     output: float = 1.0  # for a pipe that nobody may be reading, or a source file on a network disk
     tidy: float = 2.0  # for a thread to end, or a file to go

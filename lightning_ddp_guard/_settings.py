@@ -25,6 +25,7 @@ class Settings:
     rescue: bool | None = None
     offline: bool | Literal["auto"] = False
     port_range: tuple[int, int] | None = None
+    resume: bool = False
 
     @classmethod
     def read(cls, **arguments: Any) -> "Settings":
@@ -121,4 +122,5 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "rescue": parse_switch,
     "offline": _parse_offline,
     "port_range": parse_port_range,
+    "resume": parse_switch,
 }

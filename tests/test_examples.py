@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,3 +31,19 @@ def test_the_sharded_language_model_has_the_perplexity_of_one_process_under_torc
     together, alone = (float(line.split()[-1]) for line in outcome.output.splitlines() if line.startswith("Perplexity"))
     assert together == pytest.approx(alone, rel=1e-4)
     assert together < 30  # of 256 for an untrained model
+
+
+def test_an_unedited_script_ends_on_the_unbroken_runs_weights_after_a_kill(tmp_path):
+    def weights(*before, **env):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=2"]
+        outcome = run_command(
+            [*before, *torchrun, f"--master-port={free_port()}", EXAMPLES / "unedited.py"], tmp_path, env
+        )
+        assert outcome.codes == [0], outcome.output
+        return re.search("Weights after 30 steps: .*", outcome.output)[0], outcome.output
+
+    unbroken, _ = weights(NO_FAULT="1")
+    resumed, output = weights(sys.executable, "-m", "lightning_ddp_guard.cli", "run", "--resume", "--")
+    assert resumed == unbroken
+    assert "Killing rank 1 at step 15" in output
+    assert "Back at step 15" in output

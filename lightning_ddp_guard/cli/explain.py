@@ -15,6 +15,7 @@ from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.records import codec, reading
 from lightning_ddp_guard.records.opening import STDIN, Unreadable, opened
 from lightning_ddp_guard.reporting import fulltext, page, runs, status, terminal, verdicts
+from lightning_ddp_guard.reporting.fetching import fetched
 
 
 class Report(NamedTuple):
@@ -33,7 +34,8 @@ class Report(NamedTuple):
 def explain(paths: tuple[str, ...], as_json: bool, html: Path | None, everything: bool) -> None:
     """Explain a guarded run's incident, or the logs of any distributed job.
 
-    PATH is a run's folder, a report_dir (its newest run), or the logs of one job. '-' is standard input.
+    PATH is a run's folder, a report_dir (its newest run), or the logs of one job. It may be a URL such as
+    s3://bucket/reports. '-' is standard input.
     """
     if not paths and sys.stdin is not None and sys.stdin.isatty():
         refuse("name a run's folder or a log, or pipe a log in: ddp-guard explain PATH")
@@ -52,14 +54,15 @@ def _read_report(paths: Sequence[str], everything: bool) -> Report:
     """Read one run, or any number of logs as those of one job. With ``everything``, the text leaves no rank out."""
     evidence = Evidence()
     for path in dict.fromkeys(paths):
-        if path != STDIN and os.path.isdir(path):
-            _must_be_alone(path, paths)
-            return _of_run(*runs.open_run(Path(path)), everything)
-        with opened(path, may_be_empty=len(paths) > 1) as source:
-            if reading.is_record(source):
+        with fetched(path) as local:
+            if path != STDIN and os.path.isdir(local):
                 _must_be_alone(path, paths)
-                return _of_run(runs.load_file(source), "", everything)
-            evidence.read(source.name, source.blocks)
+                return _of_run(*runs.open_named(path, local), everything)
+            with opened(local, may_be_empty=len(paths) > 1) as source:
+                if reading.is_record(source):
+                    _must_be_alone(path, paths)
+                    return _of_run(runs.load_file(source), "", everything)
+                evidence.read(source.name if local == path else path, source.blocks)
     found, logs = judge(evidence), evidence.sources
     if not found and len(paths) == 1 and paths[0].endswith(".json"):
         raise Unreadable(f"{paths[0]} is neither a whole report of ddp-guard nor a log with a known fault.")

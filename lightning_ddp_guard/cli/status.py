@@ -1,11 +1,10 @@
 """``ddp-guard status``: a running job, seen from another shell."""
 
-from pathlib import Path
-
 import click
 
 from lightning_ddp_guard.records import codec
 from lightning_ddp_guard.reporting import overview, runs, terminal
+from lightning_ddp_guard.reporting.fetching import fetched
 from lightning_ddp_guard.reporting.status import render, render_stopped
 
 
@@ -16,9 +15,10 @@ from lightning_ddp_guard.reporting.status import render, render_stopped
 def status(path: str, as_json: bool, every_rank: bool) -> None:
     """Show where each rank of a job is, and who waits for whom.
 
-    PATH is a run's folder, or the report_dir that holds it. Default: the current folder.
+    PATH is a run's folder, or the report_dir that holds it; it may be a URL. Default: the current folder.
     """
-    run, note = runs.open_run(Path(path), prefer_running=True)
+    with fetched(path) as local:
+        run, note = runs.open_named(path, local, prefer_running=True)
     seen = overview.of_incident(run.incident) if run.incident else runs.look_at(run)
     if as_json:
         terminal.show(codec.encode(seen, indent=2))

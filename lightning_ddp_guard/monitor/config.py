@@ -15,13 +15,16 @@ class Rescue(Protocol):
     def is_wanted(self) -> bool:
         """Whether there is training to lose. The watchdog asks."""
 
-    def save(self, path: str) -> None:
-        """Write a checkpoint, or raise an error that says why not. It runs on a thread of its own."""
+    def save(self, run: str) -> str:
+        """Write a checkpoint into the folder of that run, and say in a sentence where it is.
+
+        It raises an error that says why not. It runs on a thread of its own.
+        """
 
 
 @runtime_checkable
 class JointRescue(Rescue, Protocol):
-    """For a sharded model: every rank calls ``save``, which makes collectives and writes atomically by itself."""
+    """For a sharded model: every rank calls ``save``, which makes collectives."""
 
     def last_checkpoint(self) -> str:
         """A sentence that names the checkpoint to fall back on."""
@@ -35,4 +38,5 @@ class Config(Struct, frozen=True):
     rescue: Rescue | None = None
     rescue_limit: float = TIMING.rescue
     callsites: Callsites = field(default_factory=Callsites)
+    on_halt: Callable[[], None] | None = None  # runs on every rank that can, on a thread of its own
     device: str | None = None  # the type on which the job trains, which picks the main backend of a group with several

@@ -106,6 +106,11 @@ class Guard:
     # Where the rank is
 
     @property
+    def run(self) -> str:
+        """The name of the run's folder."""
+        return self._node.run
+
+    @property
     def hook(self) -> str:
         return self._position.place[1]
 

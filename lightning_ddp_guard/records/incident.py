@@ -43,6 +43,7 @@ class Incident:
     run: str = ""  # the name of the run's folder
     time: str = ""  # ISO 8601
     format: int = FORMAT
+    repeats: str = ""  # the earlier run of this job that stopped in the same way at the same batch
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Facts:
     val_check: str = ""  # a Checking
     checkpoint: str | None = None  # the path that `fit` resumed from; empty if it was given none
     start: tuple[int, int] | None = None  # the epoch and global step at which `fit` began
+    last_fault: tuple[str, str] | None = None  # the run that this one resumes, and the kind and place of its fault
     should_stop: bool | None = None  # the Trainer's, when training ended
     plain_backward: Frame | None = None  # a backward() that bypassed manual_backward, and so DDP
     no_gradient: tuple[str, ...] = ()  # the first few parameters that DDP still awaited after a backward

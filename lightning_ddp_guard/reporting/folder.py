@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_ddp_guard.records import encode
+from lightning_ddp_guard.reporting.remote import is_url
 
 INCIDENT_FILE = "incident.json"
 RESCUE_FILE = "rescue.ckpt"
@@ -18,8 +19,8 @@ DEFAULT_REPORT_DIR = "ddp_guard"
 def report_dir(chosen: str | None, root: str | os.PathLike[str] | None = None) -> str:
     """Where reports go: where the user chose, else under the Trainer's ``root``, else under the working directory."""
     folder = chosen or os.path.join(root or "", DEFAULT_REPORT_DIR)
-    if "://" in folder:
-        return folder
+    if is_url(folder):
+        return folder.rstrip("/")
     return os.path.abspath(os.path.expanduser(folder))
 
 
@@ -31,8 +32,6 @@ def new_run_name() -> str:
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[str]:
     """Yield a scratch path that becomes ``path`` once the block has written it whole. Raises OSError."""
-    if "://" in path:
-        raise OSError("it is not on a local or mounted disk")
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}")

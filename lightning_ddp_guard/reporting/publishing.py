@@ -10,6 +10,7 @@ from datetime import datetime
 from lightning_ddp_guard._deadlines import TIMING, within
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.records import Frame, Incident
+from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, new_run_name, write_record
 from lightning_ddp_guard.reporting.message import render, render_ending
 from lightning_ddp_guard.reporting.terminal import say
@@ -24,13 +25,25 @@ def stamp(incident: Incident, run: str) -> Incident:
 
 def save(incident: Incident, report_dir: str) -> str | None:
     """Write ``incident.json`` and return the run's folder; or say why not and return None."""
-    folder = os.path.join(report_dir, incident.run)
+    twin = remote.local_twin(report_dir)
+    folder = os.path.join(twin, incident.run)
+    path = os.path.join(folder, INCIDENT_FILE)
     try:
-        within(TIMING.write, lambda: write_record(os.path.join(folder, INCIDENT_FILE), incident))
+        within(TIMING.write, lambda: write_record(path, incident))
     except (OSError, ValueError) as failure:
         say(f"ddp-guard: warning: no report could be written to {folder}: {failure}. Set report_dir to a local folder.")
         return None
-    return shown(folder)
+    if not remote.is_url(report_dir):
+        return shown(folder)
+    url = os.path.join(report_dir, incident.run)
+    try:
+        remote.upload(path, os.path.join(url, INCIDENT_FILE), TIMING.write)
+    except OSError as failure:
+        say(f"ddp-guard: warning: the report did not reach {url}: {failure}. It stays in {folder} on this host.")
+        return shown(folder)
+    with tolerating(OSError, when="removing the local copy of a report"):
+        os.unlink(path)  # its folder stays, since the rescue may be on its way there
+    return url
 
 
 def notify(incident: Incident, listener: Listener | None) -> None:

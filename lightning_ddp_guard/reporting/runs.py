@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.records import Incident, Snapshot, reading
@@ -28,6 +28,15 @@ class Run(Struct, frozen=True):
     incident: Incident | None = None
     written: dict[str, Any] = field(default_factory=dict)  # the incident's JSON, with fields unknown to this version
     snapshots: tuple[Snapshot, ...] = ()
+
+
+def open_named(named: str, local: str, prefer_running: bool = False) -> tuple[Run, str]:
+    """``open_run`` for the ``local`` copy of what the user has ``named``, which is how the result names it."""
+    run, note = open_run(Path(local), prefer_running)
+    if named == local:
+        return run, note
+    url = named.rstrip("/")
+    return structs.replace(run, path=run.path.replace(local, url)), note.replace(local, url)
 
 
 def open_run(path: Path, prefer_running: bool = False) -> tuple[Run, str]:

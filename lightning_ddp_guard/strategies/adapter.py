@@ -4,6 +4,7 @@ It is pickled and copied with the Trainer at any time, so it holds settings and 
 to the ``TrainerCall`` in progress. ``hooks.attach`` gives a strategy its adapter.
 """
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.compat.lightning import position
 from lightning_ddp_guard.compat.lightning import strategy as private
 from lightning_ddp_guard.compat.lightning.trainer import constructor_arguments
 from lightning_ddp_guard.monitor.limits import backstop
@@ -20,6 +22,9 @@ from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.strategies.call import TrainerCall, run_guarded
 from lightning_ddp_guard.strategies.offline import OfflineMode
 from lightning_ddp_guard.strategies.startup import StartupChecks
+
+# By report_dir. The folds of a cross-validation may differ in nothing else, and must not resume each other.
+_finished_fits: collections.Counter[str | None] = collections.Counter()
 
 
 class Adapter:
@@ -90,7 +95,12 @@ class Adapter:
 
 def _launch(adapter: Adapter, launcher: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A function of the module, and partials of it, can be pickled into a spawned rank."""
+    fit = None
     if (trainer := kwargs.get("trainer")) is not None:
         adapter.before_launch(trainer)
-    guarded = functools.partial(run_guarded, adapter._strategy, function)
-    return type(launcher).launch(launcher, guarded, *args, **kwargs)
+        if trainer.state.fn == "fit" and adapter.settings.resume and not position.is_tuning(trainer):
+            fit = report_dir(adapter.settings.report_dir, trainer.default_root_dir)
+    guarded = functools.partial(run_guarded, adapter._strategy, _finished_fits[fit], function)
+    result = type(launcher).launch(launcher, guarded, *args, **kwargs)
+    _finished_fits[fit] += 1
+    return result

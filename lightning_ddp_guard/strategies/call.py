@@ -1,5 +1,6 @@
 """One Trainer call under the guard, from the launcher's call in the rank's own process to its return or error."""
 
+import inspect
 import math
 import os
 import sys
@@ -9,14 +10,15 @@ from types import FrameType
 from typing import Any
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard._errors import GuardError
+from lightning_ddp_guard._errors import GuardError, tolerating
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.compat.lightning import checkpoint
+from lightning_ddp_guard.compat.lightning import checkpoint, position
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of, launches_workers
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.records import Checking, Stage
+from lightning_ddp_guard.resuming.resumer import Resumer
 from lightning_ddp_guard.strategies import teardown
 from lightning_ddp_guard.strategies.rescue import JointRescue, Rescue
 from lightning_ddp_guard.strategies.tracker import Tracker
@@ -29,10 +31,13 @@ _calls: dict[int, "TrainerCall"] = {}
 @dataclass
 class TrainerCall:
     root: FrameType  # the frame that entered Lightning: the user's code above it made no collective
+    ckpt_path: object = None  # as the user gave it
+    earlier_fits: int = 0
     trainer: Any = None
     guard: Guard | None = None
     tracker: Tracker | None = None
     witness: Witness | None = None
+    resumer: Resumer | None = None
     is_ddp: bool = False  # it reduces gradients in C++, and each rank holds the whole training state
 
     @staticmethod
@@ -45,18 +50,20 @@ class TrainerCall:
             return
         warn, self.is_ddp = trainer.is_global_zero, kind_of(type(trainer.strategy)) is Kind.DDP
         tracks = private.TRACKING.is_available(trainer, warn=warn)
-        rescue = None
-        if tracks and _wants_rescue(trainer, settings) and checkpoint.RESCUE.is_available(trainer, warn=warn):
-            rescue = Rescue(trainer) if self.is_ddp else JointRescue(trainer)
-        rescue_limit = settings.limit(Stage.CHECKPOINT) or math.inf
+        rescue, rescue_limit = None, settings.limit(Stage.CHECKPOINT) or math.inf
         if math.isinf(rescue_limit):
             rescue_limit = min(default_limit, TIMING.rescue)
+        if tracks and _wants_rescue(trainer, settings) and checkpoint.RESCUE.is_available(trainer, warn=warn):
+            rescue = (Rescue if self.is_ddp else JointRescue)(trainer, report_dir, rescue_limit)
+        resumes = tracks and settings.resume and trainer.state.fn == "fit" and not position.is_tuning(trainer)
+        resumes = resumes and position.STEERING.is_available(trainer, warn=warn)
         if not tracks:  # a stage's limit would fall on the whole call
             settings = replace(settings, stage_timeouts={})
 
         callsites = Callsites(self.root, trainer.lightning_module)
         listener, device = incidents.report_incident, trainer.strategy.root_device.type
-        config = Config(settings, default_limit, report_dir, listener, rescue, rescue_limit, callsites, device)
+        on_halt = self._leave_states if resumes else None
+        config = Config(settings, default_limit, report_dir, listener, rescue, rescue_limit, callsites, on_halt, device)
         self.trainer, self.guard = trainer, Guard.start(config)
         if self.guard is None:
             return
@@ -66,12 +73,21 @@ class TrainerCall:
             self.witness = Witness(self.guard, trainer, callsites)
         if tracks:
             self.tracker = Tracker(self.guard, trainer, can_rescue=rescue is not None)
+        if resumes:
+            finds = self.ckpt_path == "last" or (self.ckpt_path is None and not position.has_own_path(trainer))
+            self.resumer = Resumer(self.guard, trainer, report_dir, finds=finds, earlier_fits=self.earlier_fits)
         if rescue is not None:
-            rescue.tracker = self.tracker
+            rescue.tracker, rescue.resumer = self.tracker, self.resumer
+
+    def _leave_states(self) -> None:
+        if self.resumer is not None:
+            self.resumer.on_halt()
 
 
 def _wants_rescue(trainer: Any, settings: Settings) -> bool:
-    wanted = bool(trainer.checkpoint_callbacks) if settings.rescue is None else settings.rescue
+    wanted = settings.rescue
+    if wanted is None:
+        wanted = settings.resume or bool(trainer.checkpoint_callbacks)
     return wanted and trainer.state.fn == "fit"
 
 
@@ -94,11 +110,11 @@ def _defer_to_guard(guard: Guard, trainer: Any) -> None:
     private.wrap_launcher_kill(guard.patches, trainer, check_children)
 
 
-def run_guarded(strategy: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run_guarded(strategy: object, earlier_fits: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run the body of a Trainer call, and close its guard however it ends."""
     if id(strategy) in _calls or os.name != "posix":
         return function(*args, **kwargs)
-    _calls[id(strategy)] = TrainerCall(sys._getframe())
+    _calls[id(strategy)] = call = TrainerCall(sys._getframe(), _ckpt_path(function, args, kwargs), earlier_fits)
     try:
         result = function(*args, **kwargs)
     except BaseException as error:
@@ -108,7 +124,16 @@ def run_guarded(strategy: object, function: Callable[..., Any], /, *args: Any, *
             raise error.with_traceback(None) from None
         raise
     _close(strategy, None)
+    if call.resumer is not None:
+        call.resumer.finish()
     return result
+
+
+def _ckpt_path(function: Callable[..., Any], args: Any, kwargs: Any) -> object:
+    """Lightning soon replaces ``"last"`` by a path, which then looks like one that the user chose."""
+    with tolerating(TypeError, ValueError, when="reading the arguments of a Trainer call"):
+        return inspect.signature(function).bind(*args, **kwargs).arguments.get("ckpt_path")
+    return None
 
 
 def _close(strategy: object, error: BaseException | None) -> None:

@@ -20,5 +20,7 @@ class GuardedDDP(GuardedStrategy, DDPStrategy):
         rescue: Write ``rescue.ckpt`` at an incident. The default follows the Trainer's ``enable_checkpointing``.
         offline: ``True`` on a cloud with no internet, or ``"auto"`` to find out. The default is ``False``.
         port_range: The only ports on which gloo and NCCL may listen, such as ``(20000, 20100)``.
+        resume: Continue this job's unfinished run in a ``fit`` whose ``ckpt_path`` is unset or ``"last"``, exactly
+            where it stopped. The default is ``False``.
 
     """

@@ -29,6 +29,7 @@ class GuardedStrategy(EitherTree, Hooks):
         rescue: bool | None = None,
         offline: bool | str | None = None,
         port_range: tuple[int, int] | str | None = None,
+        resume: bool | None = None,
         **kwargs: Any,
     ) -> None:
         settings = None
@@ -41,6 +42,7 @@ class GuardedStrategy(EitherTree, Hooks):
                 rescue=rescue,
                 offline=offline,
                 port_range=port_range,
+                resume=resume,
             )
         _read_timeout(kwargs)
         super().__init__(*args, **kwargs)

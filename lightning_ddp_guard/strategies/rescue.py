@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import socket
+import time
 from typing import Any
 
 import torch
@@ -11,30 +13,55 @@ from lightning_ddp_guard._deadlines import TIMING, polling, within
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch, on_host
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
+from lightning_ddp_guard.compat.torch.weights import first_unsound
+from lightning_ddp_guard.reporting import remote
+from lightning_ddp_guard.reporting.folder import RESCUE_FILE, replacing
+from lightning_ddp_guard.reporting.publishing import shown
+from lightning_ddp_guard.resuming.resumer import Resumer
 from lightning_ddp_guard.strategies.tracker import Tracker
+from lightning_ddp_guard.syncing.exchange import exchange
 
 
 class Rescue:
-    """The watchdog calls ``is_wanted``, and a thread of the shutdown ``save``."""
+    """The watchdog calls ``is_wanted``, and a thread of the shutdown ``save``, which may take ``limit`` seconds."""
 
-    def __init__(self, trainer: Any) -> None:
-        self.tracker: Tracker | None = None  # set as soon as the guard has started
-        self._trainer = trainer
+    def __init__(self, trainer: Any, report_dir: str, limit: float) -> None:
+        # Both are set as soon as the guard has started.
+        self.tracker: Tracker | None = None
+        self.resumer: Resumer | None = None
+        self._trainer, self._report_dir, self._limit = trainer, report_dir, limit
 
     def is_wanted(self) -> bool:
         return bool(self._trainer.global_step > 0)
 
-    def save(self, path: str) -> None:
-        checkpoint.write(self._trainer, self._resumable_state(), path)
+    def save(self, run: str) -> str:
+        deadline = time.monotonic() + 0.9 * self._limit  # so that there is time to say where the local copy is
+        twin = remote.local_twin(self._report_dir)
+        state, local = self._resumable_state(), os.path.join(twin, run, RESCUE_FILE)
+        self._write(state, local)
+        self._list(state, local)
+        if not remote.is_url(self._report_dir):
+            return self._end(f"Training state saved: {shown(local)}")
+        url = os.path.join(self._report_dir, run, RESCUE_FILE)
+        if failure := self._upload(local, url, deadline - time.monotonic()):
+            where = f"{shown(local)} on {socket.gethostname()}"
+            return self._end(f"Training state saved: {where}. It did not reach {url}: {failure}.")
+        self._list(state, url)
+        if self._speaks_for_node():
+            remote.discard(local, twin)
+        return self._end(f"Training state saved: {url}")
 
     def _resumable_state(self) -> dict[str, Any]:
         trainer, tracker = self._trainer, self.tracker
         # The job is halted: a step that is under way may finish, and no other can begin.
         if tracker is None or not any(tracker.is_between_steps for _ in polling(TIMING.optimizer_step)):
             raise RuntimeError(f"rank {trainer.global_rank} is in the middle of an optimizer step")
+        if self.resumer is not None and self.resumer.is_restoring:
+            raise RuntimeError(f"the run had not got beyond {trainer.ckpt_path}")
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.set_device(trainer.strategy.root_device)  # it is set per thread
         try:
+            DeviceWatch(trainer.strategy.root_device).await_idle()
             state = self._state(tracker)
         except Blocked as error:
             raise RuntimeError(f"rank {trainer.global_rank} was the best placed to write one, but {error}") from None
@@ -46,14 +73,38 @@ class Rescue:
 
     def _state(self, tracker: Tracker) -> dict[str, Any]:
         """With its tensors on the host."""
-        device = DeviceWatch(self._trainer.strategy.root_device)
-        device.await_idle()
-        if tracker.in_validation_epoch:
-            checkpoint.restore_trained_weights(self._trainer)
-        state = checkpoint.dump(self._trainer)
+        if tracker.loan is not None:
+            tracker.loan.recall()
+        state, device = checkpoint.dump(self._trainer), DeviceWatch(self._trainer.strategy.root_device)
         # The main thread may yet reach backward, and enqueue an all_reduce in front of the copies.
         moved: dict[str, Any] = within(math.inf, lambda: on_host(state), meanwhile=device.check_collectives)
+        weights = checkpoint.trained_weights(moved)
+        names = (name for name, _ in self._trainer.lightning_module.named_parameters())
+        _refuse(first_unsound({name: weights[name] for name in names if name in weights}))
         return moved
+
+    def _write(self, state: dict[str, Any], path: str) -> None:
+        with replacing(path) as scratch:
+            checkpoint.write(self._trainer, state, scratch)
+
+    def _upload(self, local: str, url: str, seconds: float) -> str:
+        """What went wrong, if anything."""
+        try:
+            if self._speaks_for_node():
+                remote.upload(local, url, seconds)
+        except OSError as error:
+            return str(error)[:200]
+        return ""
+
+    def _list(self, state: dict[str, Any], path: str) -> None:
+        if self.resumer is not None and self._speaks_for_node():
+            self.resumer.list_checkpoint(state, path)
+
+    def _speaks_for_node(self) -> bool:
+        return True
+
+    def _end(self, outcome: str) -> str:
+        return outcome
 
 
 class JointRescue(Rescue):
@@ -63,8 +114,16 @@ class JointRescue(Rescue):
         last = (self.tracker and self.tracker.last_checkpoint) or self._trainer.ckpt_path
         return f"The last checkpoint is {last}" if last else "This run has saved no checkpoint."
 
-    def save(self, path: str) -> None:
-        strategy, state = self._trainer.strategy, self._resumable_state()
+    def _state(self, tracker: Tracker) -> dict[str, Any]:
+        if blocks := blocks_of(self._trainer.strategy.model):
+            blocks.reset()  # the main thread may be held in the middle of a forward
+        if tracker.loan is not None:
+            tracker.loan.recall()
+        _refuse(self._first_of_all(first_unsound(dict(self._trainer.lightning_module.named_parameters()))))
+        return checkpoint.dump(self._trainer)
+
+    def _write(self, state: dict[str, Any], path: str) -> None:
+        strategy = self._trainer.strategy
         os.makedirs(os.path.dirname(path), exist_ok=True)
         strategy.save_checkpoint(state, unfinished := f"{path}.partial")
         strategy.barrier()
@@ -73,8 +132,21 @@ class JointRescue(Rescue):
                 os.rename(unfinished, path)
         strategy.barrier()
 
-    def _state(self, tracker: Tracker) -> dict[str, Any]:
-        DeviceWatch(self._trainer.strategy.root_device).await_idle()
-        if blocks := blocks_of(self._trainer.strategy.model):
-            blocks.reset()  # the main thread may be held in the middle of a forward
-        return checkpoint.dump(self._trainer)
+    def _upload(self, local: str, url: str, seconds: float) -> str:
+        return self._first_of_all(super()._upload(local, url, seconds)) or ""
+
+    def _speaks_for_node(self) -> bool:
+        return bool(self._trainer.local_rank == 0)
+
+    def _end(self, outcome: str) -> str:
+        """The first rank to return speaks for all, and the job then ends."""
+        self._trainer.strategy.barrier()
+        return outcome
+
+    def _first_of_all(self, mine: str | None) -> str | None:
+        return next(filter(None, exchange("the rescue", mine)), None)
+
+
+def _refuse(unsound: str | None) -> None:
+    if unsound is not None:
+        raise RuntimeError(f"the parameter {unsound} is already NaN or infinite")

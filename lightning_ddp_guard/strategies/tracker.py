@@ -9,10 +9,12 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Proceed
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.monitor.guard import UNSET, Guard
 from lightning_ddp_guard.records import Stage
+from lightning_ddp_guard.strategies.lending import Loan
 
 
 class Tracker:
@@ -23,7 +25,7 @@ class Tracker:
 
     def __init__(self, guard: Guard, trainer: Any, can_rescue: bool) -> None:
         self.owes_validation = False  # the training batch is over, and its validation is not
-        self.in_validation_epoch = False
+        self.loan: Loan | None = None  # during that validation, if there may be a rescue
         self.last_checkpoint: object = None  # the path of the last one that this call has saved
         self.in_new_epoch = False  # no batch of this epoch has been counted yet
         self._guard, self._trainer, self._counts, self._can_rescue = guard, trainer, guard.counts, can_rescue
@@ -37,7 +39,6 @@ class Tracker:
             "on_train_batch_end": self._end_optimizer_step,
             "on_train_epoch_end": self._end_training_pass,
             "on_train_end": self._end_training,
-            "on_validation_epoch_start": self._start_validation_epoch,
         }
         for kind in (Stage.VALIDATION, Stage.TEST, Stage.PREDICT):
             self._before[f"on_{kind}_batch_start"] = self._start_evaluation_batch
@@ -117,11 +118,14 @@ class Tracker:
             return wrapped(*args, **kwargs)
         outer, batches = self._stage, self._counts.batches
         self.owes_validation = outer is Stage.TRAIN
+        if self.owes_validation and self._can_rescue:
+            with tolerating(RuntimeError, when="sampling the weights"):
+                self.loan = Loan(self._trainer)
         self._in_evaluation_pass, self._counts.batches = True, 0
         self._enter(_evaluation_stage(self._trainer))
         result = wrapped(*args, **kwargs)
         self._end_evaluation_pass()
-        self.owes_validation, self._counts.batches = False, batches
+        self.owes_validation, self.loan, self._counts.batches = False, None, batches
         self._enter(Stage.OTHER if outer is Stage.STARTUP else outer)
         return result
 
@@ -191,10 +195,9 @@ class Tracker:
         self._stepping = False
         self._counts.can_rescue = self._can_rescue
 
-    def _start_validation_epoch(self) -> None:
-        self.in_validation_epoch = True
-
     def _start_evaluation_batch(self) -> None:
+        if self.loan is not None:
+            self.loan.batches_begin()
         self._counts.batch = self._counts.batches
         self._batch_counted = False
 
@@ -211,7 +214,8 @@ class Tracker:
             self._counts.eval_passes += 1
 
     def _end_evaluation_epoch(self) -> None:
-        self.in_validation_epoch = False
+        if self.loan is not None:  # this rank may have had no batch
+            self.loan.batches_begin()
         self._end_evaluation_pass()
 
 

@@ -58,6 +58,12 @@ def test_a_hang_is_named(head, tmp_path):
     assert incident["summary"] in output
 
 
+def test_the_restart_recipe_resumes_from_the_rescue(head, tmp_path):
+    output = head.start("python", EXAMPLES / "ray_restarts.py", tmp_path, cwd=tmp_path).succeeds()
+    assert "rescue.ckpt (epoch 0, step 5)" in output
+    assert "finished at step 32" in output
+
+
 # Last, in case Ray is slow to free the CPUs of a start that failed.
 def test_a_function_without_lightning_is_told_of_the_firewall_and_passes_it_with_port_range(head, tmp_path):
     assert "since no port_range is set" in head.start("python", RAY_JOB, "plain", cwd=tmp_path).succeeds()

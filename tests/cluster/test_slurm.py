@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import stat
 from importlib.util import find_spec
@@ -156,3 +157,21 @@ def test_a_validation_hang_on_one_node_ends_the_job_on_both(run, tmp_path):
     assert (incident["kind"], incident["culprits"], incident["stage"]) == ("stall", [1], "validation"), output
     assert incident["location"] == {"file": str(JOB), "line": line_at_fault()}
     assert output.count(f"ddp-guard: {incident['summary']}") == 2
+
+
+def test_the_requeue_recipe_ends_on_the_unbroken_runs_weights(run, cluster, tmp_path):
+    script = EXAMPLES.parent / "unedited.py"
+    unbroken = run(*SRUN, "python", script, NO_FAULT=1).succeeds()
+    job = run("sbatch", "--parsable", "--output=job.log", "requeue.sbatch", script).succeeds().strip()
+
+    def has_completed():
+        state = cluster[0].sh(f"squeue --noheader --states=all --format=%T --jobs={job}").strip()
+        if state == "PENDING":  # SLURM would hold a requeued job back for two minutes
+            cluster[0].start("scontrol", "update", f"JobId={job}", "StartTime=now").code  # noqa: B018
+        return state == "COMPLETED"
+
+    eventually(has_completed, lambda: (tmp_path / "job.log").read_text(), 240)
+    output = (tmp_path / "job.log").read_text()
+    assert "Back at step 15" in output
+    assert re.search("Weights after 30 steps: .*", unbroken)[0] in output
+    assert "made no Trainer" not in output

@@ -22,7 +22,15 @@ from lightning_ddp_guard.records.incident import Incident
 
 
 def strategy(
-    *args, stage_timeouts=None, warn_after=None, report_dir=None, rescue=None, offline=None, port_range=None, **kwargs
+    *args,
+    stage_timeouts=None,
+    warn_after=None,
+    report_dir=None,
+    rescue=None,
+    offline=None,
+    port_range=None,
+    resume=None,
+    **kwargs,
 ): ...
 
 

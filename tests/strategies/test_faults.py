@@ -278,11 +278,14 @@ def test_an_incident_is_latched():
     assert len([name for name in outcome.reports if name.endswith("incident.json")]) == 1
 
 
-@pytest.mark.parametrize("report_dir", ["/dev/null/reports", "s3://bucket/reports"])
-def test_an_unusable_report_dir_costs_only_the_file(report_dir, tmp_path):
+@pytest.mark.parametrize(
+    ("report_dir", "warning"),
+    [("/dev/null/reports", "no report could be written"), ("nowhere://bucket/reports", "It stays in")],
+)
+def test_an_unusable_report_dir_costs_only_the_file(report_dir, warning, tmp_path):
     env = {"DDP_GUARD_REPORT_DIR": report_dir}
     outcome = run_ranks(run, "validate", "validation_step", wider_gather, env=env, folder=tmp_path)
     assert "[mismatch]" in outcome.output
-    assert "no report could be written" in outcome.output
+    assert warning in outcome.output
     assert outcome.errors == {0: "GuardError", 1: "GuardError"}
-    assert not (tmp_path / "s3:").exists()
+    assert not (tmp_path / "nowhere:").exists()

@@ -91,6 +91,44 @@ def test_averaged_weights_lent_for_validation_are_not_saved_as_the_trained_ones(
     assert resumed == unbroken
 
 
+class Lends(callbacks.Callback):
+    """As an EMA callback does, with hooks that the guard knows nothing of."""
+
+    def __init__(self, gives_back):
+        self.gives_back = gives_back
+
+    def on_validation_start(self, run, module):
+        self.kept = {name: value.clone() for name, value in module.state_dict().items()}
+        module.load_state_dict({name: value / 2 for name, value in self.kept.items()})
+
+    def on_validation_end(self, run, module):
+        if self.gives_back:
+            module.load_state_dict(self.kept)
+
+
+def lent(gives_back):
+    fit(GuardedDDP(), Scripted(validation_step=raises), callbacks=[Lends(gives_back)])
+
+
+@pytest.mark.slow
+def test_any_callback_that_lends_weights_is_asked_for_the_trained_ones(tmp_path):
+    run_ranks(lent, True, folder=tmp_path, env={"VICTIM": "1"})
+    unbroken, resumed = run_ranks(unbroken_and_resumed, *tmp_path.glob("reports/*/rescue.ckpt")).values[0]
+    assert resumed == unbroken
+
+
+def never_given_back():
+    lent(False)
+
+
+def already_nan():
+    def spoil(module):
+        if module.current_epoch == 1:
+            module.net[2].bias.data.fill_(float("nan"))
+
+    fit(GuardedDDP(), Scripted(on_train_epoch_start=spoil, validation_step=raises))
+
+
 def zero(parameters, lr):
     return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, lr=lr)
 
@@ -118,7 +156,14 @@ def switched_off():
 
 @pytest.mark.parametrize(
     ("job", "reason"),
-    [(sharded, "sharded optimizer"), (blocked, "within 1 s"), (in_mid_step, "optimizer step"), (switched_off, None)],
+    [
+        (sharded, "sharded optimizer"),
+        (blocked, "within 1 s"),
+        (in_mid_step, "optimizer step"),
+        (switched_off, None),
+        (already_nan, "the parameter net.0.weight is already NaN"),
+        pytest.param(never_given_back, "none would change them back", marks=pytest.mark.slow),
+    ],
 )
 def test_where_rescue_cannot_work_the_message_says_so(job, reason):
     outcome = run_ranks(job, env={"VICTIM": "1"})

@@ -39,11 +39,10 @@ def write(trainer: Any, checkpoint: dict[str, Any], path: str) -> None:
     writer.save_checkpoint(checkpoint, path)
 
 
-def restore_trained_weights(trainer: Any) -> None:
-    """WeightAveraging lends the model its averaged weights while it validates."""
-    for callback in trainer.callbacks:
-        if hasattr(callback, "_swap_models") and getattr(callback, "_average_model", None) is not None:
-            callback._swap_models(trainer.lightning_module)
+def trained_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """WeightAveraging moves them aside, and puts the averaged ones in their place."""
+    weights: dict[str, Any] = checkpoint.get("current_model_state") or checkpoint.get("state_dict") or {}
+    return weights
 
 
 def resume_before_validation(checkpoint: dict[str, Any]) -> None:

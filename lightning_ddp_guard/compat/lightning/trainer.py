@@ -114,6 +114,17 @@ def wrap_trainer_calls(patches: Patches, wrapper: Wrapper) -> bool:
     return bool(found)
 
 
+def wrap_every_trainer(patches: Patches, tree: str, *, choose: Wrapper, call: Wrapper) -> bool:
+    """``choose`` leaves the strategy on its instance, and ``call`` is as above. Returns whether both places exist."""
+    connector = getattr(sys.modules.get(f"{tree}.trainer.trainer"), "_AcceleratorConnector", None)
+    calls = sys.modules.get(f"{tree}.trainer.call")
+    if not hasattr(connector, "_init_strategy") or not hasattr(calls, "_call_and_handle_interrupt"):
+        return False
+    patches.wrap(connector, "_init_strategy", choose)
+    patches.wrap(calls, "_call_and_handle_interrupt", call)
+    return True
+
+
 def a_child_failed(observer: Any) -> bool:
     return any(child.poll() for child in getattr(observer, "_child_processes", ()))
 

@@ -6,6 +6,7 @@ a mismatch before the abort that it leads to, a rank's own exception before the 
 
 from lightning_ddp_guard.diagnosis.rules import departure, mismatch, stall, subgroups, training
 from lightning_ddp_guard.diagnosis.rules.evidence import States
+from lightning_ddp_guard.diagnosis.rules.repeats import with_repeat
 from lightning_ddp_guard.records import Incident, Status
 
 _RULES = (
@@ -30,5 +31,5 @@ def diagnose(states: States) -> Incident | None:
         return departure.died(states)
     for rule in _RULES:
         if incident := rule(states):
-            return incident
+            return with_repeat(incident)
     return None

@@ -1,14 +1,13 @@
 """The shutdown machine in a running job: what each event means there, and how each action is done."""
 
-import contextlib
 import dataclasses
 import os
 import threading
 from collections.abc import Callable
 
-from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._deadlines import TIMING, NoThread, Task
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard._errors import log
+from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer, refuse_joint_rescue
 from lightning_ddp_guard.monitor.config import Config, JointRescue
 from lightning_ddp_guard.monitor.node import UNSET, Liveness, Node, Topic, processes
@@ -20,7 +19,7 @@ from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting import publishing
-from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, RESCUE_FILE, replacing
+from lightning_ddp_guard.reporting.folder import INCIDENT_FILE
 from lightning_ddp_guard.reporting.message import render, render_ending
 from lightning_ddp_guard.reporting.terminal import say
 
@@ -52,6 +51,7 @@ class Shutdown:
         self._forwarded: set[Topic] = set()
         self._claim: Stop | None = None  # what this rank has offered
         self._stop: Stop | None = None  # what the job follows
+        self._halt_task: Task[None] | None = None
         self._folder: str | None = None  # as shown, once the report is in it
         self._rescue_outcome = _no_rescue(f"it did not finish within {format_duration(config.rescue_limit)}")
         actions: dict[Action, Callable[[], object]] = {
@@ -88,7 +88,12 @@ class Shutdown:
         self._executor.advance(self._liveness.now)
 
     def close(self) -> None:
+        self._await_halt_task()
         self._timer.disarm()
+
+    def _await_halt_task(self) -> None:
+        if self._halt_task is not None:
+            self._halt_task.finished(wait=TIMING.tidy)
 
     # Events
 
@@ -150,6 +155,9 @@ class Shutdown:
         self._node.me.memory.watchdog.halting = True
         self._node.wake_gates()
         self._timer.arm()
+        if self._config.on_halt is not None and self._halt_task is None:
+            with tolerating(NoThread, when="leaving this rank's state"):
+                self._halt_task = Task(self._config.on_halt, "halt")
 
     def _collect_stacks(self) -> None:
         self.verdict = stacks.with_silent_stacks(self._known_incident(), self._node, self._config.callsites)
@@ -165,13 +173,10 @@ class Shutdown:
 
     def _save_checkpoint(self) -> None:
         self.rescue_thread = threading.get_ident()
-        path = os.path.join(self._run_folder, RESCUE_FILE)
         try:
             if self._config.rescue is None:
                 raise RuntimeError(f"rank {self._node.me.rank} has no rescue")
-            with contextlib.nullcontext(path) if self.is_joint else replacing(path) as scratch:
-                self._config.rescue.save(scratch)
-            self._rescue_outcome = f"Training state saved: {publishing.shown(path)}"
+            self._rescue_outcome = self._config.rescue.save(self._node.run)
         except Exception as error:
             log.debug("The rescue failed", exc_info=True)
             self._rescue_outcome = _no_rescue((str(error) or type(error).__name__)[:300])
@@ -208,6 +213,7 @@ class Shutdown:
                 processes.kill_rank(peer.pid, self._node.pids)
 
     def _exit(self) -> None:
+        self._await_halt_task()
         line = f"ddp-guard: ending rank {self._node.me.rank}, whose main thread is stuck and cannot raise GuardError."
         processes.exit_now(self._node.pids, line)
 

@@ -8,7 +8,8 @@ from lightning_ddp_guard._deadlines import TIMING, NoThread, Task, within
 from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.monitor.node import Liveness, Node
 from lightning_ddp_guard.monitor.watchdog.states import States
-from lightning_ddp_guard.records import Snapshot
+from lightning_ddp_guard.records import Snapshot, encode
+from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import STATUS_FILE, write_record
 from lightning_ddp_guard.reporting.terminal import say
 
@@ -23,6 +24,8 @@ class Snapshots:
         self._node, self._liveness, self._states, self._report_dir = node, liveness, states, report_dir
         self._path = os.path.join(report_dir, node.run, STATUS_FILE.format(node=node.index))
         self._period = max(TIMING.snapshot, node.count / 16)  # a shared disk gets at most 16 writes a second
+        if remote.is_url(report_dir):
+            self._period = max(self._period, TIMING.remote_snapshot)
         self._due = TIMING.snapshot / 2 + node.index / 16
         self._writer: Task[None] | None = None
         self._made_report_dir = False
@@ -47,6 +50,9 @@ class Snapshots:
 
     def _write(self, snapshot: Snapshot) -> None:
         try:
+            if remote.is_url(self._path):
+                remote.write_bytes(self._path, encode(snapshot).encode())
+                return
             self._made_report_dir |= not os.path.exists(self._report_dir)
             write_record(self._path, snapshot)
         except (OSError, ValueError) as error:
@@ -57,6 +63,9 @@ class Snapshots:
                 say(f"ddp-guard: warning: cannot write to report_dir {self._report_dir}: {error}. The job goes on.")
 
     def _remove(self) -> None:
+        if remote.is_url(self._path):
+            remote.request(self._path, lambda files, path: files.rm_file(path), TIMING.tidy)
+            return
         Path(self._path).unlink(missing_ok=True)
         os.rmdir(os.path.dirname(self._path))
         if self._made_report_dir:

@@ -1,0 +1,51 @@
+"""A look at a model's weights that works whether or not they are sharded."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOST_SAMPLED, _ELEMENTS = 64, 16
+
+
+@torch.no_grad()
+def first_unsound(tensors: Mapping[str, Tensor]) -> str | None:
+    """The first that holds NaN or +inf on this rank. Models use -inf on purpose, to forbid something."""
+    pieces = {name: piece for name, tensor in tensors.items() if _is_dense_float(piece := _own_part(tensor))}
+    if not pieces:
+        return None
+    device = next(iter(pieces.values())).device
+    sound = torch.stack([(piece.max() < math.inf).to(device) for piece in pieces.values()]).tolist()
+    return next((name for name, is_sound in zip(pieces, sound, strict=True) if not is_sound), None)
+
+
+class Sampler:
+    """Takes a few elements of a few trainable parameters, on their device and without waiting for it."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        self._parameters = trainable[:: len(trainable) // _MOST_SAMPLED + 1]
+
+    @torch.no_grad()
+    def take(self) -> list[Tensor]:
+        pieces = [piece.flatten() for piece in map(_own_part, self._parameters) if _is_dense_float(piece)]
+        return [piece[:: len(piece) // _ELEMENTS + 1].clone() for piece in pieces]
+
+
+def are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    """Of two samples. NaN equals NaN."""
+    return repr([piece.cpu().tolist() for piece in first]) == repr([piece.cpu().tolist() for piece in second])
+
+
+def _own_part(tensor: Any) -> Any:
+    """A DTensor's shard, or ZeRO-3's."""
+    return getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor))
+
+
+def _is_dense_float(tensor: Any) -> bool:
+    """Quantized and lazy parameters are of other classes, and FSDP frees the storage of some."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+    is_float = is_plain and tensor.is_floating_point() and tensor.element_size() > 1
+    return bool(is_float and tensor.numel() and tensor.untyped_storage().size())

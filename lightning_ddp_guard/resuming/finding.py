@@ -1,0 +1,96 @@
+"""The ranks look for their job's unfinished run together, before Lightning loads anything."""
+
+import os
+from typing import Any
+
+from msgspec import Struct
+
+from lightning_ddp_guard._errors import tolerating, warn_user
+from lightning_ddp_guard.compat.lightning.strategy import Kind as StrategyKind
+from lightning_ddp_guard.compat.lightning.strategy import kind_of
+from lightning_ddp_guard.diagnosis.rules.repeats import place_of
+from lightning_ddp_guard.monitor.guard import Guard
+from lightning_ddp_guard.records import Incident, Kind, Stage, decode
+from lightning_ddp_guard.reporting import remote
+from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, RESCUE_FILE
+from lightning_ddp_guard.reporting.publishing import shown
+from lightning_ddp_guard.reporting.terminal import say
+from lightning_ddp_guard.resuming import files
+from lightning_ddp_guard.resuming.choice import choose, why_afresh
+from lightning_ddp_guard.resuming.ledger import Entry, Ledger, Page
+from lightning_ddp_guard.syncing.exchange import exchange
+
+
+class Finder(Struct, frozen=True):
+    """Its methods are collectives. The first rank of each node looks at the disk for its node."""
+
+    guard: Guard
+    trainer: Any
+    ledger: Ledger
+    traits: dict[str, str]
+    report_dir: str
+
+    def path_to_resume(self, lightnings: str | None) -> str | None:
+        """``lightnings`` is what Lightning has found by itself: for ``"last"``, or after SLURM's requeue."""
+        found = self._from_each_node("the ledger", self._read_ledger).values()
+        pages = [page for some, _, _ in found for page in some]
+        choice = choose(pages, lambda entry: self._from_each_node("a checkpoint", lambda: files.condition_of(entry)))
+        if choice.entry is None and choice.is_split:
+            summary = "only some nodes can see this job's checkpoint"
+            ranks = list(range(self.trainer.world_size))
+            self.guard.stop(Incident(Kind.STARTUP, ranks, Stage.STARTUP, summary, "\n".join(choice.warnings)))
+        if self.trainer.is_global_zero:
+            for text in dict.fromkeys([*(failure for _, failure, _ in found if failure), *choice.warnings]):
+                warn_user(f"ddp-guard: {text}")
+        if faults := [fault for _, _, fault in found if fault]:
+            self.guard.note(last_fault=max(faults)[1:])
+        if entry := choice.entry:
+            step, epoch, *_ = entry.progress
+            why = "the furthest sound checkpoint of this job's unfinished run"
+            self._say(f"resuming from {shown(entry.path)} (epoch {epoch}, step {step}), {why}.")
+            return self._loadable(entry)
+        if all(self._from_each_node("the last checkpoint", lambda: _is_unclaimed(lightnings)).values()):
+            self._say(f"resuming from {shown(str(lightnings))} as Lightning would: it was saved without resume=True.")
+            return lightnings
+        if self.trainer.is_global_zero:
+            self._say(f"starting afresh: {why_afresh(self.traits, pages, self.ledger.pages('*')[0])}.{self._hint()}")
+        return None
+
+    def _from_each_node(self, what: str, look: Any) -> dict[int, Any]:
+        mine = (look(),) if self.trainer.local_rank == 0 else ()
+        self.guard.note_progress()
+        return {rank: theirs[0] for rank, theirs in enumerate(exchange(f"the look at {what}", mine)) if theirs}
+
+    def _read_ledger(self) -> tuple[list[Page], str, tuple[float, str, str] | None]:
+        """With the time, run and place of the latest attempt's fault."""
+        pages, failure = self.ledger.pages()
+        if latest := max(pages, key=lambda page: page.started, default=None):
+            for root in dict.fromkeys([remote.local_twin(self.report_dir), self.report_dir]):
+                with tolerating(OSError, ValueError, when="reading the last incident, if there was one"):
+                    text = remote.request(os.path.join(root, latest.run, INCIDENT_FILE), lambda fs, at: fs.cat_file(at))
+                    return pages, failure, (latest.started, latest.run, place_of(decode(Incident, text)))
+        return pages, failure, None
+
+    def _loadable(self, entry: Entry) -> str:
+        if not remote.is_url(entry.path) or kind_of(type(self.trainer.strategy)) is StrategyKind.DDP:
+            return entry.path
+        local = self.ledger.download_folder()
+        self._from_each_node("the download", lambda: files.download(entry.path, local, entry.sizes))
+        return local
+
+    def _hint(self) -> str:
+        """A rescue from before ``resume=True`` was set says nothing of its job."""
+        with tolerating(OSError, when="looking for a rescue that no ledger lists"):
+            runs = remote.request(self.report_dir, lambda fs, at: fs.ls(at, detail=False))
+            latest = max(os.path.basename(run) for run in ["", *runs] if not run.endswith(("resume", "telemetry")))
+            if files.is_unclaimed(path := os.path.join(self.report_dir, latest, RESCUE_FILE)):
+                return f" {shown(path)} was saved without resume=True: to go on from it, pass it as ckpt_path."
+        return ""
+
+    def _say(self, text: str) -> None:
+        if self.trainer.is_global_zero:
+            say(f"ddp-guard: {text}")
+
+
+def _is_unclaimed(path: str | None) -> bool:
+    return path is not None and files.is_unclaimed(str(path))

@@ -1,0 +1,240 @@
+"""``resume=True`` in one ``fit``: which checkpoint it loads, what its checkpoints hold, and the ledger of them."""
+
+import inspect
+import os
+import secrets
+import sys
+import threading
+import traceback
+from typing import Any
+
+from torch import Tensor
+
+from lightning_ddp_guard._deadlines import TIMING, polling
+from lightning_ddp_guard._errors import tolerating, warn_user
+from lightning_ddp_guard._patching import Proceed
+from lightning_ddp_guard.compat.lightning import position
+from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
+from lightning_ddp_guard.compat.torch.buckets import GradientOrder
+from lightning_ddp_guard.compat.torch.weights import first_unsound
+from lightning_ddp_guard.monitor.guard import Guard
+from lightning_ddp_guard.records import group_by, name_ranks
+from lightning_ddp_guard.reporting import remote
+from lightning_ddp_guard.reporting.terminal import say
+from lightning_ddp_guard.resuming import files, generators, job
+from lightning_ddp_guard.resuming.finding import Finder
+from lightning_ddp_guard.resuming.ledger import Entry, Ledger, Page
+from lightning_ddp_guard.resuming.marks import Marker
+from lightning_ddp_guard.resuming.restoring import Restorer, Target
+from lightning_ddp_guard.resuming.saved import Saved, target_in_stock, target_of
+from lightning_ddp_guard.syncing.exchange import exchange
+
+
+class Resumer:
+    """It works on the main thread. Once the job is halted, other threads may make a checkpoint and list it, and call
+    ``leave_states``.
+
+    ``finds`` says whether the checkpoint is the guard's to choose, as it is unless the user has named one.
+    """
+
+    def __init__(self, guard: Guard, trainer: Any, report_dir: str, *, finds: bool, earlier_fits: int) -> None:
+        self._guard, self._trainer, self._report_dir, self._finds = guard, trainer, report_dir, finds
+        self._thread, self._is_sharded = threading.get_ident(), kind_of(type(trainer.strategy)) is not Kind.DDP
+        mine = job.describe(trainer, earlier_fits), secrets.token_hex(4)
+        traits, self._attempt = exchange("the job", mine if trainer.is_global_zero else None)[0] or mine
+        self._ledger, self._page = Ledger(report_dir, job.digest(sorted(traits.items()))), Page(guard.run, traits)
+        self._marker, self._order = Marker(trainer), GradientOrder(None)
+        self._saved: Saved | None = None  # of the loaded checkpoint
+        self._target: Target | None = None
+        self._differences: list[str] = []  # from an unbroken run
+        self._alike: list[str] = []
+        self._has_loaded = self._has_warned = False
+        patches, connector = guard.patches, position.connector_of(trainer)
+        self._marker.install(patches)
+        patches.intercept(connector, "resume_start", self._load)
+        patches.intercept(connector, "dump_checkpoint", self._dump)
+        patches.intercept(trainer.strategy, "save_checkpoint", self._save)
+        patches.intercept(trainer.fit_loop, "run", self._run_fit_loop)
+        patches.intercept(trainer.fit_loop, "on_run_start", self._start_training)
+
+    @property
+    def is_restoring(self) -> bool:
+        """The loop's counters are not yet those of the weights."""
+        return self._target is not None and self._marker.is_paused
+
+    def finish(self) -> None:
+        """``fit`` has ended well, so the job's next run starts afresh."""
+        if self._trainer.local_rank == 0:
+            try:
+                self._ledger.remove()
+            except OSError as error:
+                warn_user(f"ddp-guard: the next run may take this one for unfinished: {self._report_dir}: {error}")
+
+    def list_checkpoint(self, checkpoint: dict[str, Any], path: str) -> None:
+        saved = Saved.of(checkpoint)
+        if saved is None or not saved.is_sound:
+            return
+        path, sizes = path if remote.is_url(path) else os.path.abspath(path), {}
+        if self._is_sharded:
+            with tolerating(OSError, when="listing a checkpoint's files"):
+                sizes = files.sizes_in(path)
+        self._page.entries.append(Entry(path, saved.token, saved.progress, sizes))
+        self._write_page()
+
+    def leave_states(self) -> None:
+        """For a checkpoint that holds only its writer's: this rank's own, at its last few marks."""
+        with tolerating(Exception, when="leaving this rank's states"):
+            states = {
+                moment: mark.own_state() | {"buffers": self._marker.buffers.by_name(mark.buffers)}
+                for moment, mark in self._marker.recent().items()
+            }
+            self._ledger.write_states(f"{self._attempt}-{self._trainer.global_rank}", self._movable(states))
+
+    def _movable(self, states: dict[str, Any]) -> dict[str, Any]:
+        """On a GPU the buffers may lie behind a collective that never ends, and saving them would hold the GIL."""
+        if self._trainer.strategy.root_device.type == "cpu":
+            return states
+        return {moment: {**state, "buffers": {}} for moment, state in states.items()}
+
+    def _write_page(self) -> None:
+        try:
+            self._ledger.write_page(f"{self._attempt}-{self._trainer.global_rank}", self._page)
+        except OSError as error:
+            if not self._has_warned:
+                say(f"ddp-guard: warning: resume=True cannot list checkpoints in {self._report_dir}: {error}.")
+            self._has_warned = True
+
+    # Loading
+
+    def _load(self, proceed: Proceed, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        if self._has_loaded:  # a callback that tunes the learning rate restores a checkpoint of its own
+            proceed(checkpoint_path, *args, **kwargs)
+            return
+        self._has_loaded, trainer = True, self._trainer
+        if self._finds:
+            finder = Finder(self._guard, trainer, self._ledger, self._page.traits, self._report_dir)
+            checkpoint_path = finder.path_to_resume(checkpoint_path)
+        if trainer.is_global_zero:
+            self._write_page()
+        proceed(checkpoint_path, *args, **kwargs)
+        if checkpoint := position.loaded_checkpoint(trainer):
+            self._aim_at(checkpoint)
+
+    def _aim_at(self, checkpoint: dict[str, Any]) -> None:
+        trainer = self._trainer
+        self._saved = saved = Saved.of(checkpoint)
+        if saved is None:
+            self._target = target_in_stock(checkpoint, trainer.accumulate_grad_batches)
+            self._differences = ["the random generators, which a checkpoint holds only with resume=True"]
+            return
+        ledger, name = Ledger(self._report_dir, saved.job), f"{saved.attempt}-{trainer.global_rank}"
+        self._target, how = target_of(saved, trainer.global_rank, trainer.world_size, lambda: ledger.read_states(name))
+        if how:
+            self._differences.append(f"the random generators of {{}}, which {how}")
+        if trainer.world_size != saved.world_size:
+            sizes = f"there are {trainer.world_size} ranks, and were {saved.world_size}"
+            self._differences.append(f"the batches and the random generators, since {sizes}")
+        checkpoint.setdefault("callbacks", {}).update(saved.callbacks)
+        position.take_loader_states(checkpoint)
+
+    def _run_fit_loop(self, proceed: Proceed) -> None:
+        trainer = self._trainer
+        if self._guard.hook:  # the same callback
+            proceed()
+            return
+        self._order = GradientOrder(trainer.strategy.model)
+        try:
+            if self._saved is not None:
+                self._order.replay(self._saved.gradient_order)
+                trainer.should_stop |= self._saved.should_stop and self._finds
+            if self._target is None:
+                self._marker.is_paused = False
+                if trainer.ckpt_path:
+                    self._tell_differences("")
+                proceed()
+            else:
+                Restorer(trainer, self._marker, self._target, self._tell_differences).run_fit_loop(proceed)
+        finally:
+            self._order.stop()
+
+    def _start_training(self, proceed: Proceed) -> None:
+        """Ranks that begin alike can stand in for a dead one, as a rule."""
+        if not self._guard.hook:
+            random = self._marker.generators.take(())
+            mine = job.digest(generators.of_torch(random)), job.digest(self._marker.loader_states())
+            seeds, loaders = (len(set(column)) == 1 for column in zip(*exchange("the seeds", mine), strict=True))
+            self._alike = ["generators", "epoch"] * seeds + ["loaders"] * loaders
+        proceed()
+
+    def _tell_differences(self, of_data: str) -> None:
+        everyone = exchange("what the resume could not restore", [*self._differences, of_data])
+        told = [(rank, text) for rank, texts in enumerate(everyone) for text in texts if text]
+        alike = group_by(told, lambda each: each[1]).items()
+        texts = [text.replace("{}", name_ranks(rank for rank, _ in ranks)) for text, ranks in alike]
+        if texts and self._trainer.is_global_zero:
+            say(f"ddp-guard: this may differ from an unbroken run: {'; '.join(texts)}.")
+
+    # Saving
+
+    def _dump(self, proceed: Proceed, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = proceed(*args, **kwargs)
+        trainer, is_rescue = self._trainer, threading.get_ident() != self._thread
+        # Otherwise the ranks may be at different places, or only this one here, and an exchange could hang.
+        in_step = not is_rescue and sys.exc_info()[1] is None and not _in_signal_handler()
+        mark = self._marker.for_checkpoint((self._guard.hook or "a loop") if in_step else "")
+        if mark is None or ("optimizer_states" not in checkpoint and not self._is_sharded):
+            return checkpoint
+        ranks, is_sound = {trainer.global_rank: mark.own_state()}, True
+        if not is_rescue:
+            is_sound = first_unsound(dict(trainer.lightning_module.named_parameters())) is None
+        if in_step:
+            everyone = exchange("the ranks' generators", (mark.own_state(), is_sound))
+            ranks = {rank: state for rank, (state, _) in enumerate(everyone)}
+            is_sound = all(theirs for _, theirs in everyone)
+        elif not is_rescue:
+            self.leave_states()
+        metrics = position.callback_metrics(trainer)
+        is_behind = not in_step or mark.counts.batches < position.batches_begun(trainer)
+        Saved(
+            job=self._ledger.job,
+            attempt=self._attempt,
+            token=files.TOKEN_PREFIX + job.digest((self._attempt, mark.counts, int(mark.phase))),
+            counts=mark.counts._asdict(),
+            phase=int(mark.phase),
+            moment=mark.moment,
+            world_size=trainer.world_size,
+            writer=trainer.global_rank,
+            ranks=ranks,
+            alike=self._alike,
+            buffers=self._marker.buffers.by_name(mark.buffers) if is_behind else {},
+            callbacks=mark.callbacks if is_behind else {},
+            metrics={name: value for name, value in metrics.items() if type(value) is Tensor and value.numel() == 1},
+            gradient_order=self._order.names,
+            should_stop=bool(trainer.should_stop),
+            is_sound=is_sound,
+        ).put_into(checkpoint)
+        return checkpoint
+
+    def _save(self, proceed: Proceed, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """A file is listed first, since the process may not outlive the write. A folder's files are known after."""
+        lists = self._trainer.is_global_zero and threading.get_ident() == self._thread
+        listed = dict(checkpoint)  # the strategies take it apart
+        if lists and not self._is_sharded:
+            self.list_checkpoint(listed, str(filepath))
+        proceed(checkpoint, filepath, *args, **kwargs)
+        if lists and self._is_sharded:
+            self.list_checkpoint(listed, str(filepath))
+
+    def on_halt(self) -> None:
+        """A step that is under way may yet finish."""
+        any(self._guard.counts.can_rescue for _ in polling(TIMING.tidy / 2))
+        self.leave_states()
+
+
+def _in_signal_handler() -> bool:
+    """A handler is given the frame that it has interrupted."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        names = inspect.getargs(frame.f_code).args
+        if frame.f_back is not None and any(frame.f_locals.get(name) is frame.f_back for name in names):
+            return True
+    return False

@@ -1,0 +1,86 @@
+"""Copies of what a batch changes before its optimizer step, and a mark must therefore keep: buffers and callbacks."""
+
+import copy
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_ddp_guard.records import group_by
+
+_MOST_BUFFER_BYTES = 1 << 22  # the smallest come first: running statistics are small, and large buffers constant
+_LARGEST_CALLBACK_STATE = 1024  # in elements of its tensors
+
+
+class Buffers:
+    """The buffers that checkpoints hold, such as batch norm's. A copy is one kernel for each dtype, and no wait."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._groups: list[list[tuple[str, nn.Module, str]]] | None = None  # full name, owner, attribute
+
+    @torch.no_grad()
+    def take(self) -> list[Tensor]:
+        return [
+            torch.cat([getattr(owner, attribute).flatten() for _, owner, attribute in group]) for group in self._found()
+        ]
+
+    def by_name(self, taken: list[Tensor]) -> dict[str, Tensor]:
+        named: dict[str, Tensor] = {}
+        for group, flat in zip(self._found(), taken, strict=True):
+            sizes = [getattr(owner, attribute).numel() for _, owner, attribute in group]
+            if sum(sizes) == len(flat):  # or one has been replaced by another size since
+                named.update(zip((name for name, _, _ in group), flat.split(sizes), strict=True))
+        return named
+
+    @torch.no_grad()
+    def put(self, named: dict[str, Tensor]) -> None:
+        for name, buffer in self._model.named_buffers():
+            if name in named and named[name].numel() == buffer.numel():
+                buffer.copy_(named[name].view(buffer.shape))
+
+    def _found(self) -> list[list[tuple[str, nn.Module, str]]]:
+        if self._groups is None:
+            found = [
+                (buffer, (f"{prefix}.{attribute}".lstrip("."), owner, attribute))
+                for prefix, owner in self._model.named_modules()
+                for attribute, buffer in owner.named_buffers(recurse=False)
+                if type(buffer) is Tensor and not buffer.is_sparse
+                if attribute not in owner._non_persistent_buffers_set
+            ]
+            kept, room = [], _MOST_BUFFER_BYTES
+            for buffer, slot in sorted(found, key=lambda each: each[0].nbytes):
+                if (room := room - buffer.nbytes) >= 0:
+                    kept.append((buffer, slot))
+            alike = group_by(kept, lambda each: (each[0].dtype, each[0].device))
+            self._groups = [[slot for _, slot in group] for group in alike.values()]
+        return self._groups
+
+
+class CallbackStates:
+    """Those that are small. ModelCheckpoint's is left out, since the files that it lists are not taken back."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._large: set[str] = set()
+
+    def take(self) -> dict[str, Any]:
+        states = {}
+        for callback in self._trainer.callbacks:
+            if callback in self._trainer.checkpoint_callbacks or callback.state_key in self._large:
+                continue
+            if not (state := callback.state_dict()):
+                continue
+            sizes: list[int] = []
+            apply_to_collection(state, Tensor, lambda tensor, sizes=sizes: sizes.append(tensor.numel()))
+            if sum(sizes) > _LARGEST_CALLBACK_STATE:
+                self._large.add(callback.state_key)
+            else:
+                states[callback.state_key] = copy.deepcopy(state)
+        return states
+
+    def put(self, states: dict[str, Any]) -> None:
+        for callback in self._trainer.callbacks:
+            if callback.state_key in states:
+                callback.load_state_dict(states[callback.state_key])

@@ -1,0 +1,61 @@
+"""Weights that are only lent to the model for a validation, as by ``WeightAveraging`` or an EMA callback.
+
+A rescue must not take them for the trained ones. So a few weights are sampled before the hooks that start a validation,
+and again after them. If those hooks changed the model, the rescue calls the hooks that would have changed it back.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.compat.torch.weights import Sampler, are_equal
+
+# Innermost first, as Lightning closes them.
+_OPENING = ("on_validation_epoch_start", "on_validation_start", "on_validation_model_eval")
+_CLOSING = ("on_validation_epoch_end", "on_validation_end", "on_validation_model_train")
+
+
+class Loan:
+    """Of one validation. The main thread makes it before the first hook, and the rescue's thread calls ``recall``."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._sampler = Sampler(trainer.lightning_module.parameters())
+        self._trained = self._sampler.take()
+        self._lent: list[Tensor] | None = None
+
+    def batches_begin(self) -> None:
+        if self._lent is None:
+            self._lent = self._sampler.take()
+
+    def recall(self) -> None:
+        """Give the model its trained weights back, if it has lent ones. Raises RuntimeError if it cannot."""
+        now = self._sampler.take()
+        if are_equal(now, self._trained) or (self._lent is not None and not are_equal(now, self._lent)):
+            return  # a change that came later is meant to last, as pruning is
+        for hook in self._closing_hooks():
+            with tolerating(Exception, when="calling a hook that may restore the weights"):
+                hook()
+            if are_equal(self._sampler.take(), self._trained):
+                return
+        raise RuntimeError("a hook changed the weights for validation, and none would change them back")
+
+    def _closing_hooks(self) -> Iterator[Callable[[], None]]:
+        """Only of those who have an opening hook too, since others, such as ModelCheckpoint, cannot be the lender."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        for owner in (*trainer.callbacks, module):
+            arguments = () if owner is module else (trainer, module)
+            if any(_overrides(owner, hook) for hook in _OPENING):
+                closing = (getattr(owner, hook) for hook in _CLOSING if _overrides(owner, hook))
+                yield from (functools.partial(hook, *arguments) for hook in closing)
+
+
+def _overrides(owner: object, hook: str) -> bool:
+    return hook in vars(owner) or any(hook in vars(cls) for cls in type(owner).__mro__ if not _is_base(cls))
+
+
+def _is_base(cls: type) -> bool:
+    return cls.__module__.endswith((".callbacks.callback", ".core.hooks"))
