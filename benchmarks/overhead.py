@@ -27,14 +27,16 @@ BATCH = 32
 class Workload(NamedTuple):
     steps: int
     keys: int  # synced in each validation step; with none, it trains
-    goal: float
+    goal: float | None
     gathers: bool = False
     with_callback: bool = True
+    resume: bool = False
 
 
 WORKLOADS = {
     "training, 400 steps, the strategy alone": Workload(400, 0, 1.09, with_callback=False),
     "training, 400 steps": Workload(400, 0, 1.03),
+    "training, 400 steps, with resume": Workload(400, 0, None, resume=True),
     "validation, 600 steps, 2 synced keys": Workload(600, 2, 1.05),
     "validation, 20 steps, 50 synced keys": Workload(20, 50, 0.85),
     "validation with an all_gather in every step": Workload(300, 2, 1.30, gathers=True),
@@ -70,13 +72,13 @@ class GatheringModel(Model):
 
 
 def one_call(workload: str, guarded: bool, data: torch.Tensor) -> float:
-    _, keys, _, gathers, with_callback = WORKLOADS[workload]
+    _, keys, _, gathers, with_callback, resume = WORKLOADS[workload]
     model, loader = (GatheringModel if gathers else Model)(keys), DataLoader(data, batch_size=BATCH)
     if dist.is_initialized():
         dist.barrier()
     start = time.perf_counter()
     callbacks = [ValSyncCheck()] if guarded and with_callback else []
-    run = trainer(strategy=GuardedDDP() if guarded else DDPStrategy(), callbacks=callbacks)
+    run = trainer(strategy=GuardedDDP(resume=resume) if guarded else DDPStrategy(), callbacks=callbacks)
     if keys:
         run.validate(model, loader, verbose=False)
     else:
@@ -104,13 +106,13 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the workloads whose name holds this text")
     args = parser.parse_args()
     print("| Workload | Stock, ms a step | Guarded / stock | Stock / stock | Goal |\n|---|---|---|---|---|")
-    for name, (steps, _, goal, _, _) in WORKLOADS.items():
+    for name, (steps, _, goal, *_) in WORKLOADS.items():
         if args.only in name:
             times = run_ranks(rounds, name, args.rounds, timeout=3600).values[0]
             step = statistics.median(stock for stock, _, _ in times) / steps * 1000
             guarded = statistics.median(guarded / stock for stock, _, guarded in times)
             noise = statistics.median(again / stock for stock, again, _ in times)
-            print(f"| {name} | {step:.2f} | {guarded:.3f} | {noise:.3f} | {goal:.2f} |", flush=True)
+            print(f"| {name} | {step:.2f} | {guarded:.3f} | {noise:.3f} | {goal or ''} |", flush=True)
 
 
 if __name__ == "__main__":

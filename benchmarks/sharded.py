@@ -5,6 +5,7 @@ uneven shards stock would hang, so there it gets as many batches on both ranks a
 """
 
 import argparse
+import gc
 import logging
 import statistics
 import time
@@ -37,6 +38,7 @@ def one_call(kind: str, workload: str, guarded: bool, width: int) -> float:
     if workload in WORKLOADS[2:]:
         data = DataLoader(Stream(guarded and workload == "one rank idle"), batch_size=None)
     run = trainer(strategy=sharded.strategy(kind, guarded), callbacks=[ValSyncCheck()] if guarded else [])
+    gc.collect()  # or the last call's model is freed during this one
     if dist.is_initialized():
         dist.barrier()
     start = time.perf_counter()
@@ -65,9 +67,10 @@ def main() -> None:
     parser.add_argument("--kind", default="fsdp2", choices=["fsdp1", "fsdp2", "zero1", "zero2", "zero3"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--width", type=int, default=384, help="of each block's two layers")
+    parser.add_argument("--only", default="", help="run the workloads whose name holds this text")
     args = parser.parse_args()
     print("| Workload | Stock, ms a step | Guarded / stock | Stock / stock |\n|---|---|---|---|")
-    for workload in WORKLOADS:
+    for workload in (name for name in WORKLOADS if args.only in name):
         times = run_ranks(rounds, args.kind, workload, args.rounds, args.width, timeout=3600).values[0]
         step = statistics.median(stock for stock, _, _ in times) / STEPS * 1000
         guarded = statistics.median(guarded / stock for stock, _, guarded in times)

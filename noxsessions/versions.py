@@ -29,6 +29,8 @@ _ONCE = (
     "tests/strategies/test_rescue.py::test_stock_lightning_resumes_to_the_weights_of_an_unbroken_run",
     "tests/strategies/test_faults.py::test_a_rank_that_ran_out_of_batches",
     "tests/callbacks/test_torchmetrics.py",
+    "tests/strategies/test_causes.py",
+    "tests/resuming/test_exact.py",
 )
 _TWICE = (
     "tests/strategies/test_arguments.py",
