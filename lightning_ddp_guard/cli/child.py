@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-_PASSED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_PASSED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")  # by name: Windows imports this too
 # It inherits them blocked. For each number that it reads, it answers whether that signal has come.
 _WITNESS = """
 import signal, sys
@@ -24,7 +24,7 @@ for line in sys.stdin:
 def run_child(command: Sequence[str]) -> int:
     """Returns the status as ``Popen`` gives it. Raises OSError if the command cannot be started."""
     sys.stdout.flush()
-    awaited = {*_PASSED, signal.SIGCHLD}
+    awaited = {signal.Signals[name] for name in (*_PASSED, "SIGCHLD")}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     arguments, pipe = [sys.executable, "-I", "-S", "-c", _WITNESS], subprocess.PIPE
     with subprocess.Popen(arguments, stdin=pipe, stdout=pipe, text=True, bufsize=1) as witness:

@@ -5,16 +5,21 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import itertools
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from torch.utils.data import Dataset
+
+from lightning_ddp_guard._errors import tolerating
 
 # These programs get new arguments at every start, and none is the user's.
 _HOSTS = ("default_worker.py", "ipykernel_launcher.py")
 _VARIABLES = {"the seed": "PL_GLOBAL_SEED", "the array task": "SLURM_ARRAY_TASK_ID"}
 _TRAINER_ARGUMENTS = ("accumulate_grad_batches", "gradient_clip_val", "precision", "limit_train_batches")
-_DEEPEST = 8
+_DEEPEST, _LONGEST = 8, 1000
 
 
 def describe(trainer: Any, earlier_fits: int) -> dict[str, str]:
@@ -24,7 +29,13 @@ def describe(trainer: Any, earlier_fits: int) -> dict[str, str]:
         traits["DDP_GUARD_JOB"] = name
     else:
         traits.update(_traits(trainer))
-    return {trait: digest(_plain(value, _DEEPEST)) for trait, value in traits.items()}
+    return {trait: _digest_of(value) for trait, value in traits.items()}
+
+
+def _digest_of(value: object) -> str:
+    with tolerating(Exception, when="reading a hyperparameter, which a configuration library may have to resolve"):
+        return digest(_plain(value, _DEEPEST))
+    return digest(type(value).__qualname__)
 
 
 def digest(value: object) -> str:
@@ -41,7 +52,7 @@ def _traits(trainer: Any) -> Iterator[tuple[str, object]]:
         yield f"the {role}'s class", type(owner).__qualname__
         yield from ((f"the {role}'s {name}", value) for name, value in _arguments(owner).items())
     parameters = trainer.lightning_module.named_parameters()
-    yield "the parameters' names", [name for name, _ in parameters]
+    yield "the parameters' names", " ".join(name for name, _ in parameters)
 
 
 def _arguments(owner: Any) -> dict[str, object]:
@@ -52,7 +63,7 @@ def _arguments(owner: Any) -> dict[str, object]:
     codes = [each.__code__ for each in constructors if hasattr(each, "__code__")]  # type: ignore[union-attr]
     names = {name for code in codes for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]}
     kept = {name: value for name, value in vars(owner).items() if name in names}
-    return {**kept, **getattr(owner, "hparams_initial", {})}
+    return {**kept, **getattr(owner, "hparams", {})}
 
 
 def _plain(value: Any, depth: int) -> object:
@@ -65,6 +76,6 @@ def _plain(value: Any, depth: int) -> object:
         return _plain(getattr(value, "__dict__", {}), depth - 1)
     if depth and isinstance(value, Mapping):
         return sorted((str(key), _plain(each, depth - 1)) for key, each in value.items())
-    if depth and isinstance(value, list | tuple):
-        return [_plain(each, depth - 1) for each in value]
+    if depth and isinstance(value, Sequence) and not isinstance(value, Dataset):
+        return [_plain(each, depth - 1) for each in itertools.islice(value, _LONGEST)]
     return getattr(value, "__qualname__", type(value).__qualname__)

@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning import position
 from lightning_ddp_guard.compat.lightning.position import Counts
@@ -108,7 +109,9 @@ class Marker:
         loaders = position.loaders_of(self._trainer)
         if not all(hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict") for loader in loaders):
             return None
-        return [copy.deepcopy(loader.state_dict()) for loader in loaders]
+        with tolerating(Exception, when="taking a loader's state"):
+            return [copy.deepcopy(loader.state_dict()) for loader in loaders]
+        return None
 
     def _take(self, phase: Phase) -> Mark:
         counts = position.counts_of(self._trainer, self._epoch)

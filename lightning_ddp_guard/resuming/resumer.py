@@ -1,6 +1,5 @@
 """``resume=True`` in one ``fit``: which checkpoint it loads, what its checkpoints hold, and the ledger of them."""
 
-import inspect
 import os
 import secrets
 import sys
@@ -49,6 +48,7 @@ class Resumer:
         self._differences: list[str] = []  # from an unbroken run
         self._alike: list[str] = []
         self._has_loaded = self._has_warned = False
+        self._outer_error = sys.exc_info()[1]  # `fit` may itself be a retry
         patches, connector = guard.patches, position.connector_of(trainer)
         self._marker.install(patches)
         patches.intercept(connector, "resume_start", self._load)
@@ -180,9 +180,9 @@ class Resumer:
         checkpoint: dict[str, Any] = proceed(*args, **kwargs)
         trainer, is_rescue = self._trainer, threading.get_ident() != self._thread
         # Otherwise the ranks may be at different places, or only this one here, and an exchange could hang.
-        in_step = not is_rescue and sys.exc_info()[1] is None and not _in_signal_handler()
+        in_step = not is_rescue and sys.exc_info()[1] is self._outer_error and _is_saved_by_all(trainer)
         mark = self._marker.for_checkpoint((self._guard.hook or "a loop") if in_step else "")
-        if mark is None or ("optimizer_states" not in checkpoint and not self._is_sharded):
+        if mark is None or "optimizer_states" not in checkpoint:  # weights alone resume nothing
             return checkpoint
         ranks, is_sound = {trainer.global_rank: mark.own_state()}, True
         if not is_rescue:
@@ -231,10 +231,15 @@ class Resumer:
         self.leave_states()
 
 
-def _in_signal_handler() -> bool:
-    """A handler is given the frame that it has interrupted."""
+def _is_saved_by_all(trainer: Any) -> bool:
+    """Whether the caller is within ``Trainer.save_checkpoint``, which every rank must call, and in no signal handler.
+
+    A handler is known by its argument: the frame that it has interrupted.
+    """
+    is_saving = False
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        names = inspect.getargs(frame.f_code).args
-        if frame.f_back is not None and any(frame.f_locals.get(name) is frame.f_back for name in names):
-            return True
-    return False
+        arguments = [frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]]
+        if frame.f_back is not None and any(each is frame.f_back for each in arguments):
+            return False
+        is_saving |= frame.f_code.co_name == "save_checkpoint" and any(each is trainer for each in arguments)
+    return is_saving

@@ -7,10 +7,13 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.records import group_by
 
 _MOST_BUFFER_BYTES = 1 << 22  # the smallest come first: running statistics are small, and large buffers constant
 _LARGEST_CALLBACK_STATE = 1024  # in elements of its tensors
+
+_Group = dict[str, tuple[nn.Module, str]]  # of one dtype and device, by name: the owner and the attribute
 
 
 class Buffers:
@@ -18,20 +21,20 @@ class Buffers:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._groups: list[list[tuple[str, nn.Module, str]]] | None = None  # full name, owner, attribute
+        self._groups: list[_Group] | None = None
 
     @torch.no_grad()
     def take(self) -> list[Tensor]:
-        return [
-            torch.cat([getattr(owner, attribute).flatten() for _, owner, attribute in group]) for group in self._found()
-        ]
+        with tolerating(RuntimeError, AttributeError, when="copying buffers that the model has since moved or dropped"):
+            return [torch.cat([getattr(*slot).flatten() for slot in group.values()]) for group in self._found()]
+        self._groups = []
+        return []
 
     def by_name(self, taken: list[Tensor]) -> dict[str, Tensor]:
         named: dict[str, Tensor] = {}
-        for group, flat in zip(self._found(), taken, strict=True):
-            sizes = [getattr(owner, attribute).numel() for _, owner, attribute in group]
-            if sum(sizes) == len(flat):  # or one has been replaced by another size since
-                named.update(zip((name for name, _, _ in group), flat.split(sizes), strict=True))
+        for group, flat in zip(self._found(), taken, strict=False):
+            with tolerating(RuntimeError, AttributeError, when="naming buffers whose sizes have since changed"):
+                named.update(zip(group, flat.split([getattr(*slot).numel() for slot in group.values()]), strict=True))
         return named
 
     @torch.no_grad()
@@ -40,10 +43,10 @@ class Buffers:
             if name in named and named[name].numel() == buffer.numel():
                 buffer.copy_(named[name].view(buffer.shape))
 
-    def _found(self) -> list[list[tuple[str, nn.Module, str]]]:
+    def _found(self) -> list[_Group]:
         if self._groups is None:
             found = [
-                (buffer, (f"{prefix}.{attribute}".lstrip("."), owner, attribute))
+                (buffer, (f"{prefix}.{attribute}".lstrip("."), (owner, attribute)))
                 for prefix, owner in self._model.named_modules()
                 for attribute, buffer in owner.named_buffers(recurse=False)
                 if type(buffer) is Tensor and not buffer.is_sparse
@@ -54,7 +57,7 @@ class Buffers:
                 if (room := room - buffer.nbytes) >= 0:
                     kept.append((buffer, slot))
             alike = group_by(kept, lambda each: (each[0].dtype, each[0].device))
-            self._groups = [[slot for _, slot in group] for group in alike.values()]
+            self._groups = [dict(slot for _, slot in group) for group in alike.values()]
         return self._groups
 
 
@@ -63,24 +66,31 @@ class CallbackStates:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._large: set[str] = set()
+        self._left_out: set[str] = set()
 
     def take(self) -> dict[str, Any]:
         states = {}
         for callback in self._trainer.callbacks:
-            if callback in self._trainer.checkpoint_callbacks or callback.state_key in self._large:
+            if callback in self._trainer.checkpoint_callbacks or callback.state_key in self._left_out:
                 continue
-            if not (state := callback.state_dict()):
-                continue
-            sizes: list[int] = []
-            apply_to_collection(state, Tensor, lambda tensor, sizes=sizes: sizes.append(tensor.numel()))
-            if sum(sizes) > _LARGEST_CALLBACK_STATE:
-                self._large.add(callback.state_key)
-            else:
-                states[callback.state_key] = copy.deepcopy(state)
+            state = None
+            with tolerating(Exception, when="copying a callback's state"):
+                state = _copy_if_small(callback.state_dict())
+            if state is None:
+                self._left_out.add(callback.state_key)
+            elif state:
+                states[callback.state_key] = state
         return states
 
     def put(self, states: dict[str, Any]) -> None:
         for callback in self._trainer.callbacks:
             if callback.state_key in states:
                 callback.load_state_dict(states[callback.state_key])
+
+
+def _copy_if_small(state: dict[str, Any]) -> dict[str, Any] | None:
+    if not state:
+        return {}
+    sizes: list[int] = []
+    apply_to_collection(state, Tensor, lambda tensor: sizes.append(tensor.numel()))
+    return copy.deepcopy(state) if sum(sizes) <= _LARGEST_CALLBACK_STATE else None

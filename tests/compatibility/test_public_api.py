@@ -84,6 +84,12 @@ COMMANDS = {
         "--timeout": (ONE, "60s"),
         "--json": (FLAG, False),
     },
+    "run": {
+        0: (MANY, REQUIRED),
+        "--resume": (FLAG, False),
+        "--offline": (FLAG, False),
+        "--no-val-check": (FLAG, False),
+    },
     "offline": {
         0: (MANY, REQUIRED),
         "--auto": (FLAG, False),
@@ -187,6 +193,7 @@ def test_an_error_survives_pickling(incident):
         ("DDP_GUARD_WARN_AFTER", "2 min", "warn_after", 120),
         ("DDP_GUARD_REPORT_DIR", "/data/reports", "report_dir", "/data/reports"),
         ("DDP_GUARD_RESCUE", "0", "rescue", False),
+        ("DDP_GUARD_RESUME", "1", "resume", True),
         ("DDP_GUARD_OFFLINE", "auto", "offline", "auto"),
         ("DDP_GUARD_PORT_RANGE", "20000-20100", "port_range", (20000, 20100)),
     ],

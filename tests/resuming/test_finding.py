@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -132,3 +133,19 @@ def test_a_sharded_strategy_resumes_by_itself(kind, fault, path, tmp_path):
     outcome = run_ranks(sharded_fit, kind, None, folder=tmp_path)
     assert f"{path} (epoch 1" in outcome.output, outcome.output
     assert [outcome.returned.get(rank) for rank in (0, 1)] == run_ranks(sharded_fit, kind, None).values, outcome.output
+
+
+def saves_alone():
+    def in_a_handler(module, batch, index):
+        signal.signal(signal.SIGUSR2, lambda number, frame: module.trainer.save_checkpoint("signalled.ckpt"))
+        if index == 2:
+            signal.raise_signal(signal.SIGUSR2)
+        if index == 3 and module.global_rank == 0:
+            module.trainer._checkpoint_connector.dump_checkpoint(False)
+
+    trainer(strategy=GuardedDDP(resume=True)).fit(Scripted(training_step=in_a_handler), loader())
+    return list(torch.load("signalled.ckpt", weights_only=True)["ddp_guard"]["ranks"])
+
+
+def test_the_ranks_exchange_nothing_where_only_some_may_be_saving():
+    assert run_ranks(saves_alone).values == [[0], [0]]

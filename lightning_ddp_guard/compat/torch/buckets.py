@@ -44,6 +44,8 @@ class GradientOrder:
 
     def _note(self, name: str, _: torch.Tensor) -> None:
         self._arrived[name] = None
+        if len(self._arrived) == len(self._parameters):
+            self.stop()
 
 
 def _rebuilds(model: Any) -> bool:
