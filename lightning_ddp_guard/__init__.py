@@ -1,4 +1,4 @@
-"""Stop distributed hangs in seconds, name the rank at fault, and make validation exact.
+"""Stop distributed hangs in seconds, name the rank at fault, and make validation and training exact.
 
 The names exported here are the whole public API; every submodule but ``integrations`` is private. They are imported
 on first use, so that the command line and ``go_offline`` start without torch.
@@ -13,7 +13,7 @@ from lightning_ddp_guard.compat.lightning import trees as _trees
 
 if TYPE_CHECKING:
     from lightning_ddp_guard._errors import GuardError, GuardWarning
-    from lightning_ddp_guard.callbacks import ValSyncCheck
+    from lightning_ddp_guard.callbacks import TrainSyncCheck, ValSyncCheck
     from lightning_ddp_guard.evaluation.gather import gather_all
     from lightning_ddp_guard.monitor.stages import idle, stage
     from lightning_ddp_guard.offline import go_offline
@@ -28,6 +28,7 @@ __all__ = [
     "GuardedDeepSpeed",
     "GuardedFSDP",
     "GuardedModelParallel",
+    "TrainSyncCheck",
     "ValSyncCheck",
     "gather_all",
     "go_offline",
@@ -39,6 +40,7 @@ __all__ = [
 _HOMES = {
     "GuardError": "_errors",
     "GuardWarning": "_errors",
+    "TrainSyncCheck": "callbacks",
     "ValSyncCheck": "callbacks",
     "gather_all": "evaluation.gather",
     "go_offline": "offline",

@@ -47,3 +47,11 @@ def test_an_unedited_script_ends_on_the_unbroken_runs_weights_after_a_kill(tmp_p
     assert resumed == unbroken
     assert "Killing rank 1 at step 15" in output
     assert "Back at step 15" in output
+
+
+def test_uneven_webdataset_shards_give_the_weights_of_one_process(tmp_path):
+    pytest.importorskip("webdataset")
+    outcome = run_command([sys.executable, EXAMPLES / "uneven_shards.py"], tmp_path)
+    assert outcome.codes == [0], outcome.output
+    assert float(re.search(r"After 87 steps, .* by (\S+)", outcome.output)[1]) < 1e-5
+    assert re.findall(r"\[ddp-guard:(.*?)\]", outcome.output) == ["uneven-batches", "batch-skipped"]

@@ -19,8 +19,9 @@ from lightning_ddp_guard.reporting.terminal import say
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @click.option("--resume", is_flag=True, help="Continue the job's unfinished run, if it has one.")
 @click.option("--offline", is_flag=True, help="For a cloud with no internet: as `ddp-guard offline`.")
+@click.option("--train-check", is_flag=True, help="Add TrainSyncCheck.")
 @click.option("--no-val-check", is_flag=True, help="Do not add ValSyncCheck.")
-def run(command: tuple[str, ...], resume: bool, offline: bool, no_val_check: bool) -> None:
+def run(command: tuple[str, ...], resume: bool, offline: bool, train_check: bool, no_val_check: bool) -> None:
     """Run a command with every Trainer in it guarded, and no edit to the script.
 
     COMMAND is what to run, such as: torchrun --nproc-per-node 8 train.py
@@ -29,7 +30,7 @@ def run(command: tuple[str, ...], resume: bool, offline: bool, no_val_check: boo
     """
     if not os.path.exists(command[0]) and shutil.which(command[0]) is None:
         refuse(f"command not found: {command[0]!r}", 127)
-    switches = {"DDP_GUARD_RESUME": resume, injection.NO_VAL_CHECK: no_val_check}
+    switches = {"DDP_GUARD_RESUME": resume, injection.TRAIN_CHECK: train_check, injection.NO_VAL_CHECK: no_val_check}
     os.environ.update({name: "1" for name, is_on in switches.items() if is_on})
     try:
         Settings.read()
@@ -39,14 +40,14 @@ def run(command: tuple[str, ...], resume: bool, offline: bool, no_val_check: boo
         refuse(error, 2)
     paths = [injection.BOOT, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
-    with tempfile.TemporaryDirectory(prefix=".ddp-guard-run-", dir=_seen_by(command)) as tally:
-        tally = os.environ.setdefault(injection.TALLY, tally)  # an outer `run` keeps its own
+    with tempfile.TemporaryDirectory(prefix=".ddp-guard-run-", dir=_seen_by(command)) as receipts:
+        receipts = os.environ.setdefault(injection.RECEIPTS, receipts)  # an outer `run` keeps its own
         try:
             status = run_child(command)
         except OSError as error:
             hint = f" Try: ddp-guard run -- python {command[0]}" if command[0].endswith(".py") else ""
             refuse(f"cannot run {command[0]!r}: {error.strerror}.{hint}", 126)
-        if not any(Path(tally).iterdir()):
+        if not any(Path(receipts).iterdir()):
             say(
                 "ddp-guard: warning: the command made no Trainer, so nothing was guarded. A Python that ignores or "
                 "replaces PYTHONPATH (-I, -E), or runs in a container of its own, is out of reach.",
@@ -56,7 +57,7 @@ def run(command: tuple[str, ...], resume: bool, offline: bool, no_val_check: boo
 
 
 def _seen_by(command: tuple[str, ...]) -> str | None:
-    """The parent of the tally. Under SLURM the Trainers may be on other hosts, which share the home folder."""
+    """The parent of the receipts. Under SLURM the Trainers may be on other hosts, which share the home folder."""
     home = os.path.expanduser("~")
     may_be_remote = "SLURM_JOB_ID" in os.environ or os.path.basename(command[0]) == "srun"
     return home if may_be_remote and os.access(home, os.W_OK) else None

@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.compat.lightning.evaluation import Point
+from lightning_ddp_guard.compat.lightning.evaluation import Loops, Point
 from lightning_ddp_guard.evaluation.call_state import CallState
 from lightning_ddp_guard.evaluation.data.checksums import batch_size
 from lightning_ddp_guard.evaluation.replicas import replicas_differ
 from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit
 from lightning_ddp_guard.records import Finding, Stage
+from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
 from lightning_ddp_guard.syncing.rules import order_differs
 
 
@@ -44,11 +45,7 @@ class EpochChecker:
         try:
             loops.intercept(patches, Point.RESULTS_END, lambda proceed: self._end_results(proceed, skipped))
             if self._state.repairing:
-                # The progress bar reads on rank 0 alone, before the module's hook and whatever that gathers.
-                loops.end_training_batches()
-                self._values.sync(after_batches=True)
-                loops.intercept(patches, Point.PROGRESS_BAR, self._values.read_quietly)
-                loops.before_monitoring_callbacks(patches, self._values.sync)
+                sync_at_epoch_end(patches, loops, self._values)
             proceed()
         finally:
             patches.undo()
@@ -60,9 +57,9 @@ class EpochChecker:
         if not state.repairing:
             proceed()
             order = self._values.synced_order()
-        mine = self._loops.training_batches(), skipped, state.sample_replica(), order
-        batches, skips, replicas, orders = self._values.sync(*mine)
-        active = {rank for rank, count in enumerate(batches) if count}
+        mine = self._values.samples[0], skipped, state.sample_replica(), order
+        samples, skips, replicas, orders = self._values.sync(*mine)
+        active = {rank for rank, count in enumerate(samples) if count}
         findings = [skip for skip in skips if skip][:1]
         findings += self._scoring.after_epoch(self._values, lambda _: active)
         findings += order_differs(orders)
@@ -70,6 +67,15 @@ class EpochChecker:
         state.reporter.findings(Stage.TRAIN, findings)
         if state.repairing:
             proceed()
+
+
+def sync_at_epoch_end(patches: Patches, loops: Loops, values: LoggedValueSync) -> None:
+    """Sync now, and again between the module's last hook and the callbacks that monitor a value."""
+    loops.end_training_batches()
+    values.sync(after_batches=True)
+    # The progress bar reads on rank 0 alone, before the module's hook and whatever that gathers.
+    loops.intercept(patches, Point.PROGRESS_BAR, values.read_quietly)
+    loops.before_monitoring_callbacks(patches, values.sync)
 
 
 def _validation_skipped(epoch: int, batches: int, due: float) -> Finding:

@@ -1,4 +1,4 @@
-"""Gives each Trainer of this process a guarded strategy and ``ValSyncCheck``, unless it has them."""
+"""Gives each Trainer of this process a guarded strategy and the callbacks, unless it has them."""
 
 import os
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Any
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard._settings import Settings, disabled
-from lightning_ddp_guard.callbacks import ValSyncCheck
+from lightning_ddp_guard.callbacks import TrainSyncCheck, ValSyncCheck
 from lightning_ddp_guard.compat.lightning import trainer as private
-from lightning_ddp_guard.injection import NO_VAL_CHECK, TALLY
+from lightning_ddp_guard.injection import NO_VAL_CHECK, RECEIPTS, TRAIN_CHECK
 from lightning_ddp_guard.reporting.terminal import say
 from lightning_ddp_guard.strategies import hooks
 
@@ -25,7 +25,7 @@ def _choose_strategy(wrapped: Proceed, connector: Any, args: Any, kwargs: Any) -
     """The Trainer's constructor has yet to check the launcher's settings, which the guard can then explain."""
     wrapped(*args, **kwargs)
     with tolerating(OSError, KeyError, when="noting that there is a Trainer"):
-        Path(os.environ[TALLY], "trainer").touch()
+        Path(os.environ[RECEIPTS], "trainer").touch()
     strategy = connector.strategy
     if disabled() or getattr(strategy, "_guarded", False):
         return
@@ -39,9 +39,11 @@ def _choose_strategy(wrapped: Proceed, connector: Any, args: Any, kwargs: Any) -
 
 
 def _call_trainer(wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
-    """Not before, since the script may add a ValSyncCheck with options of its own."""
+    """Not before, since the script may add a callback with options of its own."""
     trainer = args[0]
-    is_wanted = getattr(trainer.strategy, "_guarded", False) and not os.environ.get(NO_VAL_CHECK)
-    if is_wanted and not any(isinstance(callback, ValSyncCheck) for callback in trainer.callbacks):
-        trainer.callbacks.insert(0, ValSyncCheck())
+    wanted = {TrainSyncCheck: os.environ.get(TRAIN_CHECK), ValSyncCheck: not os.environ.get(NO_VAL_CHECK)}
+    for check, is_wanted in wanted.items():
+        is_there = any(isinstance(callback, check) for callback in trainer.callbacks)
+        if is_wanted and not is_there and getattr(trainer.strategy, "_guarded", False):
+            trainer.callbacks.insert(0, check())
     return wrapped(*args, **kwargs)

@@ -21,6 +21,9 @@ CODES = (
     "validation-skipped",
     "replicas-differ",
     "tensors-swapped",
+    "batch-skipped",
+    "non-finite-loss",
+    "slow-rank",
     "launcher-ignored",
     "gpu-unused",
 )

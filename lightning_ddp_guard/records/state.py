@@ -39,6 +39,15 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Pace:
+    """A rank's mean training step over the last second or more, in seconds."""
+
+    step: float  # the whole, with its waits for the other ranks
+    data: float
+    compute: float  # forward and backward
+
+
+@dataclass(frozen=True)
 class Facts:
     """What a rank has noted of its Trainer call. None is a fault by itself, but each can explain one.
 
@@ -53,6 +62,8 @@ class Facts:
     plain_backward: Frame | None = None  # a backward() that bypassed manual_backward, and so DDP
     no_gradient: tuple[str, ...] = ()  # the first few parameters that DDP still awaited after a backward
     no_gradient_at: tuple[int, int] | None = None  # the rank's `backwards` and `reached` at that moment
+    train_check: bool = False  # whether a TrainSyncCheck is at work
+    pace: Pace | None = None  # as that check has measured it
 
 
 @dataclass(frozen=True)

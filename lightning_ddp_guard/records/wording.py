@@ -39,6 +39,13 @@ def name_ranks(ranks: Iterable[int], most: int = 6, *, if_none: str = "no rank")
     return f"{plural(len(ordered), 'rank', 'ranks')} {text}"
 
 
+def name_seconds(seconds: float) -> str:
+    """Return ``0.4 ms``, ``152 ms`` or ``2.31 s``."""
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+
+
 def name_site(site: Frame | Location | None) -> str:
     """Return ``train.py:41``."""
     return f"{os.path.basename(site.file)}:{site.line}" if site else ""

@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 from msgspec import Struct
 
 from lightning_ddp_guard.diagnosis.pairing import signature
-from lightning_ddp_guard.records import Call, Frame, RankState, Status, tables, wording
+from lightning_ddp_guard.records import Call, Frame, Pace, RankState, Status, tables, wording
 
 _BEFORE, _AFTER = 4, 1  # collectives shown on each side of the divergence
 _MOST_BARS = 12
@@ -133,6 +133,15 @@ def batch_counts(states: Sequence[RankState], marked: Collection[int]) -> dict[s
         if len(set(map(count, done))) > 1:
             charts[title] = _bars(done, marked, count)
     return {title: chart for title, chart in charts.items() if any(bar.high for bar in chart)}
+
+
+def paces(states: Sequence[RankState]) -> list[tuple[RankState, Pace]]:
+    """The ranks whose pace is known: all in order or, of many, the slowest and then the median one."""
+    known = [(state, state.facts.pace) for state in states if state.facts.pace]
+    if len(known) <= _MOST_BARS:
+        return known
+    known.sort(key=lambda pair: -pair[1].data - pair[1].compute)
+    return [*known[: _MOST_BARS - 1], known[max(len(known) // 2, _MOST_BARS - 1)]]
 
 
 def name_span(low: object, high: object) -> str:

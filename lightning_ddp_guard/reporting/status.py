@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.records import Incident, RankState, Stage, Status, tables
-from lightning_ddp_guard.records.wording import join_known, name_ranks, name_site, name_stage, plural
+from lightning_ddp_guard.records.wording import join_known, name_ranks, name_seconds, name_site, name_stage, plural
 from lightning_ddp_guard.reporting.grouping import Group, cut, group, name_span
 from lightning_ddp_guard.reporting.message import indented
 from lightning_ddp_guard.reporting.overview import Overview, RunState, of_incident
 
 _MOST_ROWS = 16
-_TITLES = ("", "host", "state", "stage", "epoch", "batch", "since progress", "at")
+_TITLES = ("", "host", "state", "stage", "epoch", "batch", "since progress", "data", "compute", "step", "at")
 
 
 def render(overview: Overview, every_rank: bool = False) -> str:
@@ -97,8 +97,16 @@ def _row(each: Group) -> tuple[str, ...]:
         _span(state.epoch for state in each.states),
         _span(state.batch for state in each.states),
         name_span(format_duration(min(stalls)), format_duration(max(stalls))),
+        *name_paces(each.states),
         name_doing(each.first),
     )
+
+
+def name_paces(states: Iterable[RankState]) -> list[str]:
+    """The time that a training step spends on data, on computing and in all, where TrainSyncCheck measures it."""
+    paces = [(pace.data, pace.compute, pace.step) for state in states if (pace := state.facts.pace)]
+    spans = [name_span(name_seconds(min(part)), name_seconds(max(part))) for part in zip(*paces, strict=True)]
+    return spans or ["", "", ""]
 
 
 def _span(values: Iterable[int | None]) -> str:

@@ -115,7 +115,8 @@ class Marker:
 
     def _take(self, phase: Phase) -> Mark:
         counts = position.counts_of(self._trainer, self._epoch)
-        moment, states = f"{counts.epoch} {counts.batches} {phase}", self._loader_states.get(counts.fetched)
+        moment = f"{counts.epoch} {counts.batches} {phase}"
+        states = self._loader_states.get(position.batches_fetched(self._trainer))
         buffers, callbacks = self.buffers.take(), self.callbacks.take()
         return Mark(counts, phase, moment, self._random(), self._epoch_generators, states, buffers, callbacks)
 

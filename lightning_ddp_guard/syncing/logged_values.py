@@ -83,6 +83,11 @@ class LoggedValueSync:
         if self._repairing:
             self.results.on_read(patches, self._read)
 
+    def catch_up(self) -> None:
+        """Take in what was logged before ``install``."""
+        for key in self.results.keys:
+            self._note(key)
+
     def sync(self, *payload: Any, after_batches: bool = False) -> list[tuple[Any, ...]]:
         """Sync everything, together with every other rank.
 
@@ -154,8 +159,7 @@ class LoggedValueSync:
 
     def _register(self, key: str) -> None:
         call, training = self.results.log_call(key), self.results.training
-        plain_sync = call.sync_dist and not (call.rank_zero_only or call.own_group) and call.attribute is None
-        self._defers_step_sync[key] = self._repairing and not training and call.on_step and plain_sync
+        self._defers_step_sync[key] = self._repairing and not training and call.on_step and call.is_plainly_synced
         if self._defers_step_sync[key]:
             self.step_reductions[call.label("_step")] = call.reduction
         location = next((Location(frame.f_code.co_filename, frame.f_lineno) for frame in users_frames()), None)

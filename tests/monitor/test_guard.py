@@ -67,9 +67,9 @@ def stopped(folder, save, **outlets):
 def test_the_report_is_on_disk_before_the_rescue_begins_and_the_listener_hears_once(tmp_path, capsys):
     heard = []
 
-    def save(path):
-        with open(path, "w") as file:
-            file.write(str(len(list(tmp_path.glob("*/incident.json")))))
+    def save(run):
+        (tmp_path / run / "rescue.ckpt").write_text(str(len(list(tmp_path.glob("*/incident.json")))))
+        return "Training state saved."
 
     incident, written = stopped(tmp_path, save, listener=heard.append)
     assert next(tmp_path.glob("*/rescue.ckpt")).read_text() == "1"
@@ -82,10 +82,10 @@ def test_the_report_is_on_disk_before_the_rescue_begins_and_the_listener_hears_o
 def test_a_rescue_that_fails_or_blocks_is_reported_and_holds_nothing_up(tmp_path):
     unblock = threading.Event()
 
-    def fails(path):
+    def fails(run):
         raise OSError("no space left")
 
     assert stopped(tmp_path / "a", fails)[1]["rescue"] == "No rescue checkpoint: no space left."
-    _, written = stopped(tmp_path / "b", lambda path: unblock.wait(), rescue_limit=0.2)
+    _, written = stopped(tmp_path / "b", lambda run: unblock.wait(), rescue_limit=0.2)
     unblock.set()
     assert written["rescue"] == "No rescue checkpoint: it did not finish within 0.2 s."

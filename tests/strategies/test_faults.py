@@ -75,7 +75,7 @@ def lone_save(module):
         ("fit", "on_validation_epoch_end", lone_compute, "validation", ["self.mean.compute()", "on all ranks"]),
         ("fit", "on_train_epoch_start", lone_save, "checkpoint", ["save_checkpoint() ends in a barrier"]),
         ("fit", "training_step", wider_gather, "train", ["shape (3,)"]),
-        ("fit", "training_step", other_name, "train", ["'a'", "'b'", "In a training step"]),
+        ("fit", "training_step", other_name, "train", ["'a'", "'b'", "TrainSyncCheck()"]),
         ("fit", "training_step", extra_call, "train", ["gradients"]),
     ],
 )

@@ -38,9 +38,8 @@ class Counts(NamedTuple):
 
 def counts_of(trainer: Any, epoch: int) -> Counts:
     loop = trainer.fit_loop.epoch_loop
-    progress, fetcher = loop.batch_progress, fetcher_of(trainer)
-    fetched = fetcher.fetched - len(getattr(fetcher, "batches", ()))  # one is read ahead where the length is unknown
-    batches, total = progress.current.ready, progress.total.ready
+    batches, total = loop.batch_progress.current.ready, loop.batch_progress.total.ready
+    fetched = max(batches_fetched(trainer), batches)  # this rank's data may have ended before the others'
     return Counts(
         trainer.global_step, epoch, batches, fetched, total, loop._batches_that_stepped, is_epoch_over(trainer)
     )
@@ -69,6 +68,12 @@ def is_epoch_over(trainer: Any) -> bool:
 
 def batches_begun(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+
+
+def batches_fetched(trainer: Any) -> int:
+    """By this rank in this epoch, less the one that is read ahead where the length is unknown."""
+    fetcher = fetcher_of(trainer)
+    return int(fetcher.fetched - len(getattr(fetcher, "batches", ())))
 
 
 def fetcher_of(trainer: Any) -> Any:

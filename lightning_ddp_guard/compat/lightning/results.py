@@ -18,6 +18,7 @@ from lightning_ddp_guard.compat.lightning.trees import lightning_module
 
 _MODULE = "trainer.connectors.logger_connector.result"
 _IN = f"{{tree}}.{_MODULE}:"
+_OTHERS = "other_ranks"  # in place of a hook's name
 
 # The names that ValSyncCheck needs to audit and to repair. They are checked together with those of the loops.
 AUDIT = (
@@ -62,6 +63,11 @@ class LogCall(Struct, frozen=True):
     own_group: bool
     rank_zero_only: bool
     attribute: str | None  # of the module, if a torchmetrics object was logged
+
+    @property
+    def is_plainly_synced(self) -> bool:
+        """Whether it is a number that Lightning reduces over all ranks."""
+        return self.sync_dist and not (self.rank_zero_only or self.own_group) and self.attribute is None
 
     def label(self, fork: str = "") -> str:
         """The name that loggers and callbacks see. ``fork`` is ``_step`` or ``_epoch``, for a value logged as both."""
@@ -132,10 +138,29 @@ class Results:
         """The accumulated value, followed for a mean by the weight that is still to divide it; or the last step's."""
         entry = self._entries[key]
         if last_step:
-            return [entry._forward_cache]
+            return [self.step_value(key)]
         if hasattr(entry, "cumulated_batch_size"):
             return [entry.value, entry.cumulated_batch_size]
         return [entry.value]
+
+    def step_value(self, key: str) -> Tensor:
+        """The entry's own copy of what was logged last, which loggers and callbacks will get."""
+        value: Tensor = self._entries[key]._forward_cache
+        return value
+
+    def show_step_value(self, key: str, call: LogCall, value: Tensor) -> None:
+        """Show a step's value that this rank has not logged, in entries that come after its own and so win."""
+        for fork in ("", "_step"):  # callbacks know a value by both names, and loggers by the second
+            logger, prog_bar = bool(fork) and call.logger, bool(fork) and call.prog_bar
+            meta = self._module._Metadata(_OTHERS, call.label(fork), prog_bar, logger, on_step=True, on_epoch=False)
+            meta.sync = self._module._Sync()
+            self._entries[f"{_OTHERS}{fork}.{key}"] = entry = self._module._ResultMetric(meta, is_tensor=True)
+            entry._forward_cache = value
+
+    def hide_step_value(self, key: str) -> None:
+        """Undo ``show_step_value``."""
+        for fork in ("", "_step"):
+            del self._entries[f"{_OTHERS}{fork}.{key}"]
 
     def set_epoch_value(self, key: str, value: object) -> None:
         """Give the entry its epoch value, which lasts until it is logged again."""

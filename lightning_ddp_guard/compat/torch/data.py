@@ -64,6 +64,14 @@ def workers_inside(loader: object) -> int:
     return 0
 
 
+def draws_shards_at_random(loader: object) -> bool:
+    """Whether it reads a webdataset with ``resampled=True``, in which two ranks may draw one shard by design."""
+    stages = getattr(loader, "__dict__", {}).get("pipeline")
+    if isinstance(stages, list):
+        return any("Resampled" in type(stage).__name__ or draws_shards_at_random(stage) for stage in stages)
+    return isinstance(loader, DataLoader) and draws_shards_at_random(loader.dataset)
+
+
 def count_stream_items(patches: Patches, dataset: object, *, warn: bool) -> Callable[[], int | None]:
     """Count what a DataLoader takes from ``dataset`` in this process, the batch that it drops included.
 

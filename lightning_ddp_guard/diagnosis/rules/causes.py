@@ -48,8 +48,9 @@ def explain_absence(gone: States, waiters: States, waiter: RankState) -> Cause:
     if call := waiter.last_call:
         if cause := loops.out_of_batches(gone, waiter, call) or loops.without_batches(gone, [waiter], call):
             return cause
-        # In a Lightning that has no SIGTERM broadcast, a new epoch's first collective is in backward.
-        if call.via == Caller.NEXT_BATCH or (call.via == Caller.BACKWARD and call.batch == 0):
+        # With no SIGTERM broadcast, a batch's first collective is TrainSyncCheck's, or that of backward.
+        is_checks = call.via == Caller.GUARD and call.stage == Stage.TRAIN and call.batch is not None
+        if call.via == Caller.NEXT_BATCH or is_checks or (call.via == Caller.BACKWARD and call.batch == 0):
             return loops.stopped(gone)
         if call.via == Caller.BACKWARD and (cause := loops.fewer_backwards(gone, waiter, call)):
             return cause
@@ -151,6 +152,8 @@ def _logged_values_differ(divergence: Divergence, odd: Sequence[Side]) -> Cause 
         "Lightning pairs synced values by their order, not by their names. Log the same keys in the same order on "
         "every rank."
     )
+    if all(call.hook == "training_step" for call in logged):
+        return Cause(states_of(odd), summary, advice, in_training="pairs those of training_step by name")
     return Cause(states_of(odd), summary, advice, repaired="" if in_step else "this")
 
 

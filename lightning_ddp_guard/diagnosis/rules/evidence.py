@@ -45,10 +45,13 @@ class Cause(Struct, frozen=True):
     advice: str
     at: Call | None = None  # the call whose stage and position the message gives, if not the culprit's
     repaired: str = ""  # what ValSyncCheck would repair here, as the object of a sentence
+    in_training: str = ""  # what TrainSyncCheck would do about it, as the rest of a sentence
 
     def advice_for(self, states: States) -> str:
-        """With the callback only for a Trainer in which it does not repair already."""
+        """With a callback only for a Trainer in which it does not repair already."""
         checking = {state.facts.val_check for state in states} - {""}
+        if self.in_training and checking and not any(state.facts.train_check for state in states):
+            return f"{self.advice} TrainSyncCheck() {self.in_training}: add it to the Trainer's callbacks."
         if self.repaired and checking == {Checking.ABSENT}:
             return f"{self.advice} ValSyncCheck() repairs {self.repaired}: add it to the Trainer's callbacks."
         if self.repaired and checking == {Checking.AUDITS}:

@@ -34,7 +34,7 @@ def out_of_batches(others: States, waiter: RankState, call: Call) -> Cause | Non
             "limit_train_batches to the length of the shortest."
         )
         summary = f"{who(short)} ran out of training batches after {short[0].train_batches}, while others went on"
-        return Cause(short, summary, advice, at=call)
+        return Cause(short, summary, advice, at=call, in_training="keeps ranks with uneven data in step")
     short = [state for state in others if state.eval_passes > waiter.eval_passes]
     short = [state for state in short if state.eval_batches <= waiter.batches]
     if call.stage not in EVALUATION or not short:

@@ -7,6 +7,8 @@ def choose_rescuer(incident: Incident) -> tuple[int | None, str]:
     """Return the rank and an empty text; or None, and a sentence that says why there is none."""
     if incident.kind == Kind.STALL and incident.stage == Stage.CHECKPOINT:
         return None, "No rescue checkpoint: saving a checkpoint is what stalled."
+    if incident.kind == Kind.FINDING:  # every rank has arrived at it by itself, and is held
+        return 0, ""
     blamed = set(incident.culprits)
     able = [state for state in incident.ranks if state.can_rescue]
     if not able:  # a rank that is running will soon be

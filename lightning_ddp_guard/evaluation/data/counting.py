@@ -27,13 +27,36 @@ class LoaderCounts(Struct, frozen=True):
     indices: tuple[int, int] | None = None  # that a sampler of the user's own gave: in all, and in the largest batch
 
 
+class ChecksumSample:
+    """Checksums of a loader's first samples, for each of its workers. It stops for good at a batch it cannot read."""
+
+    def __init__(self, workers: int, most_batches: int, most: int) -> None:
+        self._by_worker: list[list[int]] = [[] for _ in range(max(1, workers))]
+        self._most_batches, self._most = most_batches, most
+        self._batches, self._is_open = 0, True
+
+    @property
+    def checksums(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(map(tuple, self._by_worker))
+
+    def add(self, batch: Any) -> None:
+        if not self._is_open:
+            return
+        worker = self._batches % len(self._by_worker)  # a DataLoader asks its workers in turn
+        self._is_open = False  # unless this batch is wanted and can be read
+        if worker or (self._batches < self._most_batches and sum(map(len, self._by_worker)) < self._most):
+            with tolerating(Exception, when="taking the checksums of a batch"):
+                self._by_worker[worker] += batch_checksums(batch, _MOST_PER_BATCH)
+                self._batches, self._is_open = self._batches + 1, True
+
+
 class BatchCounter:
     """Counts one loader's batches as they go by. ``seek_duplicates`` also takes checksums of the first few."""
 
     def __init__(self, spec: LoaderSpec, seek_duplicates: bool) -> None:
         self._spec, self._seek_duplicates = spec, seek_duplicates
         self._batches, self._samples, self._counted = 0, 0, True
-        self._checksums: list[list[int]] = [[] for _ in range(max(1, spec.workers))]
+        self._sample = ChecksumSample(spec.workers, _MOST_BATCHES, _MOST_CHECKSUMS)
         self._taken: Callable[[], int | None] = lambda: None  # the samples that the loader took from its stream
         self._index_counts: list[int] = []  # for each batch
 
@@ -82,16 +105,8 @@ class BatchCounter:
                 size = full or 1
             self._samples += size
         if self._seek_duplicates:
-            self._take_checksums(batch)
+            self._sample.add(batch)
         self._batches += 1
-
-    def _take_checksums(self, batch: Any) -> None:
-        worker = self._batches % len(self._checksums)  # a DataLoader asks its workers in turn
-        self._seek_duplicates = False  # unless this batch is wanted and can be read
-        if worker or (self._batches < _MOST_BATCHES and sum(map(len, self._checksums)) < _MOST_CHECKSUMS):
-            with tolerating(Exception, when="taking the checksums of a batch"):
-                self._checksums[worker] += batch_checksums(batch, _MOST_PER_BATCH)
-                self._seek_duplicates = True
 
     def counts(self, withheld: bool) -> LoaderCounts:
         """The result, once the batches have ended. ``withheld`` says that this rank's padding was."""
@@ -102,7 +117,7 @@ class BatchCounter:
                 samples = spec.size - 1 if withheld else min(samples, spec.size)
         if spec.batch_size and (taken := self._taken()) is not None:
             dropped = taken % spec.batch_size
-        checksums, indices = tuple(map(tuple, self._checksums)), None
+        indices = None
         if sizes := self._index_counts[: self._batches]:
             indices = sum(sizes), max(sizes)
-        return LoaderCounts(self._batches, samples, checksums, dropped, self._counted, indices)
+        return LoaderCounts(self._batches, samples, self._sample.checksums, dropped, self._counted, indices)

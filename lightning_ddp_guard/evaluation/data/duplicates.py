@@ -5,6 +5,7 @@ data is accused only if it also comes in the same irregular order.
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +13,7 @@ Reader = tuple[int, int]  # the rank and the worker
 
 _VARIED = 0.9  # the part of a reader's samples that must be distinct, and then shared, for the two to be copies
 _BEYOND_CHANCE = 16  # shared samples, where neither reader repeats one: real twins would turn up within a reader too
+_CHANCE = 1e-4
 
 
 def find_copies(readers: Mapping[Reader, Sequence[int]]) -> list[tuple[Reader, Reader]]:
@@ -24,6 +26,20 @@ def find_copies(readers: Mapping[Reader, Sequence[int]]) -> list[tuple[Reader, R
         for sample in checksums:
             first_reader.setdefault(sample, reader)
     return pairs
+
+
+def overlapping(ranks: Mapping[int, Sequence[int]]) -> list[int]:
+    """The ranks that share samples, if all together they share too many for chance and none repeats one of its own.
+
+    Twins in the data would fall within a rank as they do across two, in proportion to the pairs of samples there are.
+    """
+    if any(len(set(checksums)) < len(checksums) for checksums in ranks.values()):
+        return []
+    seen = Counter(sample for checksums in ranks.values() for sample in checksums)
+    repeats, within = seen.total() - len(seen), sum(math.comb(len(checksums), 2) for checksums in ranks.values())
+    if repeats < _BEYOND_CHANCE or (1 - within / math.comb(seen.total(), 2)) ** repeats > _CHANCE:
+        return []
+    return [rank for rank, checksums in ranks.items() if any(seen[sample] > 1 for sample in checksums)]
 
 
 def _are_copies(one: Sequence[int], other: Sequence[int], shared: int) -> bool:

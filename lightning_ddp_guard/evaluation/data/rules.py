@@ -5,6 +5,7 @@ Each rule yields at most one finding. To add one, write its function and list it
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lightning_ddp_guard.evaluation.data.counting import LoaderCounts
 from lightning_ddp_guard.evaluation.data.duplicates import find_copies
@@ -138,9 +139,26 @@ def _padding_finding(read: LoaderPass, repeats: int, size: int, kept: Reason, fi
 
 def same_data(read: LoaderPass) -> Iterator[Finding]:
     """Two ranks, or two workers of one rank, read the same data."""
+    if readers := repeating_readers(read):
+        summary = (
+            f"In {read.name}, {readers.who} read the same data: {read.total} samples were scored, counting repeats."
+        )
+        fix = f"Sums and counts come out too large. {readers.fix}"
+        yield Finding("duplicate-samples", summary, fix, ranks=readers.ranks)
+
+
+class Readers(NamedTuple):
+    """Ranks or workers that read the same data."""
+
+    who: str
+    fix: str
+    ranks: tuple[int, ...]
+
+
+def repeating_readers(read: LoaderPass) -> Readers | None:
     pairs = [(one, other) for one, other in _copies(read) if one not in read.copies and other not in read.copies]
     if not pairs:
-        return
+        return None
     ranks = sorted({rank for one, other in pairs if one != other for rank in (one, other)})
     with_workers = sorted({one for one, other in pairs if one == other})
     who, split_by = name_ranks(ranks), "rank (trainer.global_rank)"
@@ -151,12 +169,10 @@ def same_data(read: LoaderPass) -> Iterator[Finding]:
             who, split_by = f"{who}, and {workers} of each,", f"{split_by} and by {by_worker}"
         else:
             who, split_by = workers, by_worker
-    summary = f"In {read.name}, {who} read the same data: {read.total} samples were scored, counting repeats."
     fix = "Leave use_distributed_sampler=True, or give each rank a DistributedSampler with its own rank."
     if read.specs[0].stream:
         fix = f"Lightning does not shard a stream: split it by {split_by}."
-    fix = f"Sums and counts come out too large. {fix}"
-    yield Finding("duplicate-samples", summary, fix, ranks=tuple(ranks or with_workers))
+    return Readers(who, fix, tuple(ranks or with_workers))
 
 
 def _copies(read: LoaderPass) -> Iterator[tuple[int, int]]:

@@ -37,6 +37,7 @@ def _ranks(states: Sequence[RankState], marked: Collection[int], divergence: int
         "lanes": grouping.cut(timeline.groups, _MOST_GROUPS),
         "stacks": grouping.cut(grouping.stacks(states, marked), _MOST_GROUPS),
         "charts": grouping.batch_counts(states, marked),
+        "paces": grouping.paces(states),
     }
 
 

@@ -1,0 +1,196 @@
+"""Follows one ``fit``: gives each epoch its feed, and turns what the tallies show into findings."""
+
+import itertools
+import socket
+from typing import Any
+
+import numpy as np
+
+from lightning_ddp_guard._errors import GuardWarning, tolerating, warn_user
+from lightning_ddp_guard._patching import Patches, Proceed
+from lightning_ddp_guard.compat.lightning import evaluation
+from lightning_ddp_guard.compat.lightning.results import skip_needless_moves
+from lightning_ddp_guard.compat.lightning.training import Point, TrainingLoop
+from lightning_ddp_guard.compat.torch.indices import RecentIndices
+from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.evaluation.reporter import Reporter
+from lightning_ddp_guard.monitor.guard import Guard
+from lightning_ddp_guard.records import Checking, Stage
+from lightning_ddp_guard.syncing.code_scan import reachable_uses
+from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.syncing.step_values import StepValues
+from lightning_ddp_guard.training import audit, rules
+from lightning_ddp_guard.training.epoch_values import end_epoch_by_name
+from lightning_ddp_guard.training.feed import Feed, Policy
+from lightning_ddp_guard.training.lockstep import Uneven, reason_in_code, reason_in_setup
+from lightning_ddp_guard.training.pace import PaceJudge
+from lightning_ddp_guard.training.shares import FULL
+from lightning_ddp_guard.training.steps import Steps
+from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
+from lightning_ddp_guard.training.tally import Column, Part, Table
+
+_STEP_HOOKS = (
+    *("training_step", "on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward"),
+    *("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
+)
+_READING_VALUES = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
+
+
+class TrainingChecker:
+    """It works on the thread that runs the loops."""
+
+    def __init__(self, trainer: Any, uneven: Uneven, reporter: Reporter) -> None:
+        self._trainer, self._reporter, self._loop = trainer, reporter, TrainingLoop(trainer)
+        self._policy = Policy(uneven)
+        self._watch, self._judge = Stopwatch(trainer.strategy.root_device), PaceJudge()
+        self._values, self._indices = StepValues(trainer), RecentIndices()
+        self._steps = Steps(self._loop, self._policy, self._watch, self._values, self._on_tally)
+        self._while_absent = Patches()  # those of a step in which this rank has no batch
+        self._audit: audit.TrainingAudit | None = None
+        self._is_audited = self._has_bad_loss = self._has_new_pace = False
+        self._slow_ranks: set[int] = set()
+        self._start_counting()
+
+    def install(self, patches: Patches) -> None:
+        """The first exchange of an epoch settles what the ranks may read differently here."""
+        trainer, loop, policy = self._trainer, self._loop, self._policy
+        in_step = self._names_used(*_STEP_HOOKS)
+        # A script that reads a synced value before the step is over needs Lightning's sync, which is immediate.
+        reads_values = not in_step.isdisjoint(_READING_VALUES)
+        if not reads_values:
+            self._values.install(patches)
+        policy.needs_last_early = "is_last_batch" in in_step | self._names_used("on_train_batch_start")
+        policy.suspicion = reason_in_code(trainer.lightning_module, reads_values)
+        if Guard.current() is None:  # nobody watches the step's collectives
+            policy.lockstep = policy.suspicion
+        if self._reporter.strict:  # so that the job stops before the loss has spoilt the weights
+            self._steps.before_backward = self._check_losses
+
+        self._steps.install(patches)
+        self._indices.install(patches, warn=trainer.is_global_zero)
+        skip_needless_moves(patches, trainer)
+        loop.drop_sigterm_broadcast(patches)
+        loop.intercept(patches, Point.EPOCH, self._run_epoch)
+        loop.intercept(patches, Point.BATCH, self._run_batch)
+        evaluation.Loops(trainer).intercept(patches, evaluation.Point.EPOCH_END, self._end_epoch)
+
+    def _names_used(self, *hooks: str) -> set[str]:
+        module = self._trainer.lightning_module
+        uses = reachable_uses(itertools.product((module, *self._trainer.callbacks), hooks), module, later=False)
+        return {name for use in uses for name in use.names}
+
+    # Epochs
+
+    def _start_counting(self) -> None:
+        self._step_count, self._were_batches_unequal = 0, False
+        self._first_skip: int | None = None
+        self._idle, self._skipped = np.zeros((2, self._trainer.world_size), int)
+
+    def _run_epoch(self, proceed: Proceed, fetcher: Any) -> None:
+        trainer, policy = self._trainer, self._policy
+        self._steps.feed = feed = Feed(self._loop, fetcher, policy, self._watch, self._on_fetch)
+        policy.lockstep = policy.lockstep or reason_in_setup(trainer)
+        if feed.step_fetches:
+            policy.lockstep = policy.lockstep or Reason("training_step takes dataloader_iter")
+        if not self._is_audited:
+            self._audit = audit.TrainingAudit(trainer, self._loop.loaders)
+        self._start_counting()
+        proceed(fetcher)
+
+        batches, skipped = (self._step_count - self._idle).tolist(), self._skipped.tolist()
+        stop = feed.lengths, feed.outlasting, policy.lockstep, policy.uneven is Uneven.STOP
+        counts = rules.EpochCounts(trainer.current_epoch, batches, skipped, self._first_skip, *stop)
+        self._reporter.callback.report |= {"epoch": counts.epoch, "batches": batches, "skipped": skipped}
+        self._end_audit()
+        self._reporter.findings(Stage.TRAIN, rules.after_epoch(counts))
+        if feed.outlasting and not self._loop.batches_begun and trainer.max_epochs == -1:
+            trainer.should_stop = True  # a rank has no data, so no epoch would ever take a step
+
+    def _end_epoch(self, proceed: Proceed) -> None:
+        trainer, guard = self._trainer, Guard.current()
+        is_synced = guard and guard.facts.val_check == Checking.REPAIRS and getattr(trainer.strategy, "_guarded", False)
+        if self._were_batches_unequal and not is_synced:
+            missed = self._idle + self._skipped
+            end_epoch_by_name(trainer, int(self._step_count - missed[trainer.global_rank]), proceed)
+        else:
+            proceed()
+
+    def _end_audit(self) -> None:
+        if self._audit is not None:
+            findings, self._audit, self._is_audited = self._audit.findings(), None, True
+            self._reporter.findings(Stage.TRAIN, findings)
+
+    # Batches
+
+    def _run_batch(self, proceed: Proceed, fetcher: Any) -> None:
+        feed = self._steps.feed
+        self._watch.start_step()
+        if feed.step_fetches and not feed.lengths:
+            feed.start(has_batch=not fetcher.done)
+        try:
+            proceed(fetcher if feed.step_fetches else feed)
+        except (TypeError, AttributeError, KeyError):
+            if feed.absence is not None:
+                _advise_on_hooks(self._trainer.global_rank)
+            raise
+        finally:
+            self._while_absent.undo()
+        self._watch.mark(Moment.END)
+        # A strict stop here, between two steps, can save the training state.
+        if self._has_new_pace:
+            self._check_pace()
+        if self._step_count == audit.STEPS:
+            self._end_audit()
+
+    def _on_fetch(self, batch: Any) -> None:
+        if batch is None:
+            self._loop.go_without_batch(self._while_absent, self._values.stale_labels)
+        elif self._audit is not None:
+            self._audit.add(batch)
+
+    def _on_tally(self, table: Table) -> None:
+        self._step_count += 1
+        if (weights := table[:, Column.WEIGHT]).min() < FULL:
+            parts = table[:, Column.PART]
+            self._were_batches_unequal |= weights.min() < weights.max()
+            self._idle += parts == Part.IDLE
+            self._skipped += parts == Part.SKIPPED
+            if self._first_skip is None and self._skipped.any():
+                self._first_skip = self._loop.batches_begun - 1
+        self._check_losses(table)
+        self._has_new_pace = self._judge.add(table[:, Column.TIMINGS])
+
+    def _check_losses(self, table: Table) -> None:
+        """Only the first is reported: from there on every rank's is usually NaN."""
+        if self._has_bad_loss or np.isfinite(table[:, Column.LOSS]).all():
+            return
+        trainer, rank, mine = self._trainer, self._trainer.global_rank, None
+        self._has_bad_loss = True
+        if not np.isfinite(loss := float(table[rank, Column.LOSS])):
+            iterators, order = self._loop.iterators, self._steps.first_bad_loss
+            indices = self._indices.of_last_batch(iterators[0]) if len(iterators) == 1 else []
+            mine = rules.BadLoss(rank, loss, socket.gethostname(), list(map(str, indices)), int(order or 0))
+        bad = list(filter(None, exchange("the non-finite loss", mine)))
+        trained = int((table[:, Column.PART] == Part.TRAINED).sum())
+        has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
+        finding = rules.non_finite_loss(bad, trained, trainer.current_epoch, self._loop.batches_begun - 1, has_scaler)
+        self._reporter.findings(Stage.TRAIN, [finding])
+
+    def _check_pace(self) -> None:
+        self._has_new_pace = False
+        if guard := Guard.current():
+            guard.note(pace=self._judge.blocks[-1].pace_of(self._trainer.global_rank))
+        ranks = self._judge.slow_ranks()
+        if not self._slow_ranks.issuperset(ranks):
+            self._slow_ranks.update(ranks)
+            hosts = exchange("the hosts", socket.gethostname())
+            self._reporter.findings(Stage.TRAIN, [rules.slow_rank(ranks, self._judge.total(), hosts)])
+
+
+def _advise_on_hooks(rank: int) -> None:
+    # Where warnings are errors, this one must not take the real error's place.
+    with tolerating(GuardWarning, when="advising on the hooks"):
+        warn_user(
+            f"ddp-guard: rank {rank} has no batch in this step, so on_train_batch_start and on_train_batch_end get "
+            'batch=None there. If a hook needs the batch, let it test for None, or pass TrainSyncCheck(uneven="stop").'
+        )

@@ -1,0 +1,171 @@
+"""The feed stands in for Lightning's fetcher through one epoch, so that all ranks take the same number of steps.
+
+A rank whose data has ended gets ``NO_BATCH`` for as long as the epoch goes on. Whether it does is known from each
+step's tally. Where that is too late or not sure, the ranks also *meet* before each batch, in a collective of its own.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from lightning_ddp_guard.compat.lightning.training import NO_BATCH, TrainingLoop
+from lightning_ddp_guard.evaluation.data.checksums import batch_size
+from lightning_ddp_guard.evaluation.loaders import LoaderSpec, describe_loader
+from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.training.lockstep import Uneven
+from lightning_ddp_guard.training.shares import FULL, FirstBatch, Shares
+from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
+from lightning_ddp_guard.training.tally import Part, Tally
+
+
+class Policy(Struct):
+    """How one ``fit`` treats uneven data. It is the same on every rank."""
+
+    uneven: Uneven
+    lockstep: Reason | None = None  # once there is a reason, it stays
+    suspicion: Reason | None = None  # one that the code suggests, until a step has been watched
+    needs_last_early: bool = False  # the script asks in a step whether it is the last
+
+    @property
+    def stops_at_shortest(self) -> bool:
+        return self.uneven is Uneven.STOP or self.lockstep is not None
+
+
+class _Start(Struct, frozen=True):
+    """What each rank tells the others as an epoch starts."""
+
+    first: FirstBatch
+    has_batch: bool
+    length: int | None
+    is_sure: bool  # it knows of each batch whether another follows
+    lockstep: Reason | None
+    suspicion: Reason | None
+    needs_last_early: bool
+
+
+class Feed:
+    """Lightning takes ``next(feed)`` and reads ``done``. ``on_batch`` sees each batch before it goes to a device,
+    and None where this rank has none."""
+
+    def __init__(
+        self, loop: TrainingLoop, fetcher: Any, policy: Policy, watch: Stopwatch, on_batch: Callable[[Any], None]
+    ) -> None:
+        self.done = False  # as far as is known, this batch is the epoch's last
+        self.absence: Part | None = None  # why this rank has no batch in this step
+        self.weight = FULL  # of the batch in hand
+        self.lengths: list[int | None] = []  # of each rank's data, in batches
+        self.outlasting: list[int] = []  # the ranks that had data left when the epoch ended with the shortest
+        self.step_fetches = loop.step_fetches(fetcher)  # then the loop keeps its own fetcher
+        self._loop, self._fetcher, self._policy, self._watch, self._on_batch = loop, fetcher, policy, watch, on_batch
+        self._shares = Shares(())
+        self._has_ended = self._always_meets = self._knows_of_next = False
+
+    def __next__(self) -> Any:
+        self._watch.mark(Moment.FETCH)
+        item = self._fetch()
+        self._watch.mark(Moment.FETCHED)
+        batch = None if item is None else item[0]
+        if not self.lengths:
+            self.start(batch, has_batch=item is not None)
+        elif self._always_meets or not self._knows_of_next:
+            table = Tally(
+                "the next batch", self._loop.trainer.strategy.root_device, [item is None, self.is_last]
+            ).read()
+            self._meet(table[:, 0], table[:, 1])
+        elif self._are_lengths_even():
+            self.done = item is not None and self._fetcher.done
+        else:
+            self.done = self._loop.batches_begun + 1 == self._loop.trainer.num_training_batches
+        self._knows_of_next = False
+        return self._hand_out(item, batch)
+
+    @property
+    def is_last(self) -> bool:
+        """Whether this rank has no further batch."""
+        return self._has_ended or self._fetcher.done
+
+    def start(self, batch: Any = None, *, has_batch: bool = True) -> None:
+        """A collective. Raises StopIteration if the epoch has no step."""
+        loop, policy, length = self._loop, self._policy, self._fetcher.length
+        specs = [describe_loader(loader, 0) for loader in loop.loaders]
+        first = FirstBatch(specs[0], batch_size(batch) if len(specs) == 1 else None, self.is_last)
+        is_sure = length is None or all(map(_has_exact_length, specs))  # with no length, Lightning reads a batch ahead
+        mine = _Start(first, has_batch, length, is_sure, policy.lockstep, policy.suspicion, policy.needs_last_early)
+        starts = exchange("the start of the training epoch", mine)
+
+        self.lengths, self._shares = [each.length for each in starts], Shares([each.first for each in starts])
+        reasons = [each.lockstep for each in starts]
+        if not all(each.has_batch for each in starts):
+            reasons += [each.suspicion for each in starts]
+        policy.lockstep = next(filter(None, reasons), None)
+        self.fit_length()
+        needs_last_early = any(each.needs_last_early for each in starts) or self._optimizer_needs_last()
+        self._always_meets = not all(each.is_sure for each in starts) or (length is None and needs_last_early)
+        self._meet([not each.has_batch for each in starts], [each.first.is_last for each in starts])
+
+    def fit_length(self) -> None:
+        """Make Lightning's length of the epoch that of the longest data, or of the shortest."""
+        if not self._are_lengths_even() and None not in self.lengths:
+            choose = min if self._policy.stops_at_shortest else max
+            self._loop.set_length(choose(length or 0 for length in self.lengths))
+
+    def end_step(self, are_last: Sequence[float] | np.ndarray[Any, Any]) -> None:
+        """Given for each rank whether it has no further batch, tell Lightning whether the epoch is over."""
+        self._knows_of_next, self.done = True, self._ends(are_last)
+        self._loop.set_is_last(self.done)
+        if self.done and self.step_fetches:
+            self._fetcher.done = True
+
+    def _fetch(self) -> Any:
+        """None at the end of this rank's data."""
+        fetcher = self._fetcher
+        # After a resume, a rank with short data may be past its end already.
+        if fetcher.length is not None and fetcher.length < self._loop.trainer.num_training_batches:
+            self._has_ended |= fetcher.fetched >= fetcher.length
+        item = None if self._has_ended else next(fetcher, None)
+        self._has_ended = item is None
+        return item
+
+    def _meet(self, have_none: Any, are_last: Any) -> None:
+        if self._ends(have_none):
+            raise StopIteration
+        self.done = self._ends(are_last)
+
+    def _ends(self, have_ended: Any) -> bool:
+        """Whether the epoch ends, given for each rank whether its data does."""
+        if not any(have_ended):
+            return False
+        if self._policy.stops_at_shortest:
+            self.outlasting = np.flatnonzero(np.logical_not(have_ended)).tolist()
+            return True
+        return all(have_ended)
+
+    def _hand_out(self, item: Any, batch: Any) -> Any:
+        self.absence, self.weight = None, FULL
+        if batch is not None:
+            self._on_batch(batch)
+            if self._shares.needs_sizes:
+                self.weight = self._shares.weigh(batch_size(batch), self.is_last)
+            return item
+        if self._policy.lockstep is None:
+            self.absence = Part.IDLE if item is None else Part.SKIPPED  # a loader may give None for a bad batch
+            self._on_batch(None)
+            return NO_BATCH, 0, 0
+        if item is None:
+            raise StopIteration
+        return item
+
+    def _are_lengths_even(self) -> bool:
+        return self.lengths.count(self.lengths[0]) == len(self.lengths)
+
+    def _optimizer_needs_last(self) -> bool:
+        """Accumulated gradients are averaged in the last batch, and DDP must know that before its forward."""
+        return bool(self._loop.trainer.accumulate_grad_batches > 1)
+
+
+def _has_exact_length(spec: LoaderSpec) -> bool:
+    """A stream's length, or that of a sampler of the user's own, is only a promise."""
+    return not spec.stream and not spec.own_loop and spec.has_standard_split and spec.batch_size is not None

@@ -1,0 +1,84 @@
+"""When must every rank take every step? Zero gradients pair with DDP's all_reduce, but with no other collective.
+
+Such a job is in *lockstep*: its epoch ends with the shortest stream, and a batch that one rank skips is dropped on all.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.compat.lightning.evaluation import Loops
+from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
+from lightning_ddp_guard.compat.lightning.training import on_length
+from lightning_ddp_guard.compat.torch.ddp import bypasses_reducer
+from lightning_ddp_guard.compat.torch.metrics import metrics_in
+from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.records import Call, Location, Name
+from lightning_ddp_guard.syncing.code_scan import reachable_uses
+from lightning_ddp_guard.syncing.exchange import exchange
+
+_WAITING = ("barrier", "broadcast", "broadcast_object_list", "reduce_boolean_decision", "gather_all", "save_checkpoint")
+
+
+class Uneven(Name):
+    """The values of ``TrainSyncCheck(uneven=...)``."""
+
+    FINISH = "finish"
+    STOP = "stop"
+
+
+def agree_on_lengths(patches: Patches, trainer: Any, uneven: Uneven) -> None:
+    """Give ``num_training_batches``, and all that Lightning works out from it, one value on every rank."""
+
+    def agree(length: int) -> int:
+        stops = uneven is Uneven.STOP or reason_in_setup(trainer) is not None
+        lengths, stopping = zip(*exchange("the lengths of the training data", (length, stops)), strict=True)
+        return int(min(lengths) if any(stopping) else max(lengths))
+
+    on_length(patches, trainer, agree)
+
+
+def reason_in_setup(trainer: Any) -> Reason | None:
+    """From the strategy, the module and the optimizers, as far as they have been set up."""
+    module, model = trainer.lightning_module, trainer.strategy.model
+    reasons = {
+        "the model is not under DDP": kind_of(type(trainer.strategy)) is None,
+        "the model is sharded": kind_of(type(trainer.strategy)) is not Kind.DDP,
+        "the module uses manual optimization": not module.automatic_optimization,
+        "the model has SyncBatchNorm": any(isinstance(part, nn.SyncBatchNorm) for part in module.modules()),
+        "the model has sparse gradients": any(map(_is_sparse, module.modules())),
+        "LBFGS decides by each rank's own loss": any(
+            isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers
+        ),
+    }
+    if isinstance(model, DistributedDataParallel):
+        reasons |= {
+            "DDP has static_graph=True": model.static_graph,
+            "DDP has a process group of its own": model.process_group is not dist.group.WORLD,
+            "DDP's reducer does not average all gradients": bypasses_reducer(model) or Loops(trainer).averages_models,
+        }
+    return next((Reason(text) for text, holds in reasons.items() if holds), None)
+
+
+def _is_sparse(part: nn.Module) -> bool:
+    return isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse
+
+
+def reason_in_call(call: Call) -> Reason:
+    """From a collective that ``training_step`` was seen to make."""
+    location = Location(call.site.file, call.site.line) if call.site else None
+    return Reason(f"training_step makes a collective of its own, {call.via or call.op}", location)
+
+
+def reason_in_code(module: Any, syncs_values_itself: bool) -> Reason | None:
+    """From the names that ``training_step`` uses, for where no step can be watched first."""
+    names = (*_WAITING, "sync_dist=") if syncs_values_itself else _WAITING
+    for use in reachable_uses([(module, "training_step")], module, later=False):
+        if use.carries_data() or use.names[-1] in names:
+            return Reason(f"training_step uses {use.names[-1].rstrip('=')}", use.location)
+    syncing = [name for name, metric in metrics_in(module).items() if metric.dist_sync_on_step]
+    return Reason(f"the metric {syncing[0]!r} syncs in every step") if syncing else None

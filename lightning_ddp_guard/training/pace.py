@@ -1,0 +1,88 @@
+"""Which ranks hold the others back? Judged from every rank's timings, in blocks of steps. All of it is pure.
+
+Every rank's whole step takes as long as the slowest's, so only its *own* time counts: loading data, the forward and the
+backward. Hooks do not count, since that is where rank 0 logs. A rank is slow if it lags in nearly every block, which a
+straggler that moves, or a burst of noise, does not.
+"""
+
+import collections
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_ddp_guard.records import Pace
+
+_BLOCK_STEPS, _BLOCK_SECONDS = 5, 1.0  # a block has at least both
+_BLOCKS, _LAGGING_BLOCKS = 10, 9
+_LAG = 0.2  # of the time that a step would take without it
+
+Seconds = NDArray[np.float64]
+
+
+class Block(NamedTuple):
+    """Sums over some steps. The arrays have one item for each rank."""
+
+    steps: int
+    seconds: float
+    data: Seconds
+    compute: Seconds
+    data_lag: Seconds  # beyond the usual rank's
+    compute_lag: Seconds
+
+    @property
+    def lagging(self) -> NDArray[np.bool_]:
+        lag = self.data_lag + self.compute_lag
+        return lag > _LAG * (self.seconds - lag)
+
+    def pace_of(self, rank: int) -> Pace:
+        step, data, compute = (float(each / self.steps) for each in (self.seconds, self.data[rank], self.compute[rank]))
+        return Pace(round(step, 6), round(data, 6), round(compute, 6))
+
+
+def block_of(steps: int, sums: Seconds) -> Block:
+    """``sums`` has a row for each rank, and the columns of ``Timings``."""
+    before, data, forward, backward, step = sums.T
+    # A forward may have waited, in a collective, for the rank that came to it last.
+    own_forward = np.maximum(forward - (before.max() - before), 0)
+    forward_lag, backward_lag = own_forward - _usual(forward), backward - _usual(backward)
+    if backward_lag[0] <= _LAG * _usual(backward):  # rank 0 may be logging in its step; a slow device shows in both
+        forward_lag[0] = min(forward_lag[0], 0)
+    data_lag, compute_lag = np.maximum(data - _usual(data), 0), np.maximum(forward_lag + backward_lag, 0)
+    return Block(steps, float(step.max()), data, forward + backward, data_lag, compute_lag)
+
+
+def _usual(seconds: Seconds) -> float:
+    """The lower median, so that of two ranks it is the faster's."""
+    return float(np.sort(seconds)[(len(seconds) - 1) // 2])
+
+
+class PaceJudge:
+    """Every rank feeds its own with the same timings."""
+
+    def __init__(self) -> None:
+        self.blocks: collections.deque[Block] = collections.deque(maxlen=_BLOCKS)
+        self._steps = 0
+        self._sums: Seconds = np.zeros(())
+
+    def add(self, timings: Seconds) -> bool:
+        """One step's, with a row for each rank. Returns whether it has completed a block."""
+        if not timings[:, -1].all():
+            return False
+        self._steps += 1
+        self._sums = self._sums + timings
+        if self._steps < _BLOCK_STEPS or self._sums[0, -1] < _BLOCK_SECONDS:
+            return False
+        self.blocks.append(block_of(self._steps, self._sums))
+        self._steps, self._sums = 0, np.zeros(())
+        return True
+
+    def slow_ranks(self) -> list[int]:
+        if len(self.blocks) < _BLOCKS:
+            return []
+        ranks: list[int] = np.flatnonzero(np.sum([each.lagging for each in self.blocks], 0) >= _LAGGING_BLOCKS).tolist()
+        return ranks
+
+    def total(self) -> Block:
+        """The recent blocks as one."""
+        return Block._make(sum(column) for column in zip(*self.blocks, strict=True))

@@ -1,0 +1,150 @@
+"""The findings on training steps and epochs: pure functions of what every rank knows from the tallies."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.records import Finding, align, group_by, name_ranks, plural
+from lightning_ddp_guard.records.wording import name_seconds
+from lightning_ddp_guard.syncing.rules import listing
+from lightning_ddp_guard.training.pace import Block
+
+_MOST_INDICES, _MOST_HOSTS = 64, 3
+
+
+class EpochCounts(Struct, frozen=True):
+    """One epoch, or what was left of it after a resume. The lists have one item for each rank."""
+
+    epoch: int
+    batches: list[int]  # that the rank had, the skipped ones included
+    skipped: list[int]
+    first_skip: int | None = None  # the index of the batch
+    lengths: Sequence[int | None] = ()
+    outlasting: Sequence[int] = ()  # the ranks that had data left when the epoch ended with the shortest
+    lockstep: Reason | None = None
+    chose_to_stop: bool = False
+
+
+def after_epoch(counts: EpochCounts) -> Iterator[Finding]:
+    """All findings on an epoch."""
+    for rule in (uneven_batches, dropped_samples, batch_skipped):
+        yield from rule(counts)
+
+
+def _by_rank(title: str, numbers: Sequence[int]) -> str:
+    groups = group_by(range(len(numbers)), numbers.__getitem__)
+    return listing(align([("", title), *((name_ranks(ranks), f"{n:{len(title)}}") for n, ranks in groups.items())]))
+
+
+def _batches(count: int) -> str:
+    return f"{count} {plural(count, 'batch', 'batches')}"
+
+
+def uneven_batches(counts: EpochCounts) -> Iterator[Finding]:
+    """Some ranks stood idle while others finished."""
+    least, most = min(counts.batches), max(counts.batches)
+    if least < most:
+        ranks = tuple(rank for rank, batches in enumerate(counts.batches) if batches == least)
+        longest = f"rank {counts.batches.index(most)} had {most}"
+        summary = f"In training epoch {counts.epoch}, {name_ranks(ranks)} had {_batches(least)} and {longest}."
+        fix = "Every sample was trained on. The last steps had fewer samples each, and left some devices idle."
+        yield Finding("uneven-batches", summary, fix, _by_rank("batches", counts.batches), True, ranks=ranks)
+
+
+def dropped_samples(counts: EpochCounts) -> Iterator[Finding]:
+    """The epoch ended with the shortest stream."""
+    if not counts.outlasting:
+        return
+    shortest = name_ranks(set(range(len(counts.batches))) - set(counts.outlasting))
+    lengths = [length for length in counts.lengths if length is not None]
+    amount = f"the rest of the data of {name_ranks(counts.outlasting)}, whose length is unknown"
+    if len(set(lengths)) > 1:
+        amount = f"{_batches(sum(lengths) - min(lengths) * len(lengths))} of {name_ranks(counts.outlasting)}"
+    ended = f"Training epoch {counts.epoch} ended with the data of {shortest}, after {_batches(counts.batches[0])}"
+    ranks, reason = tuple(counts.outlasting), counts.lockstep
+    if counts.chose_to_stop or reason is None:
+        fix = (
+            'The ranks stayed in step, as uneven="stop" asks. Shuffle the data, so that each epoch drops other samples.'
+        )
+        yield Finding("dropped-samples", f"{ended}, and dropped {amount}.", fix, repaired=True, ranks=ranks)
+    else:
+        fix = (
+            f"No rank can go on alone, because {reason.text}. Give the ranks equal shards, or accept the loss with "
+            'uneven="stop".'
+        )
+        yield Finding("dropped-samples", f"{ended}, and dropped {amount}.", fix, location=reason.location, ranks=ranks)
+
+
+def batch_skipped(counts: EpochCounts) -> Iterator[Finding]:
+    """``training_step`` returned None."""
+    if ranks := tuple(rank for rank, skipped in enumerate(counts.skipped) if skipped):
+        skipped = f"{name_ranks(ranks)} skipped {_batches(sum(counts.skipped))}"
+        summary = f"In training epoch {counts.epoch}, {skipped}; the first was batch {counts.first_skip}."
+        fix = "Gradients were averaged over the ranks that took part. Where none did, no weight changed."
+        if counts.lockstep is not None:
+            fix = f"The other ranks' batches of those steps were dropped too, because {counts.lockstep.text}."
+        detail = _by_rank("skipped", counts.skipped) if len(ranks) > 1 else ""
+        yield Finding("batch-skipped", summary, fix, detail, counts.lockstep is None, ranks=ranks)
+
+
+class BadLoss(NamedTuple):
+    """A rank whose loss was not finite."""
+
+    rank: int
+    value: float
+    host: str
+    indices: Sequence[Any]  # of its samples, where known
+    order: int = 0  # of that loss among those of a step that has several
+
+
+def non_finite_loss(bad: Sequence[BadLoss], trained: int, epoch: int, batch: int, has_scaler: bool) -> Finding:
+    """``trained`` is the number of ranks that had a loss. A later loss of one step only echoes an earlier."""
+    bad = [each for each in bad if each.order == min(other.order for other in bad)]
+    ranks = tuple(each.rank for each in bad)
+    summary = (
+        f"The loss of {name_ranks(ranks)} was {bad[0].value} in batch {batch} of epoch {epoch}, for the first time."
+    )
+    lines = [f"rank {each.rank}, on {each.host}{_samples(each.indices)}" for each in bad]
+    fix = "Look at those samples, and at the device. To skip such a batch, return None from training_step."
+    if len(bad) == trained > 1:
+        fix = (
+            "Every rank's was, so look at the weights rather than the data: the learning rate, or the gradients of the "
+            "step before."
+        )
+    effect = "The gradient scaler leaves out such a step." if has_scaler else "Its gradients reach every rank."
+    return Finding("non-finite-loss", summary, f"{effect} {fix}", listing(lines), ranks=ranks, certain=not has_scaler)
+
+
+def _samples(indices: Sequence[Any]) -> str:
+    if not indices:
+        return ""
+    more = f" and {len(indices) - _MOST_INDICES} more" if len(indices) > _MOST_INDICES else ""
+    return f": samples {', '.join(map(str, indices[:_MOST_INDICES]))}{more}"
+
+
+def slow_rank(ranks: Sequence[int], total: Block, hosts: Sequence[str]) -> Finding:
+    """``hosts`` has every rank's."""
+    worst = max(ranks, key=lambda rank: total.data_lag[rank] + total.compute_lag[rank])
+    lag = min(total.data_lag[worst] + total.compute_lag[worst], total.seconds)
+    on = list(dict.fromkeys(hosts[rank] for rank in ranks))
+    where = ", ".join(on[:_MOST_HOSTS]) + (" and other hosts" if on[_MOST_HOSTS:] else "")
+    doing, own, excess = "computing", total.compute[worst], total.compute_lag[worst]
+    fix = "Look for a throttled or shared device, and for batches that are larger there than on the other ranks."
+    if total.data_lag[worst] >= total.compute_lag[worst]:
+        doing, own, excess = "loading data", total.data[worst], total.data_lag[worst]
+        fix = "Look at that host's disk and network, at its DataLoader workers, and at the files that it reads."
+
+    def a_step(seconds: float) -> str:
+        return name_seconds(seconds / total.steps)
+
+    summary = (
+        f"{name_ranks(ranks)}, on {where}, {plural(len(ranks), 'holds', 'hold')} the others back by {doing}: "
+        f"{a_step(own)} a step, where the usual rank takes {a_step(own - excess)}."
+    )
+    detail = (
+        f"That costs the job up to {lag / total.seconds:.0%} of its time: {a_step(lag)} of each step's "
+        f"{a_step(total.seconds)}, over the last {total.steps} steps."
+    )
+    return Finding("slow-rank", summary, fix, detail, ranks=tuple(ranks))

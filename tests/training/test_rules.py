@@ -1,0 +1,123 @@
+"""The pure parts: pace, shares, step values and overlaps."""
+
+import random
+
+import numpy as np
+import pytest
+
+from lightning_ddp_guard.evaluation.data.counting import ChecksumSample
+from lightning_ddp_guard.evaluation.data.duplicates import overlapping
+from lightning_ddp_guard.evaluation.loaders import LoaderSpec
+from lightning_ddp_guard.syncing.step_values import ABSENT, reduce_columns
+from lightning_ddp_guard.training import rules
+from lightning_ddp_guard.training.pace import PaceJudge
+from lightning_ddp_guard.training.shares import FULL, FirstBatch, Shares
+
+
+def simulate(delay, ranks=4, steps=400, seed=0, scale=1.0, noise=0.3):
+    """`delay(rank, step, ranks)` adds seconds to some parts of a step of 100 ms, whose forward begins with a collective.
+
+    Returns the judge when it first names a rank, and that step."""
+    rng, judge = random.Random(seed), PaceJudge()
+    for step in range(steps):
+        parts = [{"hooks": 0.01, "data": 0.01, "forward": 0.03, "backward": 0.05} for _ in range(ranks)]
+        for rank, own in enumerate(parts):
+            extra = delay(rank, step, ranks)
+            own |= {name: time * rng.uniform(1 - noise, 1 + noise) + extra.get(name, 0) for name, time in own.items()}
+        hooks, data, forward, backward = np.array([list(own.values()) for own in parts]).T * scale
+        before = hooks + data
+        whole = np.full(ranks, before.max() + forward.max() + backward.max())
+        judge.add(np.stack([before, data, forward + before.max() - before, backward, whole], 1))
+        if judge.slow_ranks():
+            return judge, step + 1
+    return judge, None
+
+
+def on(ranks, **parts):
+    return lambda rank, *_: parts if rank in ranks else {}
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("delay", "size", "slow", "doing"),
+    [
+        (on([1], data=0.04), 2, [1], "loading data"),
+        (on([0], data=0.04), 4, [0], "loading data"),
+        (on([2], forward=0.05), 4, [2], "computing"),
+        (on([0], forward=0.02, backward=0.03), 4, [0], "computing"),
+        (on(range(8, 16), data=0.05), 16, list(range(8, 16)), "loading data"),
+        (lambda rank, step, _: {"data": 0.5} if rank == 3 and step % 5 == 0 else {}, 4, [3], "loading data"),
+    ],
+)
+def test_ranks_that_lag_are_named_with_the_cause(delay, size, slow, doing, seed):
+    judge, steps = simulate(delay, size, seed=seed)
+    assert judge.slow_ranks() == slow
+    assert steps >= 50
+    assert judge.total().seconds >= 10
+    finding = rules.slow_rank(slow, judge.total(), [f"host{rank // 8}" for rank in range(size)])
+    assert f"on host{slow[0] // 8}, " in finding.summary
+    assert f"back by {doing}:" in finding.summary
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("size", [2, 3, 16])
+@pytest.mark.parametrize(
+    "delay",
+    [
+        on([1], data=0.01),
+        on([0], hooks=0.3),
+        on([0], forward=0.3),
+        lambda rank, step, size: {"data": 0.2} if rank == step % size else {},
+        lambda rank, step, size: {"forward": 0.2} if rank == step // 20 % size else {},
+        lambda rank, step, _: {"backward": random.Random(f"{rank} {step}").expovariate(20)},
+        lambda rank, step, _: {"data": 30} if (rank, step) == (1, 100) else {},
+    ],
+    ids=["slight", "logging", "logging in the step", "alternating", "moving", "noise", "one stall"],
+)
+def test_others_are_not(delay, size, seed):
+    assert simulate(delay, size, seed=seed)[1] is None
+
+
+def test_it_takes_both_fifty_steps_and_ten_seconds_and_gives_the_cost():
+    assert simulate(on([1], data=0.1), scale=0.1, noise=0)[1] is None  # 400 steps in 8 s
+    judge, steps = simulate(on([1], data=0.1), scale=10, noise=0)
+    finding = rules.slow_rank([1], judge.total(), "abcd")
+    assert steps == 50
+    assert "1.10 s a step, where the usual rank takes 100 ms" in finding.summary
+    assert "50% of its time" in finding.detail
+
+
+def weights(sizes, firsts, stream=True, batch_size=None, samples=(1, 2)):
+    specs = [LoaderSpec(None, 0, size, batch_size, stream=stream) for size in samples]
+    shares = Shares([FirstBatch(spec, first, False) for spec, first in zip(specs, firsts, strict=True)])
+    return [shares.weigh(size, n == len(sizes) - 1) / FULL for n, size in enumerate(sizes)]
+
+
+def test_only_a_batch_that_is_short_because_the_data_ends_weighs_less():
+    assert weights([4, 4, 1], [4, 4]) == [1, 1, 0.25]
+    assert weights([4, 2, 4, 1], [4, 4], batch_size=4) == [1, 0.5, 1, 0.25]  # each worker ends on a short one
+    assert weights([4, 2, 4, 1], [4, 4]) == [1] * 4
+    assert weights([4, 4, 1], [4, 3]) == [1] * 3
+    assert weights([4, 4, 1], [4, 4], stream=False, batch_size=4, samples=(9, 9)) == [1] * 3
+
+
+def test_step_values_are_reduced_over_the_ranks_that_logged_them():
+    cells = np.array([[1, 1, ABSENT, -5, ABSENT, np.nan], [4, 2, 7, ABSENT, ABSENT, 1], [ABSENT, 3, 9, -6, ABSENT, 1]])
+    reduced = reduce_columns(cells, np.array([2.0, 1, 0]), ["mean", "sum", "min", "max", "mean", "mean"])
+    assert reduced[:5] == [2, 6, 7, -5, ABSENT]
+    assert np.isnan(reduced[5])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_own_shuffles_overlap_and_data_with_twins_does_not(seed):
+    rng, ranks = random.Random(seed), 3 + seed % 3
+    assert overlapping({rank: rng.sample(range(150), 150)[rank::ranks] for rank in range(ranks)}) == list(range(ranks))
+    twins = rng.choices(range(rng.choice([50, 500, 5000])), k=150)
+    assert overlapping({rank: twins[rank::ranks] for rank in range(ranks)}) == []
+
+
+def test_the_sample_of_checksums_is_bounded():
+    sample = ChecksumSample(workers=2, most_batches=512, most=100)
+    for batch in range(1000):
+        sample.add(np.arange(10) + 10 * batch)
+    assert list(map(len, sample.checksums)) == [50, 50]
