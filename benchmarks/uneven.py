@@ -1,7 +1,7 @@
 """Uneven training streams: TrainSyncCheck beside plain DDP with PyTorch's ``Join``, for time and for the weights.
 
 Each round runs the arms in rotating order. The weights are compared with those of one process on the joined batches.
-``Join`` does not work in Lightning, so its loop is written by hand; stock Lightning on even streams shows what that saves.
+``Join`` does not work in Lightning, so its loop is written by hand. Stock Lightning, on even streams, is the base.
 """
 
 import argparse

@@ -99,6 +99,13 @@ def _all_gather(outputs, tensors, group, *_):
     return outputs, work
 
 
+def _all_gather_into(output, tensor, group, *_):
+    data, results = [tensor.detach()], [list(output.detach().view(-1, *tensor.shape))]
+    work = device.enqueue(group, "all_gather", data, lambda gloo: gloo.allgather(results, data), [output])
+    _read_back_if_metadata(data)
+    return output, work
+
+
 def _barrier(tensor, group, *_):
     work = device.enqueue(group, "barrier", [], lambda gloo: gloo.barrier(dist.BarrierOptions()), [tensor])
     device.synchronize()
@@ -129,6 +136,7 @@ def _flight_recorder(**options):
 def install():
     library = torch.library.Library("c10d", "IMPL")
     operators = {"allreduce_": _all_reduce, "broadcast_": _broadcast, "allgather_": _all_gather, "barrier": _barrier}
+    operators["_allgather_base_"] = _all_gather_into
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel
         for name, operator in operators.items():

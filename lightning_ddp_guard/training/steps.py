@@ -44,7 +44,7 @@ class Steps:
         self.before_backward: Callable[[Table], None] | None = None
         self.first_bad_loss: Tensor | None = None  # in a step with several losses: how many came before a non-finite
         self._loop, self._policy, self._watch, self._values, self._on_tally = loop, policy, watch, values, on_tally
-        self._device, self._world_size = loop.trainer.strategy.root_device, loop.trainer.world_size
+        self._device = loop.trainer.strategy.root_device
         self._model = Loops(loop.trainer).ddp_model
         self._no_loss = torch.zeros((), device=self._device)
         self._tally: Tally | None = None
@@ -92,7 +92,7 @@ class Steps:
         if part is not Part.TRAINED or (in_lockstep and tally.read()[:, Column.PART].any()):
             return self._without_loss(tally.read())
         if result.closure_loss.requires_grad:
-            scale = None if in_lockstep else weight * self._world_size / tally.on_device[:, Column.WEIGHT].sum()
+            scale = None if in_lockstep else tally.against_the_mean(Column.WEIGHT)
             result.closure_loss.register_hook(lambda gradient: self._start_backward(gradient, scale))
         return result
 

@@ -1,4 +1,4 @@
-"""The tally: a table with a row of numbers from each rank, made by one all_reduce and read by the host later."""
+"""The tally: a table with a row of numbers from each rank, made by one all_gather and read by the host later."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_ddp_guard.compat.torch.c10d import all_gather_into
 from lightning_ddp_guard.monitor.guard import Guard
 
 Table = NDArray[np.float64]
@@ -42,28 +43,21 @@ class Part(IntEnum):
 
 
 class Tally:
-    """Making one is a collective, for which the host does not wait. A row is ``numbers`` and then ``scalars``.
-
-    Each rank fills its own row of a table of zeros, and the sum is the whole. Unlike an all_gather, NCCL does that in a
-    time that grows with the logarithm of the ranks.
-    """
+    """Making one is a collective, for which the host does not wait. A row is ``numbers`` and then ``scalars``."""
 
     def __init__(
         self, name: str, device: torch.device, numbers: Sequence[float], scalars: Sequence[Tensor] = ()
     ) -> None:
-        self.on_device = torch.zeros(
-            dist.get_world_size(), len(numbers) + len(scalars), dtype=torch.float64, device=device
-        )
-        row = self.on_device[dist.get_rank()]
-        row[: len(numbers)].copy_(torch.from_numpy(np.array(numbers, np.float64)), non_blocking=True)
+        self._row = torch.from_numpy(np.array(numbers, np.float64)).to(device, non_blocking=True)
         if scalars:
-            row[len(numbers) :].copy_(torch.stack([scalar.to(device) for scalar in scalars]))
+            self._row = torch.cat((self._row, torch.stack([scalar.to(device) for scalar in scalars])))
+        self._rows = self._copy = self._row.new_empty(dist.get_world_size() * len(self._row))
         guard = Guard.current()
         with guard.named(name) if guard else contextlib.nullcontext():
-            dist.all_reduce(self.on_device)
-        self._copy, self._copied = self.on_device, None
+            all_gather_into(self._rows, self._row)
+        self._copied = None
         if device.type == "cuda":  # so that `read` waits for this table alone, and not for the backward behind it
-            self._copy = self.on_device.to("cpu", non_blocking=True)
+            self._copy = self._rows.to("cpu", non_blocking=True)
             self._copied = torch.cuda.current_stream(device).record_event()
         self._table: Table | None = None
 
@@ -72,5 +66,10 @@ class Tally:
         if self._table is None:
             if self._copied is not None:
                 self._copied.synchronize()
-            self._table = self._copy.cpu().numpy()
+            self._table = self._copy.cpu().numpy().reshape(-1, len(self._row))
         return self._table
+
+    def against_the_mean(self, column: int) -> Tensor:
+        """This rank's number over the mean of all ranks', on the device. For equal whole numbers it is exactly 1."""
+        everyone = self._rows[column :: len(self._row)]
+        return self._row[column] * len(everyone) / everyone.sum()

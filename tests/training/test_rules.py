@@ -15,7 +15,7 @@ from lightning_ddp_guard.training.shares import FULL, FirstBatch, Shares
 
 
 def simulate(delay, ranks=4, steps=400, seed=0, scale=1.0, noise=0.3):
-    """`delay(rank, step, ranks)` adds seconds to some parts of a step of 100 ms, whose forward begins with a collective.
+    """`delay(rank, step, ranks)` adds seconds to parts of a step of 100 ms, whose forward begins with a collective.
 
     Returns the judge when it first names a rank, and that step."""
     rng, judge = random.Random(seed), PaceJudge()

@@ -143,6 +143,11 @@ def is_waiting(stack: Sequence[tuple[str, int, str]]) -> bool:
     return file == C10D_FILE or any(file.endswith(end) and word in function for end, word in _WAITS)
 
 
+def all_gather_into(output: Tensor, tensor: Tensor) -> None:
+    """torch 2.13 has renamed it, and warns of the old name."""
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
+
+
 def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
 
