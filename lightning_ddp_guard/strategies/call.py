@@ -12,7 +12,7 @@ from typing import Any
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError, tolerating
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.compat.lightning import checkpoint, position
+from lightning_ddp_guard.compat.lightning import checkpoint, position, results
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of, launches_workers
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
@@ -71,6 +71,8 @@ class TrainerCall:
         self.guard.note(val_check=Checking.ABSENT)  # until the callback says otherwise
         if trainer.state.fn == "fit":
             self.witness = Witness(self.guard, trainer, callsites)
+            if results.MOVES.is_available(trainer, warn=False):
+                results.skip_needless_moves(self.guard.patches, trainer)
         if tracks:
             self.tracker = Tracker(self.guard, trainer, can_rescue=rescue is not None)
         if resumes:

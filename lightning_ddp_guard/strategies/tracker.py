@@ -12,6 +12,7 @@ from typing import Any
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Proceed
 from lightning_ddp_guard.compat.lightning import trainer as private
+from lightning_ddp_guard.compat.lightning.empty_hooks import EmptyHooks
 from lightning_ddp_guard.monitor.guard import UNSET, Guard
 from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.strategies.lending import Loan
@@ -44,6 +45,7 @@ class Tracker:
             self._before[f"on_{kind}_batch_start"] = self._start_evaluation_batch
             self._before[f"on_{kind}_batch_end"] = self._end_evaluation_batch
             self._before[f"on_{kind}_epoch_end"] = self._end_evaluation_epoch
+        self._empty_hooks = EmptyHooks(trainer)
         private.wrap_hook_calls(guard.patches, trainer, self._call_hook)
         private.wrap_fetching(guard.patches, trainer, self._fetch)
         private.wrap_training_batch(guard.patches, trainer, self._run_training_batch)
@@ -72,6 +74,8 @@ class Tracker:
         hook = args[1]
         if hook in self._before:
             self._before[hook]()
+        if self._empty_hooks.is_empty(wrapped, hook):
+            return None
         outer = guard.hook
         guard.move(self._stage, hook)
         result = wrapped(*args, **kwargs)

@@ -9,7 +9,6 @@ import numpy as np
 from lightning_ddp_guard._errors import GuardWarning, tolerating, warn_user
 from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning import evaluation
-from lightning_ddp_guard.compat.lightning.results import skip_needless_moves
 from lightning_ddp_guard.compat.lightning.training import Point, TrainingLoop
 from lightning_ddp_guard.compat.torch.indices import RecentIndices
 from lightning_ddp_guard.evaluation.padding.requirements import Reason
@@ -68,7 +67,6 @@ class TrainingChecker:
 
         self._steps.install(patches)
         self._indices.install(patches, warn=trainer.is_global_zero)
-        skip_needless_moves(patches, trainer)
         loop.drop_sigterm_broadcast(patches)
         loop.intercept(patches, Point.EPOCH, self._run_epoch)
         loop.intercept(patches, Point.BATCH, self._run_batch)

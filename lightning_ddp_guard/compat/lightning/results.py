@@ -13,7 +13,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.compat.features import names_in
+from lightning_ddp_guard.compat.features import Feature, names_in
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
 
 _MODULE = "trainer.connectors.logger_connector.result"
@@ -31,6 +31,7 @@ REPAIR = (
     + names_in("Trainer._logger_connector", "_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
     + (f"{_IN}_ResultMetric.to", f"{_IN}_Metadata.forked_name", f"{_IN}_Sync._fn")
 )
+MOVES = Feature("self.log takes as long as in stock", names_in(f"{_IN}_ResultMetric", "to", "is_tensor"))
 
 # The fields of a LogCall that say how a value is shown. Lightning's _Metadata has them under the same names.
 _SHOWING = ("name", "dataloader_idx", "add_dataloader_idx", "on_step", "prog_bar", "logger")
