@@ -60,7 +60,7 @@ def deepspeed(session: nox.Session) -> None:
     session.install("--no-build-isolation", "deepspeed", env={"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"})
     session.run("python", "-c", "import deepspeed", env={"DS_ACCELERATOR": "cpu"})  # or every test would be skipped
     files = ("tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py", "tests/resuming/test_finding.py")
-    session.run(*PYTEST, "-m", "deepspeed", *files)
+    session.run(*PYTEST, "-m", "deepspeed", *files, "tests/training/test_steps.py")
 
 
 @nox.session

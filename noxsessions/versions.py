@@ -31,6 +31,8 @@ _ONCE = (
     "tests/callbacks/test_torchmetrics.py",
     "tests/strategies/test_causes.py",
     "tests/resuming/test_exact.py",
+    "tests/training/test_one_process_property.py",
+    "tests/training/test_steps.py",
 )
 _TWICE = (
     "tests/strategies/test_arguments.py",

@@ -99,11 +99,9 @@ def _all_gather(outputs, tensors, group, *_):
     return outputs, work
 
 
-def _all_gather_into(output, tensor, group, *_):
-    data, results = [tensor.detach()], [list(output.detach().view(-1, *tensor.shape))]
-    work = device.enqueue(group, "all_gather", data, lambda gloo: gloo.allgather(results, data), [output])
-    _read_back_if_metadata(data)
-    return output, work
+def _all_to_all(output, tensor, group, *_):
+    data, result = tensor.detach(), output.detach()
+    return device.enqueue(group, "all_to_all", [data], lambda gloo: gloo.alltoall_base(result, data, [], []), [output])
 
 
 def _barrier(tensor, group, *_):
@@ -136,7 +134,7 @@ def _flight_recorder(**options):
 def install():
     library = torch.library.Library("c10d", "IMPL")
     operators = {"allreduce_": _all_reduce, "broadcast_": _broadcast, "allgather_": _all_gather, "barrier": _barrier}
-    operators["_allgather_base_"] = _all_gather_into
+    operators["alltoall_base_"] = _all_to_all
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel
         for name, operator in operators.items():

@@ -1,6 +1,7 @@
 """NCCL and CUDA. Each test runs on one rank per device, two at most; those about peers need two."""
 
 import contextlib
+import os
 import time
 import warnings
 
@@ -9,11 +10,14 @@ import torch
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.checkpoint import async_save
+from torch.utils.data import DataLoader
 from torchmetrics import CatMetric
 
-from lightning_ddp_guard import GuardedDDP, ValSyncCheck, gather_all
+from lightning_ddp_guard import GuardedDDP, TrainSyncCheck, ValSyncCheck, gather_all
+from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
+from lightning_ddp_guard.training.tally import Tally
 from tests.harness import run_ranks, trainer
-from tests.models import Scripted, loader, marked_line
+from tests.models import Scripted, Shards, loader, marked_line
 
 DEVICES = min(torch.cuda.device_count(), 2)
 needs_two = pytest.mark.skipif(DEVICES < 2, reason="needs two CUDA devices")
@@ -100,7 +104,7 @@ class SyncCounter(Callback):
 
 def count_syncs():
     counts = []
-    for strategy, extra in ((DDPStrategy(), []), (GuardedDDP(), [ValSyncCheck()])):
+    for strategy, extra in ((DDPStrategy(), []), (GuardedDDP(), [ValSyncCheck(), TrainSyncCheck()])):
         counter = SyncCounter()
         run = trainer(accelerator="cuda", strategy=strategy, callbacks=[counter, *extra], num_sanity_val_steps=0)
         run.fit(Scripted(), loader(), loader())
@@ -114,6 +118,38 @@ def test_no_synchronisation_is_added_to_a_step():
     stock, guarded = run_ranks(count_syncs, ranks=DEVICES).values[0]
     assert sum(stock) > 0  # copying a batch to the device is one, so the counter does count
     assert all(ours <= theirs for ours, theirs in zip(guarded, stock, strict=True))
+
+
+def times_and_tallies(accelerator):
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if accelerator == "cuda" else torch.device("cpu")
+    torch.distributed.init_process_group("nccl" if accelerator == "cuda" else "gloo")
+    watch, ones = Stopwatch(device), torch.ones(256, 256, device=device)
+    for _ in range(4):
+        watch.start_step()
+        watch.mark(Moment.FORWARD)
+        tally = Tally("a step", device, [1.0], [(ones @ ones).mean()])
+        watch.mark(Moment.FORWARD_END)
+        watch.mark(Moment.END)
+        table = tally.read()
+    return table[0].tolist(), tally.against_the_mean(0).item(), watch.timings().forward > 0
+
+
+@accelerators
+def test_a_steps_tally_and_timings_are_read_late(accelerator):
+    assert run_ranks(times_and_tallies, accelerator, ranks=ranks_for(accelerator)).values[0] == ([1, 256], 1, True)
+
+
+def trains_unevenly(accelerator):
+    model = Scripted()
+    run = trainer(accelerator=accelerator, precision="16-mixed", callbacks=[TrainSyncCheck()])
+    run.fit(model, DataLoader(Shards(3, 8), 2))
+    return run.global_step, model.weights()
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_two])])
+def test_uneven_streams_under_mixed_precision_leave_the_ranks_alike(accelerator):
+    first, second = run_ranks(trains_unevenly, accelerator).values
+    assert first == second == (4, first[1])
 
 
 def mismatch():

@@ -10,6 +10,7 @@ from torchmetrics import CatMetric, SumMetric
 from lightning_ddp_guard import GuardedDDP, ValSyncCheck, gather_all
 from lightning_ddp_guard.compat.torch.devices import on_host
 from lightning_ddp_guard.syncing import exchange
+from lightning_ddp_guard.training.tally import Tally
 from tests import toy_device
 from tests.harness import run_ranks, trainer
 from tests.models import loader
@@ -77,6 +78,19 @@ def test_repaired_values_and_metrics_are_on_the_ranks_device():
     for result in run_ranks(validates).values:
         expected = {"mean_epoch": 3, "total": 21, "only_on_one": 5, "seen": 21}
         assert {name: result[name] for name in expected} == {name: ("toy", n) for name, n in expected.items()}
+
+
+def tallies():
+    dist.init_process_group("gloo")
+    device, rank = toy_device.install(), dist.get_rank()
+    tally = Tally("a step", device, [1 + 2 * rank], [torch.tensor(5.0).to(device), torch.tensor(7.0)])
+    scale = tally.against_the_mean(0)
+    return tally.read().tolist(), scale.device.type, scale.item()
+
+
+def test_the_tally_is_made_on_the_ranks_device_and_scales_the_loss_there():
+    table = [[1, 5, 7], [3, 5, 7]]
+    assert run_ranks(tallies).values == [(table, "toy", 0.5), (table, "toy", 1.5)]
 
 
 def moves_a_checkpoint():

@@ -6,10 +6,10 @@ does not mention ``pytorch_lightning``, or for a type checker.
 
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
-from lightning_ddp_guard.callbacks import ValSyncCheck
+from lightning_ddp_guard.callbacks import TrainSyncCheck, ValSyncCheck
 from lightning_ddp_guard.strategies.guarded import GuardedStrategy
 
-__all__ = ["GuardedDDP", "GuardedDeepSpeed", "GuardedFSDP", "GuardedModelParallel", "ValSyncCheck"]
+__all__ = ["GuardedDDP", "GuardedDeepSpeed", "GuardedFSDP", "GuardedModelParallel", "TrainSyncCheck", "ValSyncCheck"]
 
 
 class GuardedDDP(GuardedStrategy, DDPStrategy):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""The tally: a table with a row of numbers from each rank, made by one all_gather and read by the host later."""
+"""The tally: a table with a row of numbers from each rank, made by one collective and read by the host later."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_ddp_guard.compat.torch.c10d import all_gather_into
+from lightning_ddp_guard.compat.torch.c10d import all_gather_small
 from lightning_ddp_guard.monitor.guard import Guard
 
 Table = NDArray[np.float64]
@@ -54,7 +54,7 @@ class Tally:
         self._rows = self._copy = self._row.new_empty(dist.get_world_size() * len(self._row))
         guard = Guard.current()
         with guard.named(name) if guard else contextlib.nullcontext():
-            all_gather_into(self._rows, self._row)
+            all_gather_small(self._rows, self._row)
         self._copied = None
         if device.type == "cuda":  # so that `read` waits for this table alone, and not for the backward behind it
             self._copy = self._rows.to("cpu", non_blocking=True)

@@ -70,7 +70,7 @@ TRAINERS = """
 import lightning.pytorch as new, pytorch_lightning as old
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
-from lightning_ddp_guard import ValSyncCheck
+from lightning_ddp_guard import TrainSyncCheck, ValSyncCheck
 from lightning_ddp_guard.strategies.ddp import GuardedDDP
 from pytorch_lightning.demos.boring_classes import BoringModel as OldModel
 
@@ -79,7 +79,7 @@ class Mine(new.strategies.DDPStrategy):
 
 def show(name, trainer, model):
     trainer.validate(model, verbose=False)
-    checks = sum(isinstance(each, ValSyncCheck) for each in trainer.callbacks)
+    checks = sum(isinstance(each, ValSyncCheck | TrainSyncCheck) for each in trainer.callbacks)
     adapter = getattr(trainer.strategy, "_guard_adapter", None)
     print(name, adapter and (adapter.settings.resume, adapter.settings.warn_after), checks)
 
@@ -95,12 +95,14 @@ show("single", new.Trainer(**options), BoringModel())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("option", "resume", "checks"), [("--resume", True, 1), ("--no-val-check", False, 0)])
+@pytest.mark.parametrize(
+    ("option", "resume", "checks"), [("--resume --train-check", True, 2), ("--no-val-check", False, 0)]
+)
 def test_every_kind_of_trainer_is_guarded_once(option, resume, checks, tmp_path):
-    outcome = run(tmp_path, TRAINERS, option)
+    outcome = run(tmp_path, TRAINERS, *option.split())
     assert outcome.codes == [0], outcome.output
     expected = [f"{name} ({resume}, 60.0) {checks}" for name in ("named", "old", "mine", "cli")]
-    assert {*expected, f"guarded ({resume}, 9.0) 1", "single None 0"} <= set(outcome.output.splitlines())
+    assert {*expected, f"guarded ({resume}, 9.0) {max(checks, 1)}", "single None 0"} <= set(outcome.output.splitlines())
     assert outcome.output.count("not guarded, because its strategy is SingleDeviceStrategy") == 1
     assert "made no Trainer" not in outcome.output
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.records.state import Facts, Pace, RankState
 from tests.cli.reports import RUN, ddp_guard, mismatch, refusal, save, snapshot
 
 
@@ -27,6 +27,17 @@ def test_it_shows_each_rank_and_who_waits_for_whom(tmp_path):
     assert "is running" in text
     assert "Ranks 0, 2 are waiting for rank 1." in text
     assert "> rank 1 running data 2 17 31 s" in " ".join(text.split())
+
+
+def test_it_shows_each_ranks_pace_and_the_page_plots_it(tmp_path):
+    paces = [Pace(0.2, 0.001, 0.04), Pace(0.2, 0.15, 0.04)]
+    folder = save(tmp_path, snapshot([RankState(rank, facts=Facts(pace=pace)) for rank, pace in enumerate(paces)]))
+    text = " ".join(ddp_guard("status", folder).stdout.split())
+    assert "data compute step" in text
+    assert "1.0 ms 40 ms 200 ms" in text
+    assert "150 ms 40 ms 200 ms" in text
+    ddp_guard("explain", folder, "--html", tmp_path / "page.html")
+    assert '<i class="data" style="width: 75.0%">' in (tmp_path / "page.html").read_text()
 
 
 def test_a_rank_that_is_held_in_backward_is_waiting(tmp_path):

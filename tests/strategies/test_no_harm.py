@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.distributed.algorithms.join import Join
@@ -262,3 +262,27 @@ def test_store_keys_and_descriptors_stay_flat_and_no_file_is_left():
     assert many[0] <= few[0] + 2
     assert many[1] == few[1]
     assert files == []
+
+
+def hooks_that_come_late(profiler):
+    calls = []
+
+    class Late(Callback):
+        def on_after_backward(self, run, module):
+            calls.append(f"callback {run.global_step}")
+
+    def step(module, batch, index):
+        if index == 1:
+            module.trainer.callbacks.append(Late())
+            module.on_before_backward = lambda loss: calls.append(f"module {module.global_step}")
+
+    run = trainer(limit_train_batches=3, profiler=profiler)
+    run.fit(Scripted(training_step=step), loader())
+    timed = getattr(run.profiler, "recorded_durations", {})
+    return calls, len(timed.get("[LightningModule]Scripted.on_before_zero_grad", ()))
+
+
+@pytest.mark.parametrize(("profiler", "timed"), [(None, 0), ("simple", 3)])
+def test_only_hooks_that_do_nothing_and_that_no_profiler_times_are_left_out(profiler, timed):
+    calls = ["module 1", "callback 1", "module 2", "callback 2"]
+    assert run_ranks(hooks_that_come_late, profiler, ranks=1).values == [(calls, timed)]

@@ -143,9 +143,12 @@ def is_waiting(stack: Sequence[tuple[str, int, str]]) -> bool:
     return file == C10D_FILE or any(file.endswith(end) and word in function for end, word in _WAITS)
 
 
-def all_gather_into(output: Tensor, tensor: Tensor) -> None:
-    """torch 2.13 has renamed it, and warns of the old name."""
-    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
+def all_gather_small(output: Tensor, tensor: Tensor) -> None:
+    """An all_gather of a few numbers into a flat tensor, by the call with the least delay."""
+    if tensor.is_cpu:  # gloo's all_gather passes the parts round a ring, where this sends as many messages at once
+        dist.all_to_all_single(output, tensor.repeat(len(output) // len(tensor)))
+    else:  # torch 2.13 has renamed it, and warns of the old name
+        (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
 
 
 def default_store() -> dist.Store:
