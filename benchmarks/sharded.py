@@ -20,23 +20,23 @@ from lightning_ddp_guard import ValSyncCheck
 from tests import sharded
 from tests.harness import run_ranks, trainer
 
-BATCH, STEPS = 512, 12
+BATCH = 512
 WORKLOADS = ("training", "even validation", "even streams", "one rank idle")
 
 
 class Stream(IterableDataset[torch.Tensor]):
-    def __init__(self, first_alone: bool) -> None:
-        self.first_alone = first_alone
+    def __init__(self, steps: int, first_alone: bool) -> None:
+        self.steps, self.first_alone = steps, first_alone
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        return iter(() if self.first_alone and dist.get_rank() else torch.rand(STEPS, BATCH) + dist.get_rank())
+        return iter(() if self.first_alone and dist.get_rank() else torch.rand(self.steps, BATCH) + dist.get_rank())
 
 
-def one_call(kind: str, workload: str, guarded: bool, width: int) -> float:
+def one_call(kind: str, workload: str, guarded: bool, width: int, steps: int) -> float:
     model = sharded.Blocks(blocks=12, width=width, hidden=width)
-    data: DataLoader[torch.Tensor] = DataLoader(torch.rand(2 * STEPS, BATCH), batch_size=None)
+    data: DataLoader[torch.Tensor] = DataLoader(torch.rand(2 * steps, BATCH), batch_size=None)
     if workload in WORKLOADS[2:]:
-        data = DataLoader(Stream(guarded and workload == "one rank idle"), batch_size=None)
+        data = DataLoader(Stream(steps, guarded and workload == "one rank idle"), batch_size=None)
     run = trainer(strategy=sharded.strategy(kind, guarded), callbacks=[ValSyncCheck()] if guarded else [])
     gc.collect()  # or the last call's model is freed during this one
     if dist.is_initialized():
@@ -49,16 +49,16 @@ def one_call(kind: str, workload: str, guarded: bool, width: int) -> float:
     return time.perf_counter() - start
 
 
-def rounds(kind: str, workload: str, count: int, width: int) -> list[list[float]]:
+def rounds(kind: str, workload: str, count: int, width: int, steps: int) -> list[list[float]]:
     """Per round: the seconds of stock, stock again, and guarded."""
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    one_call(kind, workload, True, width)
+    one_call(kind, workload, True, width, steps)
     times = [[0.0] * 3 for _ in range(count)]
     for number, row in enumerate(times):
         for turn in range(3):
             arm = (number + turn) % 3
-            row[arm] = one_call(kind, workload, arm == 2, width)
+            row[arm] = one_call(kind, workload, arm == 2, width, steps)
     return times
 
 
@@ -67,12 +67,13 @@ def main() -> None:
     parser.add_argument("--kind", default="fsdp2", choices=["fsdp1", "fsdp2", "zero1", "zero2", "zero3"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--width", type=int, default=384, help="of each block's two layers")
+    parser.add_argument("--steps", type=int, default=12, help="of each Trainer call")
     parser.add_argument("--only", default="", help="run the workloads whose name holds this text")
     args = parser.parse_args()
     print("| Workload | Stock, ms a step | Guarded / stock | Stock / stock |\n|---|---|---|---|")
     for workload in (name for name in WORKLOADS if args.only in name):
-        times = run_ranks(rounds, args.kind, workload, args.rounds, args.width, timeout=3600).values[0]
-        step = statistics.median(stock for stock, _, _ in times) / STEPS * 1000
+        times = run_ranks(rounds, args.kind, workload, args.rounds, args.width, args.steps, timeout=3600).values[0]
+        step = statistics.median(stock for stock, _, _ in times) / args.steps * 1000
         guarded = statistics.median(guarded / stock for stock, _, guarded in times)
         noise = statistics.median(again / stock for stock, again, _ in times)
         print(f"| {workload} | {step:.0f} | {guarded:.3f} | {noise:.3f} |", flush=True)
