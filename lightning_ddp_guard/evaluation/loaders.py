@@ -1,5 +1,6 @@
-"""What can be told of an evaluation loader before a pass, without taking a batch from it."""
+"""What can be told of a loader without taking a batch from it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -90,8 +91,17 @@ def index_sampler(loader: Any) -> Any:
 
 def describe_loader(loader: Any, limit: float) -> LoaderSpec:
     """Describe any kind of loader. One that cannot be looked into counts as a stream."""
-    opaque = LoaderSpec(_length(loader), limit, stream=True, one_shot=isinstance(loader, Iterator))
-    with tolerating(Exception, when="looking into an evaluation loader"):
+    return _describe(loader, _length(loader), limit)
+
+
+def describe_training_loader(loader: Any) -> LoaderSpec:
+    """With no length: a batch sampler may shuffle in order to count its batches, which would change the training."""
+    return _describe(loader, None, math.inf)
+
+
+def _describe(loader: Any, length: int | None, limit: float) -> LoaderSpec:
+    opaque = LoaderSpec(length, limit, stream=True, one_shot=isinstance(loader, Iterator))
+    with tolerating(Exception, when="looking into a loader"):
         if isinstance(loader, DataLoader):
             return _describe_data_loader(loader, opaque)
         if sharding := _sharding(index_sampler(loader)):  # a wrapper, which may do anything with the batches

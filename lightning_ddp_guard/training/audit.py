@@ -1,6 +1,5 @@
 """Audit the training data once, early in a ``fit``: do the ranks share out one dataset, and read different parts?"""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from lightning_ddp_guard.compat.torch.data import draws_shards_at_random
 from lightning_ddp_guard.evaluation.data import datasets, rules
 from lightning_ddp_guard.evaluation.data.counting import ChecksumSample, LoaderCounts
 from lightning_ddp_guard.evaluation.data.duplicates import overlapping
-from lightning_ddp_guard.evaluation.loaders import describe_loader
+from lightning_ddp_guard.evaluation.loaders import describe_training_loader
 from lightning_ddp_guard.records import Finding, name_ranks
 from lightning_ddp_guard.syncing.exchange import exchange
 
@@ -22,7 +21,7 @@ class TrainingAudit:
 
     def __init__(self, trainer: Any, loaders: Sequence[Any]) -> None:
         self._trainer, self._loaders = trainer, loaders
-        self._specs = [describe_loader(loader, math.inf) for loader in loaders]
+        self._specs = list(map(describe_training_loader, loaders))
         most = max(min(_MOST_CHECKSUMS, _OF_ALL_RANKS // trainer.world_size), _LEAST_CHECKSUMS)
         self._sample = ChecksumSample(self._specs[0].workers, STEPS, most)
         self._is_wanted = not any(spec.has_standard_split for spec in self._specs)  # that repeats only its padding

@@ -80,7 +80,7 @@ class TrainingChecker:
     # Epochs
 
     def _start_counting(self) -> None:
-        self._step_count, self._were_batches_unequal = 0, False
+        self._step_count, self._were_batches_unequal, self._did_some_skip_alone = 0, False, False
         self._first_skip: int | None = None
         self._idle, self._skipped = np.zeros((2, self._trainer.world_size), int)
 
@@ -96,8 +96,17 @@ class TrainingChecker:
         proceed(fetcher)
 
         batches, skipped = (self._step_count - self._idle).tolist(), self._skipped.tolist()
-        stop = feed.lengths, feed.outlasting, policy.lockstep, policy.uneven is Uneven.STOP
-        counts = rules.EpochCounts(trainer.current_epoch, batches, skipped, self._first_skip, *stop)
+        counts = rules.EpochCounts(
+            epoch=trainer.current_epoch,
+            batches=batches,
+            skipped=skipped,
+            first_skip=self._first_skip,
+            did_some_skip_alone=self._did_some_skip_alone,
+            lengths=feed.lengths,
+            outlasting=feed.outlasting,
+            lockstep=policy.lockstep,
+            chose_to_stop=policy.uneven is Uneven.STOP,
+        )
         self._reporter.callback.report |= {"epoch": counts.epoch, "batches": batches, "skipped": skipped}
         self._end_audit()
         self._reporter.findings(Stage.TRAIN, rules.after_epoch(counts))
@@ -153,6 +162,7 @@ class TrainingChecker:
             self._were_batches_unequal |= weights.min() < weights.max()
             self._idle += parts == Part.IDLE
             self._skipped += parts == Part.SKIPPED
+            self._did_some_skip_alone |= Part.SKIPPED in parts and Part.TRAINED in parts
             if self._first_skip is None and self._skipped.any():
                 self._first_skip = self._loop.batches_begun - 1
         self._check_losses(table)

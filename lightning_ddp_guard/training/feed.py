@@ -12,13 +12,15 @@ from msgspec import Struct
 
 from lightning_ddp_guard.compat.lightning.training import NO_BATCH, TrainingLoop
 from lightning_ddp_guard.evaluation.data.checksums import batch_size
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec, describe_loader
+from lightning_ddp_guard.evaluation.loaders import LoaderSpec, describe_training_loader
 from lightning_ddp_guard.evaluation.padding.requirements import Reason
 from lightning_ddp_guard.syncing.exchange import exchange
 from lightning_ddp_guard.training.lockstep import Uneven
 from lightning_ddp_guard.training.shares import FULL, FirstBatch, Shares
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
-from lightning_ddp_guard.training.tally import Part, Tally
+from lightning_ddp_guard.training.tally import Part, Table, Tally
+
+Flags = Sequence[bool] | Table  # one for each rank
 
 
 class Policy(Struct):
@@ -71,10 +73,8 @@ class Feed:
         if not self.lengths:
             self.start(batch, has_batch=item is not None)
         elif self._always_meets or not self._knows_of_next:
-            table = Tally(
-                "the next batch", self._loop.trainer.strategy.root_device, [item is None, self.is_last]
-            ).read()
-            self._meet(table[:, 0], table[:, 1])
+            tally = Tally("the next batch", self._loop.trainer.strategy.root_device, [item is None, self.is_last])
+            self._meet(*tally.read().T)
         elif self._are_lengths_even():
             self.done = item is not None and self._fetcher.done
         else:
@@ -90,7 +90,7 @@ class Feed:
     def start(self, batch: Any = None, *, has_batch: bool = True) -> None:
         """A collective. Raises StopIteration if the epoch has no step."""
         loop, policy, length = self._loop, self._policy, self._fetcher.length
-        specs = [describe_loader(loader, 0) for loader in loop.loaders]
+        specs = list(map(describe_training_loader, loop.loaders))
         first = FirstBatch(specs[0], batch_size(batch) if len(specs) == 1 else None, self.is_last)
         is_sure = length is None or all(map(_has_exact_length, specs))  # with no length, Lightning reads a batch ahead
         mine = _Start(first, has_batch, length, is_sure, policy.lockstep, policy.suspicion, policy.needs_last_early)
@@ -102,7 +102,8 @@ class Feed:
             reasons += [each.suspicion for each in starts]
         policy.lockstep = next(filter(None, reasons), None)
         self.fit_length()
-        needs_last_early = any(each.needs_last_early for each in starts) or self._optimizer_needs_last()
+        # Accumulated gradients are averaged in the last batch, and DDP must know that before its forward.
+        needs_last_early = loop.trainer.accumulate_grad_batches > 1 or any(each.needs_last_early for each in starts)
         self._always_meets = not all(each.is_sure for each in starts) or (length is None and needs_last_early)
         self._meet([not each.has_batch for each in starts], [each.first.is_last for each in starts])
 
@@ -112,7 +113,7 @@ class Feed:
             choose = min if self._policy.stops_at_shortest else max
             self._loop.set_length(choose(length or 0 for length in self.lengths))
 
-    def end_step(self, are_last: Sequence[float] | np.ndarray[Any, Any]) -> None:
+    def end_step(self, are_last: Flags) -> None:
         """Given for each rank whether it has no further batch, tell Lightning whether the epoch is over."""
         self._knows_of_next, self.done = True, self._ends(are_last)
         self._loop.set_is_last(self.done)
@@ -129,12 +130,12 @@ class Feed:
         self._has_ended = item is None
         return item
 
-    def _meet(self, have_none: Any, are_last: Any) -> None:
+    def _meet(self, have_none: Flags, are_last: Flags) -> None:
         if self._ends(have_none):
             raise StopIteration
         self.done = self._ends(are_last)
 
-    def _ends(self, have_ended: Any) -> bool:
+    def _ends(self, have_ended: Flags) -> bool:
         """Whether the epoch ends, given for each rank whether its data does."""
         if not any(have_ended):
             return False
@@ -160,10 +161,6 @@ class Feed:
 
     def _are_lengths_even(self) -> bool:
         return self.lengths.count(self.lengths[0]) == len(self.lengths)
-
-    def _optimizer_needs_last(self) -> bool:
-        """Accumulated gradients are averaged in the last batch, and DDP must know that before its forward."""
-        return bool(self._loop.trainer.accumulate_grad_batches > 1)
 
 
 def _has_exact_length(spec: LoaderSpec) -> bool:

@@ -20,11 +20,12 @@ class EpochCounts(Struct, frozen=True):
     epoch: int
     batches: list[int]  # that the rank had, the skipped ones included
     skipped: list[int]
-    first_skip: int | None = None  # the index of the batch
-    lengths: Sequence[int | None] = ()
-    outlasting: Sequence[int] = ()  # the ranks that had data left when the epoch ended with the shortest
-    lockstep: Reason | None = None
-    chose_to_stop: bool = False
+    first_skip: int | None  # the index of the batch
+    did_some_skip_alone: bool  # in a step in which another rank had a loss
+    lengths: Sequence[int | None]
+    outlasting: Sequence[int]  # the ranks that had data left when the epoch ended with the shortest
+    lockstep: Reason | None
+    chose_to_stop: bool
 
 
 def after_epoch(counts: EpochCounts) -> Iterator[Finding]:
@@ -83,10 +84,11 @@ def batch_skipped(counts: EpochCounts) -> Iterator[Finding]:
         skipped = f"{name_ranks(ranks)} skipped {_batches(sum(counts.skipped))}"
         summary = f"In training epoch {counts.epoch}, {skipped}; the first was batch {counts.first_skip}."
         fix = "Gradients were averaged over the ranks that took part. Where none did, no weight changed."
-        if counts.lockstep is not None:
-            fix = f"The other ranks' batches of those steps were dropped too, because {counts.lockstep.text}."
+        reason = counts.lockstep if counts.did_some_skip_alone else None
+        if reason is not None:
+            fix = f"The other ranks' batches of those steps were dropped too, because {reason.text}."
         detail = _by_rank("skipped", counts.skipped) if len(ranks) > 1 else ""
-        yield Finding("batch-skipped", summary, fix, detail, counts.lockstep is None, ranks=ranks)
+        yield Finding("batch-skipped", summary, fix, detail, reason is None, ranks=ranks)
 
 
 class BadLoss(NamedTuple):

@@ -98,6 +98,7 @@ class Steps:
 
     def _without_loss(self, table: Table) -> Any:
         """The result of a rank that has no loss, or whose loss is dropped because another has none."""
+        self._watch.forget_step()
         trained = table[:, Column.PART] == Part.TRAINED
         others_go_on = trained.any() and not (self._policy.lockstep or table[:, Column.OWN_COLLECTIVES].any())
         must_average = self._has_gradients and not self._loop.is_accumulating

@@ -37,6 +37,10 @@ class Stopwatch:
     def start_step(self) -> None:
         self._laps.append({})
 
+    def forget_step(self) -> None:
+        """One with no backward would make the other ranks look slow."""
+        self._laps[-1].clear()
+
     def mark(self, moment: int) -> None:
         if self._device is None:
             self._laps[-1][moment] = time.perf_counter()

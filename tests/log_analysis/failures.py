@@ -21,6 +21,9 @@ RAISED = {
         "RuntimeError: Forward order differs across ranks: rank 0 is all-gathering 1 parameters while rank 1 is ...",
         "RuntimeError: Detected a disagreement on list length between rank0 and rank3: \n rank0: 12 \n rank3: 9",
     ],
+    "step-returned-none": [
+        "RuntimeError: Skipping the `training_step` by returning None in distributed training is not supported."
+    ],
     "unused-parameters": [
         "RuntimeError: Expected to have finished reduction in the prior iteration before starting a new one.",
         "RuntimeError: It looks like your LightningModule has parameters that were not used in producing the loss",

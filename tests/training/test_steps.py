@@ -51,6 +51,16 @@ class Noisy(Net):
         return super().training_step(batch, index)
 
 
+class Buckets:
+    """It draws random numbers even to count its batches."""
+
+    def __iter__(self):
+        return iter(torch.randperm(9).view(3, 3).tolist())
+
+    def __len__(self):
+        return sum(1 for _ in self)
+
+
 def even_data():
     dist.init_process_group("gloo")
     sizes = [[3, 2, 5, 4], [2, 6, 3, 2], [4, 4, 2, 3]][dist.get_rank()]
@@ -59,6 +69,8 @@ def even_data():
         (lambda: own_stream(8, 8, 8), {"precision": "bf16-mixed"}),
         (lambda: DataLoader(Stream(samples_of(dist.get_rank(), sum(sizes)).split(sizes)), None), {"precision": 64}),
     ]
+    no_sampler = {"use_distributed_sampler": False}
+    jobs.append((lambda: DataLoader(own_stream(9, 9, 9).dataset.items, batch_sampler=Buckets()), no_sampler))
     results = []
     for make_loader, options in jobs:
         for checks in ([], [TrainSyncCheck(strict=True), ValSyncCheck()]):
@@ -143,9 +155,13 @@ class Gathers(Net):
 
 
 class GathersAndSkips(Gathers):
+    def __init__(self, *skippers):
+        super().__init__()
+        self.skippers = skippers
+
     def training_step(self, batch, index):
         loss = self.loss(batch)
-        return None if index == 1 == self.global_rank else loss
+        return None if index == 1 and self.global_rank in self.skippers else loss
 
 
 class Manual(Net):
@@ -180,7 +196,8 @@ def in_lockstep():
         "manual": (Manual(), own_stream(8, 4), {}),
         "fetches": (Fetches(), own_stream(8, 4, kind="list"), {}),
         "reads": (ReadsItsValue(), own_stream(8, 4), {}),
-        "skips": (GathersAndSkips(), own_stream(8, 8), {"accumulate_grad_batches": 2}),
+        "skips": (GathersAndSkips(1), own_stream(8, 8), {"accumulate_grad_batches": 2}),
+        "all skip": (GathersAndSkips(0, 1), own_stream(8, 8), {}),
     }
     results = {}
     for name, (model, loader, options) in jobs.items():
@@ -192,7 +209,8 @@ def in_lockstep():
 def test_where_zero_gradients_cannot_pair_the_epoch_ends_with_the_shortest_and_says_why():
     (results, count, val_check_batch), (others, *_) = run_ranks(in_lockstep).values
     assert {name: result[:2] for name, result in results.items()} == {name: each[:2] for name, each in others.items()}
-    assert [steps for steps, *_ in results.values()] == [4, 8, 0, 4, 4, 4, 4, 4]
+    assert [steps for steps, *_ in results.values()] == [4, 8, 0, 4, 4, 4, 4, 4, 8]
+    assert "Repaired. Gradients" in results["all skip"][2]
     assert (count, val_check_batch) == (4, 2)
     reasons = {
         "gathers": "self.all_gather",

@@ -88,6 +88,13 @@ KINDS = (
         ),
     ),
     FailureKind(
+        "step-returned-none",
+        "training_step returned None",
+        meaning="Lightning refuses that on several ranks, since the others would wait for this rank's gradients.",
+        fix="To skip a batch, add TrainSyncCheck() to the Trainer's callbacks. Otherwise always return the loss.",
+        messages=("by returning None in distributed training is not supported",),
+    ),
+    FailureKind(
         "gradient-ready-twice",
         "a parameter got its gradient twice in one step",
         meaning="DDP expects one gradient for each parameter in a step. Reentrant activation checkpointing gives a "
