@@ -36,7 +36,7 @@ def read(shards: list[str], nodesplitter: object) -> wds.WebDataset:
 class Classifier(LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        seed_everything(0, verbose=False)
+        seed_everything(0)
         self.net = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
 
     def prepare_data(self) -> None:

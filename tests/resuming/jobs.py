@@ -148,7 +148,7 @@ def fit(fault=None, path=None, *, data="shuffled", noisy=True, strategy=None, ev
     """What an unbroken run and a resumed one must agree on, and how many training samples this process loaded."""
     rank = int(os.environ["RANK"])
     world = int(os.environ["LOCAL_WORLD_SIZE"]) * int(os.environ["GROUP_WORLD_SIZE"])
-    seed_everything(0, verbose=False)
+    seed_everything(0)
     model, samples = Net(noisy, lr), Samples(2 * BATCHES * world, noisy and data != "workers")
     loader = {
         "shuffled": lambda: DataLoader(samples, 2, shuffle=True),

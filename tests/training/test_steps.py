@@ -74,7 +74,7 @@ def even_data():
     results = []
     for make_loader, options in jobs:
         for checks in ([], [TrainSyncCheck(strict=True), ValSyncCheck()]):
-            seed_everything(0, verbose=False)
+            seed_everything(0)
             model, logger, strategy = Noisy(), Rows(), GuardedDDP() if checks else DDPStrategy()
             run = trainer(
                 strategy=strategy, callbacks=checks, max_epochs=2, logger=logger, log_every_n_steps=1, **options

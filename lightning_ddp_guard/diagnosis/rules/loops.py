@@ -86,9 +86,14 @@ def backward_left_out(divergence: Divergence, odd: Sequence[Side]) -> Cause | No
     reducing = next((side for side in divergence.sides if side.call.via == Caller.BACKWARD), None)
     if reducing is None:
         return None
-    # A rank at a collective of the user's in the same batch may yet have its backward before it.
-    past = [side for side in divergence.sides if not side.call.site or side.call.batch != reducing.call.batch]
+    past = [side for side in divergence.sides if not _may_yet_reduce(side, reducing)]
     return fewer_backwards(states_of(past), reducing.states[0], reducing.call)
+
+
+def _may_yet_reduce(side: Side, reducing: Side) -> bool:
+    """At a collective of the user's in the same batch, or as the epoch starts, backward is still to come."""
+    is_starting = side.call.hook in ("on_train_start", "on_train_epoch_start") and reducing.call.batch == 0
+    return side.call.site is not None and (is_starting or side.call.batch == reducing.call.batch)
 
 
 def fewer_backwards(states: States, reducing: RankState, call: Call) -> Cause | None:
