@@ -105,10 +105,10 @@ class ValSyncCheck(Check):
     def _predict(self, trainer: Any, proceed: Proceed) -> Any:
         self._entry.undo()
         is_sharded = self._may_repair(trainer) and kind_of(type(trainer.strategy)) is not Kind.DDP
-        blocks = blocks_of(trainer.strategy.model) if is_sharded and self._has(trainer, SERVING) else None
-        patches = Patches()
+        serves = is_sharded and self._has(trainer, SERVING)
+        blocks, patches = blocks_of(trainer.strategy.model) if serves else None, Patches()
         try:
-            if blocks and blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
+            if serves and (blocks is None or blocks.needs.is_available(blocks, warn=trainer.is_global_zero)):
                 serve_predictions(patches, trainer, blocks)
             predictions = proceed()
         finally:

@@ -58,12 +58,15 @@ class ShardServer:
                 return
 
 
-def serve_predictions(patches: Patches, trainer: Any, blocks: Blocks) -> None:
-    """Lightning does not pad the data of ``predict``, so its shards are uneven as a rule."""
-    server = ShardServer(blocks)
+def serve_predictions(patches: Patches, trainer: Any, blocks: Blocks | None) -> None:
+    """Lightning does not pad the data of ``predict``, so its shards are uneven as a rule.
 
-    def skip(proceed: Proceed) -> bool:
-        return all(exchange("the start of predict", bool(proceed())))
+    With no ``blocks``, as under ZeRO 1 and 2, a rank without batches has nothing to serve, and only runs the hooks.
+    """
+    prediction.allow_empty_shards(patches, trainer, lambda skip: all(exchange("the start of predict", bool(skip()))))
+    if blocks is None:
+        return
+    server = ShardServer(blocks)
 
     def step(proceed: Proceed, batch: Any, index: int, loader: int, *args: Any, **kwargs: Any) -> None:
         server.before_batch(loader, index)
@@ -74,4 +77,4 @@ def serve_predictions(patches: Patches, trainer: Any, blocks: Blocks) -> None:
         return proceed()
 
     server.install(patches)
-    prediction.intercept(patches, trainer, skip=skip, step=step, end=end)
+    prediction.intercept(patches, trainer, step=step, end=end)

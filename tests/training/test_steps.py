@@ -256,7 +256,7 @@ def sharded_job(kind):
         model.skip = skip_
         if skip and not checks:
             del own[1]
-        trainer(strategy=sharded.strategy(kind), callbacks=checks).fit(model, DataLoader(Stream(own), None))
+        trainer(strategy=sharded.strategy(kind), callbacks=checks).fit(model, DataLoader(Stream(torch.cat(own)), 2))
         results.append([getattr(each, "ds_tensor", each) for each in model.parameters()])
         results[-1] = [(each.to_local() if hasattr(each, "to_local") else each).tolist() for each in results[-1]]
         results += [sorted(finding["code"] for finding in check.report["findings"]) for check in checks]

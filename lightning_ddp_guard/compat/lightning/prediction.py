@@ -19,9 +19,14 @@ SERVING = Feature(
 )
 
 
-def intercept(patches: Patches, trainer: Any, *, skip: Handler, step: Handler, end: Handler) -> None:
-    """Each handler is given ``proceed`` first. Lightning is also made to accept a rank whose loader is empty."""
-    for name, handler in (("skip", skip), ("_predict_step", step), ("on_run_end", end)):
-        patches.intercept(trainer.predict_loop, name, handler)
+def allow_empty_shards(patches: Patches, trainer: Any, skip: Handler) -> None:
+    """Lightning refuses a rank whose loader is empty, since that rank would skip the loop alone. ``skip`` decides."""
+    patches.intercept(trainer.predict_loop, "skip", skip)
     module = lightning_module(trainer, "loops.prediction_loop")
     patches.wrap(module, "has_len_all_ranks", lambda wrapped, _, args, kwargs: wrapped(*args[:2], True))
+
+
+def intercept(patches: Patches, trainer: Any, *, step: Handler, end: Handler) -> None:
+    """Each handler is given ``proceed`` first."""
+    patches.intercept(trainer.predict_loop, "_predict_step", step)
+    patches.intercept(trainer.predict_loop, "on_run_end", end)
