@@ -33,11 +33,12 @@ def random_call(rng):
 
 def random_job(rng):
     calls, checking, all_ran_backward = [random_call(rng), random_call(rng)], rng.choice(["", *Checking]), rng.random()
-    states = []
+    states, train_check = [], rng.random() < 0.5
     for number in range(rng.randint(2, 4)):
         status = rng.choice([*["waiting"] * 8, "running", "silent", "failed", "left", "dead"])
         fields = {name: rng.randrange(2) for name in ("train_passes", "eval_passes", "eval_batches")}
-        facts = Facts(checking, should_stop=rng.random() < 0.2, plain_backward=rng.choice([None, None, SITE]))
+        should_stop, plain_backward = rng.random() < 0.2, rng.choice([None, None, SITE])
+        facts = Facts(checking, should_stop=should_stop, plain_backward=plain_backward, train_check=train_check)
         fields |= {"facts": facts, "backwards": 3 if all_ran_backward < 0.5 else rng.choice([2, 3])}
         fields |= {"stack": rng.choice([(), (SITE,)]), "exit_status": rng.choice([None, -9, 3, -1])}
         made = [rng.choice(calls)] * (status == "waiting")
@@ -47,7 +48,8 @@ def random_job(rng):
 
 # Words of a hint, and what must be true of the states for it to be given.
 CONDITIONS = {
-    "add it to the Trainer": lambda states: states[0].facts.val_check == Checking.ABSENT,
+    "ValSyncCheck() repairs": lambda states: states[0].facts.val_check == Checking.ABSENT,
+    "TrainSyncCheck()": lambda states: states[0].facts.val_check and not states[0].facts.train_check,
     "repair=True": lambda states: states[0].facts.val_check == Checking.AUDITS,
     "must run backward": lambda states: len({state.backwards for state in states}) > 1,
     "manual_backward": lambda states: any(state.facts.plain_backward for state in states),
