@@ -23,7 +23,7 @@ def test_after_a_hang_the_second_attempt_starts_clean(hosts, tmp_path):
     ]
     for output in [job.succeeds() for job in jobs]:
         assert [result["world_size"] for result in results(output)] == [2]
-        assert output.count("\nddp-guard: ") == 1, output
+        assert output.count("\nddp-guard: rank 1 has made no progress") == 1, output
     assert (incident_in(tmp_path)["kind"], incident_in(tmp_path)["culprits"]) == ("stall", [1])
 
 
