@@ -1,5 +1,6 @@
 """torch.distributed's private side: the ProcessGroup methods, their arguments, and the default store."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ _GROUP = "torch.distributed:ProcessGroup"
 _COUNTING = names_in(_GROUP, "_get_sequence_number_for_group", "_start_coalescing", "_end_coalescing")
 _STORE = "torch.distributed.distributed_c10d:_get_default_store"
 MONITORING = Feature("the job goes on unguarded", (*_COUNTING, *BACKENDS, _STORE))
+_RENDEZVOUS = "torch.distributed.rendezvous"
+_STORE_PREFIX = Feature("a restarted job may read stale addresses", (f"{_RENDEZVOUS}:_create_c10d_store",))
 BUFFER_BROADCASTS = Feature("DDP's broadcasts of buffers are not compared", ("torch.distributed:_broadcast_coalesced",))
 
 
@@ -149,6 +152,13 @@ def all_gather_small(output: Tensor, tensor: Tensor) -> None:
         dist.all_to_all_single(output, tensor.repeat(len(output) // len(tensor)))
     else:  # torch 2.13 has renamed it, and warns of the old name
         (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
+
+
+def prefix_new_stores(patches: Patches, prefix: str) -> None:
+    """Put the keys of the stores that ``init_process_group`` makes from the environment under ``prefix``."""
+    if _STORE_PREFIX.is_available(warn=False):
+        module = importlib.import_module(_RENDEZVOUS)
+        patches.wrap(module, "_create_c10d_store", lambda make, _, a, kw: dist.PrefixStore(prefix, make(*a, **kw)))
 
 
 def default_store() -> dist.Store:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 
 from lightning_ddp_guard._deadlines import TIMING, NoThread, Task
 from lightning_ddp_guard._errors import GuardError, log, tolerating
+from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.compat.torch.c10d import prefix_new_stores
 from lightning_ddp_guard.preflight.network import ports
 from lightning_ddp_guard.preflight.records import Member, Topic
 from lightning_ddp_guard.preflight.rollcall import verdicts
@@ -19,6 +21,7 @@ from lightning_ddp_guard.preflight.rollcall.waits import StartFailed
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.store.client import StoreError, StoreTimeout
 from lightning_ddp_guard.store.rendezvous import MEMBERS
+from lightning_ddp_guard.store.server import agent_hosts_store
 
 
 @contextlib.contextmanager
@@ -29,10 +32,15 @@ def watching_init(call: RollCall, explain: Callable[[Exception], Incident | None
         watch = Task(lambda: _watch(call, returned), "init")
     except NoThread:
         watch = Task(lambda: None, "init", or_inline=True)
+    patches = Patches()
+    if agent_hosts_store() and call.rendezvous.round:
+        # torchrun's store outlives a restart. A rank that read a peer's address of the last attempt would hang.
+        prefix_new_stores(patches, call.rendezvous.round)
     try:
         try:
             yield
         finally:
+            patches.undo()
             returned.set()
             watch.finished(wait=threading.TIMEOUT_MAX)
     except Exception as error:
