@@ -94,6 +94,15 @@ def test_any_call_fits_its_slot_and_different_names_stay_different(own, peers):
         assert seq == 1 or reader.call(seq - 1) is not None
 
 
+def test_a_glance_knows_a_peers_call_by_its_seq_and_signature(own, peers):
+    gather, reduce = (describe(op, Arguments(), "", "", None, ("train", "")) for op in ("all_gather", "all_reduce"))
+    Journal(own).write(RING + 3, gather)
+    peer = Journal(peers)
+    assert peer.has_entered(RING + 3, gather.signature)
+    assert not peer.has_entered(RING + 3, reduce.signature)
+    assert not peer.has_entered(3, gather.signature)
+
+
 def test_the_latest_calls_come_in_order_with_the_asides_among_them(own):
     journal = Journal(own)
     for seq, op in enumerate(("barrier", "all_reduce", "broadcast")):

@@ -20,10 +20,12 @@ class Gate:
         self._journal = Journal(self._memory)
         self._peers = [Journal(peer.memory) for peer in node.peers]
 
-    def check(self, seq: int) -> None:
+    def check(self, seq: int, signature: int) -> None:
         """For a call that is not gated: hold it only if a peer has already made one that it cannot pair with."""
         for peer in self._peers:
-            if peer.memory.reached(self._generation) > seq and self._journal.conflicts(peer, seq):
+            if peer.memory.reached(self._generation) <= seq or peer.has_entered(seq, signature):
+                continue
+            if self._journal.conflicts(peer, seq):
                 self.wait(seq)
                 return
 

@@ -10,7 +10,7 @@ from lightning_ddp_guard.diagnosis.pairing import difference
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, read_call
 from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, index_of, optional
 from lightning_ddp_guard.monitor.node.memory import JOURNAL_BYTES, SharedMemory
-from lightning_ddp_guard.monitor.node.ordering import read_sealed, write_sealed
+from lightning_ddp_guard.monitor.node.ordering import SEAL_BYTES, fence, read_sealed, write_sealed
 from lightning_ddp_guard.records import Call
 
 RING = 256
@@ -40,6 +40,11 @@ class Journal:
         """None if the rank made this call from C++, or too long ago."""
         entry = self._read(seq)
         return _HEAD.unpack_from(entry)[1] if entry else None
+
+    def has_entered(self, seq: int, signature: int) -> bool:
+        """The usual case, at a glance. Only once the rank has been seen past ``seq``, which vouches for the entry."""
+        fence()
+        return _HEAD.unpack_from(self.memory.journal, seq % RING * _SLOT_BYTES + SEAL_BYTES)[:2] == (seq, signature)
 
     def call(self, seq: int) -> Call | None:
         entry = self._read(seq)

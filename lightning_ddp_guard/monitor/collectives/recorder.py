@@ -125,7 +125,7 @@ class Recorder:
         if not on_main or not self.gating:
             return seq
         if not gated:
-            self._gate.check(seq)
+            self._gate.check(seq, description.signature)
             if in_gated_place:  # in a hot loop even this system call is too much
                 self._gate.wake_peers(seq)
         elif self._gate.wait(seq):
@@ -153,5 +153,4 @@ class Recorder:
 
     def _tell_observer(self, description: Description) -> None:
         if self.observer is not None and not self.name and self._is_main():
-            counts = self._journal.memory.counts
-            self.observer(read_call(description.text, None, counts.epoch, counts.batch))
+            self.observer(read_call(description.text, None, UNSET, UNSET))  # with no batch, every step hits the cache
