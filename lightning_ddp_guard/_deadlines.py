@@ -94,6 +94,11 @@ class Timing:
     remote: float = 10.0  # for a listing or a small file
     remote_gigabyte: float = 100.0  # more, for each gigabyte of a checkpoint
 
+    # Telemetry
+    telemetry_probe: float = 1.8  # for a tracker's or Sentry's server to answer, before it counts as out of reach
+    sentry_flush: float = 3.0  # for the user's Sentry to take an incident
+    upload: float = 30.0  # for one spooled envelope
+
     # Resuming
     checkpoint_look: float = 60.0  # to see whether one checkpoint is whole
 

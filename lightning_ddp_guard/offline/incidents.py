@@ -8,13 +8,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat import sentry
 from lightning_ddp_guard.offline.hosts import spared
 from lightning_ddp_guard.records import Frame, Incident, wording
 from lightning_ddp_guard.reporting.message import render
 
-_FLUSH_S = 3.0
 # Old releases of wandb bind the global client to their own project. That is not the user setting up Sentry.
 _VENDORS = ("o151352.ingest.sentry.io",)
 
@@ -25,7 +25,7 @@ def report_incident(incident: Incident) -> None:
     if options is not None and not spared(str(options["dsn"]), _VENDORS):
         sdk = sys.modules["sentry_sdk"]
         sdk.capture_event(to_event(incident))
-        sdk.flush(timeout=_FLUSH_S)
+        sdk.flush(timeout=TIMING.sentry_flush)
 
 
 def mute_echoes(error: BaseException) -> None:

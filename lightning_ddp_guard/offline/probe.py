@@ -10,9 +10,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from lightning_ddp_guard._deadlines import Task
-
-_PATIENCE_S = 1.8
+from lightning_ddp_guard._deadlines import TIMING, Task
 
 
 def probe(targets: Mapping[str, Mapping[str, Any]]) -> dict[str, bool]:
@@ -22,10 +20,10 @@ def probe(targets: Mapping[str, Mapping[str, Any]]) -> dict[str, bool]:
     """
     if not targets:
         return {}
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + TIMING.telemetry_probe
     # urllib3 is slow to import: only a process that probes pays for it, and within the deadline.
     from lightning_ddp_guard.offline.web import answers
 
-    calls = {url: partial(answers, url, options, _PATIENCE_S) for url, options in targets.items()}
+    calls = {url: partial(answers, url, options, TIMING.telemetry_probe) for url, options in targets.items()}
     tasks = {url: Task(call, "probe", or_inline=True) for url, call in calls.items()}
     return {url: task.finished(wait=deadline - time.monotonic()) and task.result() for url, task in tasks.items()}

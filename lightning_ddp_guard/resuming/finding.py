@@ -17,7 +17,7 @@ from lightning_ddp_guard.reporting.publishing import shown
 from lightning_ddp_guard.reporting.terminal import say
 from lightning_ddp_guard.resuming import files
 from lightning_ddp_guard.resuming.choice import choose, why_afresh
-from lightning_ddp_guard.resuming.ledger import Entry, Ledger, Page
+from lightning_ddp_guard.resuming.ledger import FOLDER, Entry, Ledger, Page
 from lightning_ddp_guard.syncing.exchange import exchange
 
 
@@ -82,7 +82,7 @@ class Finder(Struct, frozen=True):
         """A rescue from before ``resume=True`` was set says nothing of its job."""
         with tolerating(OSError, when="looking for a rescue that no ledger lists"):
             runs = remote.request(self.report_dir, lambda fs, at: fs.ls(at, detail=False))
-            latest = max(os.path.basename(run) for run in ["", *runs] if not run.endswith(("resume", "telemetry")))
+            latest = max(os.path.basename(run) for run in ["", *runs] if not run.endswith((FOLDER, "telemetry")))
             if files.is_unclaimed(path := os.path.join(self.report_dir, latest, RESCUE_FILE)):
                 return f" {shown(path)} was saved without resume=True: to go on from it, pass it as ckpt_path."
         return ""

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_ddp_guard.compat.torch.data import wrapped_sampler
+
 States = dict[str, Any]
 
 
@@ -53,7 +55,6 @@ def of_torch(states: States) -> bytes:
 def _of_loaders(loaders: Iterable[Any]) -> Iterator[torch.Generator]:
     for loader in loaders:
         sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
-        wrapped = getattr(getattr(sampler, "dataset", None), "_sampler", None)  # in Lightning's distributed wrapper
-        for owner in (loader, sampler, wrapped):
+        for owner in (loader, sampler, wrapped_sampler(sampler)):
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
                 yield generator

@@ -227,7 +227,9 @@ class Resumer:
 
     def on_halt(self) -> None:
         """A step that is under way may yet finish."""
-        any(self._guard.counts.can_rescue for _ in polling(TIMING.tidy / 2))
+        for _ in polling(TIMING.tidy / 2):
+            if self._guard.counts.can_rescue:
+                break
         self.leave_states()
 
 

@@ -8,6 +8,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.compat.torch.weights import saved_buffers
 from lightning_ddp_guard.records import group_by
 
 _MOST_BUFFER_BYTES = 1 << 22  # the smallest come first: running statistics are small, and large buffers constant
@@ -48,9 +49,8 @@ class Buffers:
             found = [
                 (buffer, (f"{prefix}.{attribute}".lstrip("."), (owner, attribute)))
                 for prefix, owner in self._model.named_modules()
-                for attribute, buffer in owner.named_buffers(recurse=False)
+                for attribute, buffer in saved_buffers(owner).items()
                 if type(buffer) is Tensor and not buffer.is_sparse
-                if attribute not in owner._non_persistent_buffers_set
             ]
             kept, room = [], _MOST_BUFFER_BYTES
             for buffer, slot in sorted(found, key=lambda each: each[0].nbytes):

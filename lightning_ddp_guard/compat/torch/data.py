@@ -41,7 +41,7 @@ def unwrapped_batcher(batcher: object) -> object:
     return batcher
 
 
-def wrapped_sampler(sampler: DistributedSampler[Any]) -> object:
+def wrapped_sampler(sampler: Any) -> object:
     """The user's own sampler, where Lightning has put a distributed one around it."""
     if _is_lightnings_wrapper(type(sampler)):
         return getattr(sampler.dataset, "_sampler", None)

@@ -39,6 +39,12 @@ def are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
     return repr([piece.cpu().tolist() for piece in first]) == repr([piece.cpu().tolist() for piece in second])
 
 
+def saved_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
+    """The module's own buffers that checkpoints hold. ``state_dict`` would run hooks, and FSDP's are collectives."""
+    unsaved = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved}
+
+
 def _own_part(tensor: Any) -> Any:
     """A DTensor's shard, or ZeRO-3's."""
     return getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor))

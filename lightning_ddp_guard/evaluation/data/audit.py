@@ -14,7 +14,7 @@ from lightning_ddp_guard.evaluation.loaders import LoaderSpec, describe_loader
 from lightning_ddp_guard.evaluation.padding.plan import PaddingMode, PaddingPlan, reasons_to_keep
 from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements, requirements_of_code
 from lightning_ddp_guard.evaluation.replicas import ReplicaSample, replicas_differ
-from lightning_ddp_guard.records import Stage
+from lightning_ddp_guard.records import Finding, Stage
 
 
 class History(Struct):
@@ -52,6 +52,7 @@ class DataAudit:
         self.stage = Stage.TEST if state.trainer.testing else Stage.VALIDATION
         self.sanity = bool(state.trainer.sanity_checking)
         self.passes: list[rules.LoaderPass] = []  # one for each loader, from `conclude`
+        self._early: list[Finding] = []  # from `report_start`
         pairs = state.loops.loaders_and_limits()
         self._loaders = [loader for loader, _ in pairs]
         self._specs = [describe_loader(loader, limit) for loader, limit in pairs]

@@ -35,9 +35,8 @@ class LoaderPass:
         self.samples = [counts.samples for counts in self.counts]
         self.counted = [rank for rank in range(len(self.counts)) if rank not in self.copies]
         self.total = sum(self.samples[rank] for rank in self.counted)
-        self.padding = sum(
-            self.specs[rank].reaches_padding for rank in self.counted
-        )  # repeated samples, scored or withheld
+        # Repeated samples, whether scored or withheld.
+        self.padding = sum(self.specs[rank].reaches_padding for rank in self.counted)
         self.withheld = 0 if self.kept else self.padding
         at_limit = any(spec.length is None and counts.batches >= spec.limit for spec, counts in self.ranks)
         self.limited = at_limit or any(spec.limited for spec in self.specs)  # by limit_*_batches, on some rank

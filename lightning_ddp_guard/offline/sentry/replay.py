@@ -14,6 +14,7 @@ import urllib3
 from sentry_sdk.envelope import Envelope
 from tqdm import tqdm
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.offline.sentry import envelopes, rate_limits
 from lightning_ddp_guard.offline.sentry.dsn import Destination
 from lightning_ddp_guard.offline.sentry.inventory import REJECTED, Entry, set_aside
@@ -22,7 +23,6 @@ from lightning_ddp_guard.offline.web import open_pool
 from lightning_ddp_guard.records import Name
 from lightning_ddp_guard.reporting.terminal import show
 
-_TIMEOUT_S = 30.0
 _PAUSES_S = (0.5, 2.0)  # before the second and the third try
 _MOST_FAILURES = 3  # envelopes in a row: one that trips the server must not hold back the others
 _LARGE = 1 << 20  # a server may hang up on a body that is over its limit, and not answer 413
@@ -49,7 +49,7 @@ class Replay:
 
     def __init__(self, destination: Destination, max_wait: float, fates: Counter[Fate]) -> None:
         self._destination, self._max_wait, self._fates = destination, max_wait, fates
-        self._pool = open_pool(destination.server, {"dsn": destination}, _TIMEOUT_S)
+        self._pool = open_pool(destination.server, {"dsn": destination}, TIMING.upload)
         self._limits = rate_limits.RateLimits()
         self._kept = Counter[str]()  # by reason
         self._failures, self._waited = 0, 0.0  # since the last envelope that was accepted
