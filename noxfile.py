@@ -1,5 +1,6 @@
 """The project's tasks. ``python dev.py NAME`` runs one, and installs nox first."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,9 @@ from noxsessions import cluster, group, install_project, offline, versions  # no
 
 nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_venv = "yes"
+
+# Many images set this. Each of the tests' thousands of ranks would then compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # Most tests wait on their ranks, so two at a time fill two cores.
 PYTEST = ("pytest", "--numprocesses=2", "--dist=worksteal")
@@ -103,6 +107,6 @@ def package(session: nox.Session) -> None:
 
 @nox.session
 def thorough(session: nox.Session) -> None:
-    """types, slow, demo and package in one environment, which saves installing torch four times."""
-    for task in (types, slow, demo, package):
+    """types, slow, demo, deepspeed and package in one environment, so that torch is installed once."""
+    for task in (types, slow, demo, deepspeed, package):
         task(session)

@@ -27,10 +27,11 @@ def cluster(session: nox.Session) -> None:
     slurm = Path(session.create_tmp(), "slurm").absolute()
     _install_system(session, slurm)
     ray = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["ray"]
-    install_project(session, *ray, "submitit", "pytest", "pytest-timeout")
+    install_project(session, *ray, "submitit", "pytest", "pytest-timeout", "pytest-xdist")
     session.install("--no-deps", "nvidia-nccl-cu13")
     env = {"SLURM_ROOT": str(slurm), "CLUSTER_REQUIRED": "1"}
-    session.run("pytest", "-m", "cluster or not cluster", *(session.posargs or _TESTS), env=env)
+    by_file = ("--numprocesses=2", "--dist=loadfile")  # a file's tests share one cluster, and mostly wait for it
+    session.run("pytest", *by_file, "-m", "cluster or not cluster", *(session.posargs or _TESTS), env=env)
 
 
 def _install_system(session: nox.Session, slurm: Path) -> None:
