@@ -8,10 +8,13 @@ import platform
 import re
 import signal
 import sys
+import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.torch.execution import Line, with_autograd
 from lightning_ddp_guard.monitor.node.memory import SharedMemory
 from lightning_ddp_guard.monitor.node.ranks import LocalRank
@@ -28,12 +31,66 @@ def dumping_to(memory: SharedMemory) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         free = free_signals() if memory.descriptor >= 0 else set()
         if _STACK_SIGNAL in free:
-            faulthandler.register(_STACK_SIGNAL, memory.descriptor)
-            undo.callback(faulthandler.unregister, _STACK_SIGNAL)
+            undo.callback(DumpOnSignal(_STACK_SIGNAL, memory.descriptor).remove)
         if free >= _FATAL and not faulthandler.is_enabled():
-            faulthandler.enable(memory.descriptor)
-            undo.callback(faulthandler.disable)
+            undo.enter_context(_dumping_at_a_crash(memory.descriptor))
         yield
+
+
+class _Output:
+    """A file for faulthandler, which keeps it until it is given another.
+
+    So a weak reference to it tells whether a handler is still the guard's, or the user has since set one of their own.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def flush(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _dumping_at_a_crash(descriptor: int) -> Iterator[None]:
+    output = _Output(descriptor)
+    faulthandler.enable(output)
+    ours = weakref.ref(output)
+    del output
+    # Scripts ask before they enable it, and the guard's handler is no reason for them not to.
+    patches = Patches()
+    patches.wrap(faulthandler, "is_enabled", lambda is_enabled, *_: is_enabled() and ours() is None)
+    try:
+        yield
+    finally:
+        patches.undo()
+        if ours() is not None:
+            faulthandler.disable()
+
+
+class DumpOnSignal:
+    """Has faulthandler write every thread's stack to ``descriptor`` on a signal that had no handler."""
+
+    def __init__(self, number: int, descriptor: int) -> None:
+        output = _Output(descriptor)
+        faulthandler.register(number, output, all_threads=True)
+        self._number, self._ours = number, weakref.ref(output)
+
+    def remove(self) -> None:
+        """Leave in place whatever the user has registered or installed since.
+
+        faulthandler restores the default action, and only Python's main thread can put a handler back. So on another
+        thread it does nothing where there is one.
+        """
+        handler = signal.getsignal(self._number)
+        may_install = threading.current_thread() is threading.main_thread()
+        if self._ours() is None or not (handler is signal.SIG_DFL or may_install):
+            return
+        faulthandler.unregister(self._number)
+        if handler is not signal.SIG_DFL and handler is not None:
+            signal.signal(self._number, handler)
 
 
 def free_signals() -> set[int]:

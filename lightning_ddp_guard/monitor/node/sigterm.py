@@ -5,12 +5,10 @@ loops run, and a job under ``guard()`` may have none. A handler in Python would 
 thread waits in the backend. faulthandler's is written in C, and here it writes to a pipe that the watchdog reads.
 """
 
-import faulthandler
 import os
 import signal
-import threading
 
-from lightning_ddp_guard.monitor.node.dumps import free_signals
+from lightning_ddp_guard.monitor.node.dumps import DumpOnSignal, free_signals
 
 
 class SigtermTrap:
@@ -18,15 +16,17 @@ class SigtermTrap:
 
     def __init__(self) -> None:
         self._pipe: tuple[int, int] | None = None
+        self._handler: DumpOnSignal | None = None
         self._has_fired = False
 
     def set(self) -> None:
         """Not where somebody handles or ignores the signal, as a container's first process does by default."""
-        if _is_default() and signal.SIGTERM in free_signals() and os.getpid() != 1:
+        is_default = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        if is_default and signal.SIGTERM in free_signals() and os.getpid() != 1:
             self._pipe = os.pipe()
             for end in self._pipe:
                 os.set_blocking(end, False)
-            faulthandler.register(signal.SIGTERM, self._pipe[1], all_threads=True)
+            self._handler = DumpOnSignal(signal.SIGTERM, self._pipe[1])
 
     def has_fired(self) -> bool:
         if self._pipe is not None and not self._has_fired:
@@ -37,21 +37,11 @@ class SigtermTrap:
         return self._has_fired
 
     def remove(self) -> None:
-        """faulthandler restores the default action, so a handler that has been installed since is put back."""
-        handler = signal.getsignal(signal.SIGTERM)
-        may_install = threading.current_thread() is threading.main_thread()
-        if self._pipe is None or not (_is_default() or may_install):
-            return
-        faulthandler.unregister(signal.SIGTERM)
-        if handler is not signal.SIG_DFL and handler is not None:
-            signal.signal(signal.SIGTERM, handler)
+        if self._handler is not None:
+            self._handler.remove()
 
     def close(self) -> None:
         self.remove()
         pipe, self._pipe = self._pipe, None
         for end in pipe or ():
             os.close(end)
-
-
-def _is_default() -> bool:
-    return signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
