@@ -122,7 +122,7 @@ class Task(Generic[T]):
 
     def __init__(self, call: Callable[[], T], name: str = "task", *, or_inline: bool = False) -> None:
         self._value: T
-        self._error: Exception | None = None
+        self._errors: list[Exception] = []  # at most one
         self._ended = threading.Event()  # Thread.join takes a thread for ended once a signal handler has raised in it
         self._thread = threading.Thread(target=self._run, args=(call,), name=f"ddp-guard-{name}", daemon=True)
         vars(self._thread)["pydev_do_not_trace"] = True  # an IDE's debugger then leaves it running at a breakpoint
@@ -139,9 +139,10 @@ class Task(Generic[T]):
             self._value = call()
         except Exception as error:
             log.debug("%s ended with an error", self._thread.name, exc_info=True)
-            self._error = error
+            self._errors.append(error)
         finally:
             self._ended.set()
+            del self, call  # an error's traceback has this frame, and a cycle would keep the store or the model alive
 
     def finished(self, wait: float = 0.0) -> bool:
         """Whether the call has ended, or does within ``wait`` seconds."""
@@ -152,9 +153,9 @@ class Task(Generic[T]):
         return True
 
     def result(self) -> T:
-        """Return what the finished call returned, or raise what it raised."""
-        if self._error is not None:
-            raise self._error
+        """Return what the finished call returned, or raise what it raised. An error is given only once."""
+        if self._errors:
+            raise self._errors.pop()  # kept here, it would be in a cycle with every frame of the caller
         return self._value
 
 

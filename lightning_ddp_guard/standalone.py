@@ -2,10 +2,13 @@
 
 A Trainer call in the block knows more than the block does: its stages, and how to write a checkpoint. So the block's
 guard ends there, the call gets one of its own, and the block goes on under a new one.
+
+The block's guard also ends when the process group is destroyed, since it would keep the group and its port.
 """
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -61,8 +64,7 @@ def _guarding(settings: Settings, timeout: float | None) -> Iterator[None]:
         block.open()
         yield
     except BaseException as error:
-        ends_well = isinstance(error, SystemExit) and not error.code
-        block.close(None if ends_well else error)
+        block.close(error)
         raise
     block.close(None)
     if block.lacks_group:
@@ -83,6 +85,10 @@ class _Block:
 
     def open(self) -> None:
         may_have_trainer = wrap_trainer_calls(self._patches, self._run_trainer)
+        if hasattr(dist.ProcessGroup, "shutdown"):  # it sees a destroy_process_group that was imported by name, too
+            self._patches.wrap(dist.ProcessGroup, "shutdown", self._shut_down_group)
+        else:
+            self._patches.wrap(dist, "destroy_process_group", self._destroy_group)
         if not self.lacks_group:
             self._start_guard()
         elif may_have_trainer and groups.TIMEOUTS.is_available(warn=False):
@@ -96,6 +102,18 @@ class _Block:
         finally:
             self._patches.undo()
             self._trainers_error = None
+
+    def _shut_down_group(self, wrapped: Proceed, group: object, args: Any, kwargs: Any) -> Any:
+        self._let_go_of(group)
+        return wrapped(*args, **kwargs)
+
+    def _destroy_group(self, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
+        self._let_go_of(next(iter([*args, *kwargs.values()]), None) or dist.group.WORLD)
+        return wrapped(*args, **kwargs)
+
+    def _let_go_of(self, group: object) -> None:
+        if group is dist.group.WORLD and self._owner == _this_thread():
+            self._close_guard(sys.exc_info()[1])  # a `finally` of the user's may be destroying it because of an error
 
     def _refuse_group(self, _: object) -> None:
         if self.lacks_group:
@@ -112,6 +130,8 @@ class _Block:
         running, self._guard = self._guard, None
         if running is None:
             return
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
         try:
             running.close(error, is_noted=error is self._trainers_error)
         finally:

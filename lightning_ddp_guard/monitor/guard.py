@@ -15,10 +15,12 @@ It owns the threads, patches and files of that call, and takes them all away in 
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -71,7 +73,8 @@ class Guard:
         self._has_rescue = config.rescue is not None
         self._cleanup, self._dumps, self._trap = contextlib.ExitStack(), contextlib.ExitStack(), SigtermTrap()
         self._position = Position(node.me.memory, limits)
-        self._recorder = Recorder(node, self._position, config.callsites, counter, self.hold)
+        hold = functools.partial(Guard.hold, weakref.proxy(self))  # a bound method would make a cycle
+        self._recorder = Recorder(node, self._position, config.callsites, counter, hold)
         self._watchdog = Watchdog(node, self._recorder, config, self._trap)
         # These run in every training step, so they are bound here, and cost no further call.
         self.move, self.is_halted = self._position.move, node.is_halted
@@ -259,6 +262,7 @@ class Guard:
             self._trap.set()
         self._watchdog.start()
         retire = self._recorder.numbering.retire
+        self._cleanup.callback(self._callsites.close)
         for step in (self._watchdog.stop, retire, self.backstop.restore, self._let_go, self._watchdog.await_end):
             self._cleanup.callback(step)  # they run last first, each even if one before it was interrupted
 

@@ -48,6 +48,10 @@ class Callsites:
         self._roles: dict[int, tuple[Role, CodeType]] = {}  # by id: hashing a code object reads all of it
         self._metrics: dict[int, tuple[Callable[[], object], str]] = {}
 
+    def close(self) -> None:
+        """Let go of the frame and the model."""
+        self._root = self._model = None
+
     def origin(self, frame: FrameType | None) -> Origin:
         """Walk outwards from ``frame`` to the user's code, noting the library functions on the way."""
         roles, root = self._roles, self._root

@@ -41,6 +41,10 @@ class Executor:
                 self._begin(action)
             self._state = state
 
+    def close(self) -> None:
+        """Let go of the events and actions, which refer back to the executor's owner. ``phase`` stays."""
+        self._events, self._actions = dict, {}
+
     def _begin(self, action: Action) -> None:
         if action in self._actions and action in SLOW_ACTIONS:
             self._task = Task(lambda: self._perform(action), "shutdown", or_inline=True)

@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Callable
 
+from msgspec import structs
+
 from lightning_ddp_guard._deadlines import TIMING, NoThread, Task
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard._errors import log, tolerating
@@ -88,8 +90,12 @@ class Shutdown:
         self._executor.advance(self._liveness.now)
 
     def close(self) -> None:
+        """Afterwards it refers to neither its owner nor the Trainer, and only ``phase`` and ``incident`` serve."""
         self._await_halt_task()
         self._timer.disarm()
+        self._executor.close()
+        self._exchange = lambda: None
+        self._config = structs.replace(self._config, rescue=None, on_halt=None)
 
     def _await_halt_task(self) -> None:
         if self._halt_task is not None:

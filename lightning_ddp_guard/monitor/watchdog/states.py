@@ -21,7 +21,8 @@ class States:
     """It only reads, so any thread may use it."""
 
     def __init__(self, node: Node, liveness: Liveness, config: Config) -> None:
-        self._node, self._liveness, self._config = node, liveness, config
+        self._node, self._liveness = node, liveness
+        self._default_limit, self._callsites = config.default_limit, config.callsites
 
     def in_full(self, calls: int = _MOST_CALLS) -> list[Sighting]:
         return [self._sight(rank, calls, with_stack=True) for rank in self._node.ranks]
@@ -33,7 +34,7 @@ class States:
     def align(self, sightings: list[Sighting]) -> tuple[int, list[RankState]]:
         """See every rank from the earliest generation that is still open, and return that generation too."""
         focus = min((each.generation for each in sightings if each.is_open), default=self._node.generation)
-        states = [_seen_from(focus, each, self._config.default_limit) for each in sightings]
+        states = [_seen_from(focus, each, self._default_limit) for each in sightings]
         return focus, sorted(states, key=lambda state: state.rank)
 
     def _sight(self, rank: LocalRank, calls: int, with_stack: bool) -> Sighting:
@@ -48,7 +49,7 @@ class States:
             stack = failure.frames
         elif status in (Status.DEAD, Status.SILENT):
             error, places = read_dump(memory)
-            stack = self._config.callsites.frames(places) or stack
+            stack = self._callsites.frames(places) or stack
         # A dead rank could not publish that it had entered backward's all_reduce; its entry there is the best guess.
         below = reached + 1 if status is Status.DEAD else reached
         state = RankState(
@@ -70,7 +71,7 @@ class States:
             at_gate=main.at_gate and status is Status.WAITING,
             stalled_for=round(liveness.stalled_for(rank), 2),
             arrived_ago=round(liveness.arrived_ago(rank), 2),
-            limit=None if math.isinf(place.limit) else place.limit or self._config.default_limit,
+            limit=None if math.isinf(place.limit) else place.limit or self._default_limit,
             limit_set=place.limit_set,
             exited=main.exiting or (liveness.is_gone(rank) and status is not Status.FAILED),
             can_rescue=counts.can_rescue and liveness.is_watching(rank),

@@ -53,7 +53,9 @@ class RollCall:
         self._host = HostNetwork(place)
         self._server: object = None
         self._started: bool | None = None  # Topic.STARTED, if the round was over when this process came to it
-        self._failure: OSError = TimeoutError()  # of the last attempt to connect
+        # Of the last attempt to connect. The error itself would hold every frame of the Trainer call in a cycle.
+        self._failure = probes.describe(TimeoutError())
+        self._was_refused = False  # by a host that is up, as opposed to one that is unknown, silent or walled off
 
     def __enter__(self) -> "RollCall":
         return self
@@ -155,13 +157,10 @@ class RollCall:
         return False
 
     def _reach_master(self, coordinates: bool) -> None:
-        def refused() -> bool:  # by a host that is up, as opposed to one that is unknown, silent or walled off
-            return isinstance(self._failure, ConnectionError | StoreError)
-
         def explain() -> Incident:
-            return verdicts.master_unreachable(self.place, self.me, probes.describe(self._failure), refused())
+            return verdicts.master_unreachable(self.place, self.me, self._failure, self._was_refused)
 
-        with self.waits.explaining(explain, evident=lambda: coordinates or not refused()):
+        with self.waits.explaining(explain, evident=lambda: coordinates or not self._was_refused):
             while not self._connect():
                 self.waits.pause()
 
@@ -173,7 +172,7 @@ class RollCall:
             address, master = self.client.run(lambda: probes.dial(self.place.master_address, self.place.master_port))
             self.client.connect(master, self.place.master_port)
         except OSError as error:
-            self._failure = error
+            self._failure, self._was_refused = probes.describe(error), isinstance(error, ConnectionError | StoreError)
             return False
         self.me = structs.replace(self.me, address=address, master=master)
         return True
