@@ -1,4 +1,4 @@
-"""The one table of the guard's own deadlines, and the means of keeping one. Limits on the user's code are settings.
+"""The guard's clock, the table of its own deadlines, and the means of keeping one. Limits on user code are settings.
 
 A disk, a pipe or the store can block for ever, and Python cannot interrupt such a call. So the call runs on a daemon
 thread, which its caller may walk away from. ``ThreadPoolExecutor`` cannot serve: it joins its threads at exit.
@@ -38,7 +38,7 @@ class Timing:
     tick: float = 0.1  # of a node leader's watchdog, and of every watchdog during a stop
     follower_tick: float = 0.25  # of the other watchdogs
     idle_tick: float = 0.7  # of every watchdog under idle()
-    longest_tick: float = 0.75  # more than this is not counted, so that a suspended job grows no older
+    longest_tick: float = 0.75  # between two readings of the clock. What exceeds it is not counted
     missed_heartbeat: float = 0.35  # after this, ask the kernel whether the rank still exists
     silence: float = 2.0  # without a heartbeat, after which a rank is silent and no longer leads its node
 
@@ -109,6 +109,36 @@ class Timing:
 
 TIMING = Timing()
 
+_SLICE = 0.1  # of a wait, between two readings of the clock
+_reading = (time.monotonic(), 0.0)  # the system's time at the last one, and how much of it has been left out
+
+
+def now() -> float:
+    """The clock of every deadline: seconds in which the guard's threads could run. Any thread may read it.
+
+    No clock of the system's stops while a process is suspended, so this one advances by at most ``longest_tick`` from
+    one reading to the next. A held GIL or a starved process slows it likewise, and rightly so: the thread that is
+    waited for could not run either. A deadline can therefore come late, but not early.
+
+    Somebody must keep reading it. The watchdog does while a guard runs, and so does every wait in this module. Any
+    other call that blocks for long belongs in ``within``.
+    """
+    global _reading
+    last = before, left_out = _reading
+    moment = time.monotonic()
+    left_out += max(0.0, moment - before - TIMING.longest_tick)
+    if _reading is last:  # no lock, since signal handlers and forked children read it too
+        _reading = moment, left_out
+    return moment - left_out
+
+
+def wait_for(event: threading.Event, seconds: float) -> bool:
+    """``event.wait`` on the guard's clock."""
+    deadline = now() + seconds
+    while not event.is_set() and (left := deadline - now()) > 0:
+        event.wait(min(left, _SLICE))
+    return event.is_set()
+
 
 class NoThread(OSError):
     """The process may start no more threads, as under a container's limit."""
@@ -146,7 +176,7 @@ class Task(Generic[T]):
 
     def finished(self, wait: float = 0.0) -> bool:
         """Whether the call has ended, or does within ``wait`` seconds."""
-        if not self._ended.wait(wait):
+        if not wait_for(self._ended, wait):
             return False
         if self._thread.is_alive():
             self._thread.join()
@@ -165,19 +195,19 @@ def within(seconds: float, call: Callable[[], T], meanwhile: Callable[[], object
     ``meanwhile`` runs ten times a second on the waiting thread, and may end the wait by raising. With no thread to be
     had the call is made all the same, and has no deadline.
     """
-    task, deadline = Task(call, or_inline=True), time.monotonic() + seconds
-    while not task.finished(wait=0.1):
+    task, deadline = Task(call, or_inline=True), now() + seconds
+    while not task.finished(wait=_SLICE):
         meanwhile()
-        if time.monotonic() > deadline:
+        if now() > deadline:
             raise TimeoutError(f"it did not finish within {format_duration(seconds)}")
     return task.result()
 
 
 def polling(seconds: float, longest_pause: float = 0.02) -> Iterator[float]:
     """Yield the time waited so far, at once and then after pauses that grow, until ``seconds`` have passed."""
-    start, pause = time.monotonic(), 0.0005
-    yield 0.0
-    while time.monotonic() - start < seconds:
+    start, waited, pause = now(), 0.0, 0.0005
+    yield waited
+    while waited < seconds:
         time.sleep(pause)
-        pause = min(pause * 1.3, longest_pause)
-        yield time.monotonic() - start
+        waited, pause = now() - start, min(pause * 1.3, longest_pause)
+        yield waited

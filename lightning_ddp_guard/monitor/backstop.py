@@ -47,6 +47,8 @@ class Backstop:
 
     def _apply(self, group: Any) -> None:
         timeout = timedelta(seconds=FOREVER_S if self.is_lifted else self.seconds)
-        if group is not dist.group.WORLD:  # the guard's `timeout` speaks for the world group alone
-            timeout = max(timeout, self._own_timeouts[group])
+        own = self._own_timeouts[group]
+        # A backend counts suspended time, so its timeout is never cut: unless a start-up with no limit left it endless.
+        if group is not dist.group.WORLD or own.total_seconds() < FOREVER_S:
+            timeout = max(timeout, own)
         groups.set_timeout(group, timeout)

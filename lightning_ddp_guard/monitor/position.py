@@ -69,6 +69,7 @@ class Position:
         self.move(*self._outside_sections)
 
     def _learn(self) -> None:
+        """This is no deadline, and takes the system's time: the peers would count a GIL that is held here."""
         now = time.monotonic()
         if not self._sections:
             self._limits.learn(*self._outside_sections, now - self._since)

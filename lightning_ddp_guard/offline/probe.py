@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from lightning_ddp_guard._deadlines import TIMING, Task
+from lightning_ddp_guard._deadlines import TIMING, Task, now
 
 
 def probe(targets: Mapping[str, Mapping[str, Any]]) -> dict[str, bool]:
@@ -20,10 +20,18 @@ def probe(targets: Mapping[str, Mapping[str, Any]]) -> dict[str, bool]:
     """
     if not targets:
         return {}
-    deadline = time.monotonic() + TIMING.telemetry_probe
+    deadline = now() + TIMING.telemetry_probe
     # urllib3 is slow to import: only a process that probes pays for it, and within the deadline.
     from lightning_ddp_guard.offline.web import answers
 
-    calls = {url: partial(answers, url, options, TIMING.telemetry_probe) for url, options in targets.items()}
-    tasks = {url: Task(call, "probe", or_inline=True) for url, call in calls.items()}
-    return {url: task.finished(wait=deadline - time.monotonic()) and task.result() for url, task in tasks.items()}
+    def ask(url: str) -> bool:
+        """A socket's timeout runs on through a suspension, so a request that one has cut short is made again."""
+        while True:
+            sent = time.monotonic()
+            if answers(url, targets[url], TIMING.telemetry_probe):
+                return True
+            if time.monotonic() - sent < TIMING.telemetry_probe or now() > deadline:
+                return False
+
+    tasks = {url: Task(partial(ask, url), "probe", or_inline=True) for url in targets}
+    return {url: task.finished(wait=deadline - now()) and task.result() for url, task in tasks.items()}

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from lightning_ddp_guard._deadlines import TIMING, within
+from lightning_ddp_guard._deadlines import TIMING, now, within
 from lightning_ddp_guard._errors import tolerating
 
 T = TypeVar("T")
@@ -99,10 +99,10 @@ class StoreClient:
     @contextlib.contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:
         """Raise StoreTimeout from a call or a pause once the block has taken that long."""
-        end = time.monotonic() + seconds
+        end = now() + seconds
 
         def check() -> None:
-            if time.monotonic() > end:
+            if now() > end:
                 raise StoreTimeout("no answer")
 
         with self.checking(check):

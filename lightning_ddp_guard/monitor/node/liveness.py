@@ -4,9 +4,7 @@ The *node leader* is the lowest rank whose watchdog is at work. It diagnoses, pr
 No election is needed: every rank sees the same heartbeats, and the next takes over from a dead or silent leader.
 """
 
-import time
-
-from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._deadlines import TIMING, now
 from lightning_ddp_guard.monitor.node.processes import exit_status, is_gone, is_traced
 from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
 from lightning_ddp_guard.monitor.node.status import UNSET
@@ -28,16 +26,14 @@ class Liveness:
     """Only the watchdog calls ``look``. Any thread may ask the rest, and gets the answer as of the last look."""
 
     def __init__(self, node: Node) -> None:
-        self.now = 0.0  # seconds for which this process has been running: a suspended or starved job grows no older
+        self.now = 0.0  # the time of the last look, from the start of the guarded call
         self._node = node
         self._tracks = {rank.rank: _Track() for rank in node.ranks}
-        self._looked_at = time.monotonic()
+        self._start = now()
 
     def look(self) -> None:
-        """Advance the clock, and read a few words of each rank's status."""
-        moment = time.monotonic()
-        self.now += min(moment - self._looked_at, TIMING.longest_tick)
-        self._looked_at = moment
+        """Read a few words of each rank's status."""
+        self.now = now() - self._start
         for rank in self._node.ranks:
             track, heartbeat = self._tracks[rank.rank], rank.memory.watchdog.heartbeat
             if (progress := _progress(rank)) != track.progress:

@@ -1,20 +1,27 @@
 """A deadline that needs no interpreter: it ends the process even if a thread holds the GIL, or Python is shutting down.
 
-It is faulthandler's timer, of which a process has one. That can print nothing but every thread's stack, so its output
-goes to a shell that waits beside the rank and prints one line in its place.
+A child process keeps the time (``_countdown.py``). From within, a held GIL and a suspension look the same, and every
+timer of the kernel's runs on through a suspension. From outside they can be told apart.
 """
 
 import atexit
+import ctypes
 import faulthandler
-import subprocess
+import os
+import signal
+import sys
 import threading
+from pathlib import Path
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard._errors import log, tolerating
+from lightning_ddp_guard.monitor.node.dumps import free_signals
 
-_SCRIPT = 'trap "" TERM INT; read -r _ && printf "%s\\n" "$1" >&2'  # if the rank ends by itself, nothing is read
+_COUNTDOWN = str(Path(__file__).with_name("_countdown.py"))
 _STDERR = 2
+
+_latest: list["ExitTimer"] = []  # the last to be armed in this process, if any
 
 
 class ExitTimer:
@@ -23,27 +30,57 @@ class ExitTimer:
     def __init__(self, seconds: float, reason: str) -> None:
         self._seconds = seconds
         self._line = f"ddp-guard: ending this process: {reason.format(format_duration(seconds))}."
-        self._printer: subprocess.Popen[bytes] | None = None
-        self._is_armed = False
+        self._child: int | None = None
+        self._uses_faulthandler = self._uses_hangup = False
 
     def arm(self) -> None:
-        """Start the time, or start it again."""
-        if not self._is_armed:
-            with tolerating(OSError, when="starting the process that prints the timer's line"):
-                command = ["/bin/sh", "-c", _SCRIPT, "ddp-guard", self._line]
-                self._printer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
-        self._is_armed = True
-        output = self._printer.stdin if self._printer else None
+        """Start the time, or start it again. Any other timer of this process is disarmed."""
+        if self not in _latest:
+            while _latest:
+                _latest.pop().disarm()
+            _latest.append(self)
+        if self._child is not None:
+            with tolerating(OSError, when="starting the exit timer again"):
+                os.kill(self._child, signal.SIGUSR1)
+            return
+        if not self._uses_faulthandler:
+            try:
+                self._child = self._start_child()
+                return
+            except OSError:
+                log.debug("The exit timer has no process, so it will count a suspension too", exc_info=True)
+                self._uses_faulthandler = True
         with tolerating(RuntimeError, OSError, when="starting the timer's thread"):
-            faulthandler.dump_traceback_later(self._seconds, exit=True, file=output or _STDERR)
+            faulthandler.dump_traceback_later(self._seconds, exit=True, file=_STDERR)
 
     def disarm(self) -> None:
-        if self._is_armed:
+        if self._uses_faulthandler:
             faulthandler.cancel_dump_traceback_later()
-        printer, self._printer, self._is_armed = self._printer, None, False
-        if printer is not None:
-            with printer:
-                printer.kill()  # a forked child may hold the pipe open
+        child, self._child, self._uses_faulthandler = self._child, None, False
+        if child is not None:
+            with tolerating(OSError, when="ending the exit timer"):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+        if self._uses_hangup and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+            _set_hangup_handler(None)
+        self._uses_hangup = False
+
+    def _start_child(self) -> int:
+        # A handler is passed its signal's number. So `_exit` answers SIGHUP with status 1, that of a stopped job.
+        self._uses_hangup = signal.getsignal(signal.SIGHUP) is signal.SIG_DFL and signal.SIGHUP in free_signals()
+        if self._uses_hangup:
+            _set_hangup_handler("_exit")
+        exit_signal = signal.SIGHUP if self._uses_hangup else signal.SIGKILL
+        arguments = map(str, (os.getpid(), self._seconds, int(exit_signal), self._line))
+        command = [sys.executable, "-I", "-S", _COUNTDOWN, *arguments]
+        # A launcher signals a rank's children with it, and may do so before this one could set a handler.
+        return os.posix_spawn(sys.executable, command, os.environ, setsigmask=signal.valid_signals())
+
+
+def _set_hangup_handler(function: str | None) -> None:
+    """Have a function of libc handle SIGHUP, or restore the default."""
+    libc = ctypes.CDLL(None)
+    libc.signal(int(signal.SIGHUP), function and libc[function])
 
 
 def limit_exit() -> None:
@@ -59,3 +96,6 @@ def limit_exit() -> None:
 
 def _limit_exit_handlers() -> None:
     ExitTimer(TIMING.interpreter_exit, "the job has been stopped, and Python has not exited after {}").arm()
+
+
+os.register_at_fork(after_in_child=_latest.clear)

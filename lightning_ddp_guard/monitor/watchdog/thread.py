@@ -1,8 +1,8 @@
 """The watchdog's loop. On every tick it beats, judges if it leads its node, and steps the shutdown machine."""
 
+import math
 import os
 import signal
-import threading
 import traceback
 
 from lightning_ddp_guard._deadlines import TIMING, NoThread, Task, within
@@ -72,7 +72,7 @@ class Watchdog:
         while self._task is not None and not has_ended:
             # DataLoader's handler raises when a worker dies, and torchrun signals a rank's workers with it.
             with tolerating(Exception, when="waiting for the watchdog, from a signal handler"):
-                has_ended = self._task.finished(wait=threading.TIMEOUT_MAX)
+                has_ended = self._task.finished(wait=math.inf)
 
     def stop(self) -> None:
         """End the other threads, and leave behind what a closed call should."""

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from msgspec import Struct
 
-from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._deadlines import TIMING, within
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.checks.launcher import Environ, number
 from lightning_ddp_guard.preflight.records import Problem, startup_incident
@@ -83,7 +83,11 @@ def examine() -> Machine:
 def ask_the_driver() -> Driver | None:
     with tolerating(OSError, ValueError, subprocess.SubprocessError, when="asking the CUDA driver"):
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_driver.py"))]
-        return decode(Driver, subprocess.run(command, capture_output=True, text=True, timeout=TIMING.driver).stdout)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
+            try:
+                return decode(Driver, within(TIMING.driver, child.communicate)[0])
+            finally:
+                child.kill()
     return None
 
 

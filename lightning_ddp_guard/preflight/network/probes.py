@@ -3,16 +3,16 @@
 import contextlib
 import errno
 import functools
+import math
 import os
 import secrets
 import select
 import socket
 import struct
-import threading
 import time
 from collections.abc import Sequence
 
-from lightning_ddp_guard._deadlines import TIMING, NoThread, Task
+from lightning_ddp_guard._deadlines import TIMING, NoThread, Task, now
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight.records import Endpoint, Library
 
@@ -78,8 +78,8 @@ def dial(host: str, port: int) -> tuple[str, str]:
 
 def reach(target: Endpoint) -> str:
     """Return why ``target`` cannot be reached, or ""."""
-    start = time.monotonic()
-    while (failure := _call(target)) and time.monotonic() - start < TIMING.probe_refusal:
+    start = now()
+    while (failure := _call(target)) and now() - start < TIMING.probe_refusal:
         time.sleep(0.25)
     return failure
 
@@ -88,7 +88,7 @@ def reach_all(targets: Sequence[Endpoint]) -> tuple[str, ...]:
     """``reach`` for each, all at the same time."""
     tasks = [Task(functools.partial(reach, target), "probe", or_inline=True) for target in targets]
     for task in tasks:
-        task.finished(wait=threading.TIMEOUT_MAX)
+        task.finished(wait=math.inf)
     return tuple(task.result() for task in tasks)
 
 

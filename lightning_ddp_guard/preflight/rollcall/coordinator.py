@@ -5,12 +5,11 @@ to the new round like any other rank, and is there seen to be claimed twice.
 """
 
 import secrets
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._deadlines import TIMING, now
 from lightning_ddp_guard.preflight.network import paths
 from lightning_ddp_guard.preflight.network.host import HostNetwork
 from lightning_ddp_guard.preflight.records import Answer, Library, Member, Order, Placement, Step, Topic, libraries
@@ -83,11 +82,11 @@ class Coordinator:
 
     def _poll(self, count: Callable[[], int], target: int, explain: Callable[[], Incident]) -> None:
         """Wait until ``count`` gives ``target``. The reason for the wait is kept in the store, for others' warnings."""
-        posted, due = -1, time.monotonic() + 0.05
+        posted, due = -1, now() + 0.05
         while (progress := count()) != target:
-            if progress != posted and time.monotonic() > due:
+            if progress != posted and now() > due:
                 self._rendezvous.put(Topic.WAITING, explain())
-                posted, due = progress, time.monotonic() + self._place.world_size / 1000
+                posted, due = progress, now() + self._place.world_size / 1000
             self._waits.pause()
 
     def _command(self, orders: dict[str, Order]) -> dict[str, Answer]:

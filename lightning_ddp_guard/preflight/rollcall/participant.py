@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from msgspec import structs
 
-from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._deadlines import TIMING, now
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.preflight.checks import versions
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
@@ -93,7 +93,7 @@ class RollCall:
         if patience and self.place.world_size > 1:
             # A member that checks in with a fault makes rank 0 stop the job.
             self.me = structs.replace(self.me, fault=fault)
-            self.waits.warn_after, self.waits.cutoff = math.inf, time.monotonic() + patience
+            self.waits.warn_after, self.waits.cutoff = math.inf, now() + patience
             with self:
                 with contextlib.suppress(StartFailed):  # which is how it ends
                     self._take_part()

@@ -6,10 +6,11 @@ alone until that thread has ended.
 """
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
 
-from lightning_ddp_guard._deadlines import TIMING, NoThread, Task
+from lightning_ddp_guard._deadlines import TIMING, NoThread, Task, wait_for
 from lightning_ddp_guard._errors import GuardError, log, tolerating
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.torch.c10d import prefix_new_stores
@@ -42,7 +43,7 @@ def watching_init(call: RollCall, explain: Callable[[Exception], Incident | None
         finally:
             patches.undo()
             returned.set()
-            watch.finished(wait=threading.TIMEOUT_MAX)
+            watch.finished(wait=math.inf)
     except Exception as error:
         if verdict := watch.result() or _fail(call, error, ports.exhaustion(call.place) or explain(error)):
             raise GuardError(verdict) from error
@@ -68,7 +69,7 @@ def _watch(call: RollCall, returned: threading.Event) -> Incident | None:
     """Return once the main thread has ``returned``: with the verdict, if the job was stopped before that."""
     try:
         with call.waits.explaining(lambda: _census(call, returned)):
-            while call.client.connected and not returned.wait(TIMING.init_poll):
+            while call.client.connected and not wait_for(returned, TIMING.init_poll):
                 _look_for_fault(call, returned)
                 call.client.pause(0)  # where the wait is held against warn_after and the limit
     except StartFailed as failure:
@@ -91,7 +92,7 @@ def _look_for_fault(call: RollCall, returned: threading.Event) -> None:
         faults = [verdicts.master_silent(call.place, "left before the ranks connected")]
     if faults:
         # The backend may yet raise by itself, as it does when the same error strikes every rank.
-        returned.wait(TIMING.startup_grace)
+        wait_for(returned, TIMING.startup_grace)
         raise StartFailed(faults[0])
 
 
@@ -101,7 +102,7 @@ def _census(call: RollCall, returned: threading.Event) -> Incident:
     incident = verdicts.master_silent(call.place, "does not answer")
     with call.client.briefly(3 * TIMING.startup_answer):
         call.rendezvous.post(topic, call.place.rank)
-        returned.wait(TIMING.startup_answer)
+        wait_for(returned, TIMING.startup_answer)
         alive = {*call.rendezvous.read(topic, int), *call.rendezvous.read(Topic.INITIALIZED, int)}
         members = call.rendezvous.read(MEMBERS, Member)[: call.place.world_size]
         incident = verdicts.not_connected(call.place, members, alive)

@@ -15,10 +15,9 @@ import contextlib
 import dataclasses
 import math
 import os
-import time
 from collections.abc import Callable, Iterator
 
-from lightning_ddp_guard._deadlines import TIMING, polling
+from lightning_ddp_guard._deadlines import TIMING, now, polling
 from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
@@ -69,7 +68,7 @@ class Shutdown:
         for _ in polling(math.inf):
             if returned():
                 self._events.add(Event.RETURNED)
-            executor.advance(time.monotonic() - (self._reporting_took or 0))
+            executor.advance(now() - (self._reporting_took or 0))
             if executor.phase is Phase.CLOSED:
                 break
         return self.incident
@@ -97,9 +96,9 @@ class Shutdown:
 
     def _report(self) -> None:
         if self._reporting_took is None:
-            self._reporting_took, start = 0, time.monotonic()
+            self._reporting_took, start = 0, now()
             self.incident = self.publisher.report(self.incident, for_node=self.for_node)
-            self._reporting_took = time.monotonic() - start
+            self._reporting_took = now() - start
 
     def _acknowledge(self) -> None:
         """It comes after the listener, since from here on the job may be killed at any moment."""

@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import math
-import time
 from collections.abc import Callable, Iterator
 
-from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._deadlines import TIMING, now
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.preflight.publisher import first_on_node, release
 from lightning_ddp_guard.preflight.records import Placement
@@ -28,13 +27,13 @@ class Waits:
 
     def __init__(self, place: Placement, client: StoreClient, warn_after: float, limit: float) -> None:
         self.warn_after, self.limit = warn_after, limit
-        self.cutoff = math.inf  # the time on the monotonic clock at which any wait ends, however new it is
+        self.cutoff = math.inf  # the time at which any wait ends, however new it is
         self._place, self._client = place, client
-        self._start = time.monotonic()
+        self._start = now()
 
     @property
     def waited(self) -> float:
-        return time.monotonic() - self._start
+        return now() - self._start
 
     @contextlib.contextmanager
     def explaining(
@@ -50,13 +49,13 @@ class Waits:
         def check() -> None:
             nonlocal warned
             waited = self.waited
-            if waited > self.limit + grace or time.monotonic() > self.cutoff:
+            if waited > self.limit + grace or now() > self.cutoff:
                 raise StartFailed(after(explain(), waited))
             if not warned and (waited > self.warn_after or (waited > TIMING.evident and evident())):
                 warned = True
                 self._warn(after(explain(), waited))
 
-        self._start = time.monotonic()
+        self._start = now()
         with self._client.checking(check):
             yield
 
