@@ -1,18 +1,22 @@
 """A stand-in for NCCL's timing, on the CPU. `install()` changes the process for good, so call it in a rank.
 
-A thread plays the device. It runs the world group's collectives in order, over gloo, and stops without a word at one
-that some rank does not join or joins with other arguments. The operators are replaced in torch's dispatcher, so DDP's
-reducer goes the same way.
+A thread plays the device. It runs collectives in order, over gloo, and stops without a word at one that some rank does
+not join or joins with other arguments. The operators are replaced in torch's dispatcher, so DDP's reducer goes the same
+way.
 
-- A collective returns once it is enqueued. A barrier waits, and so does a collective of int64 or int32: torch
-  sends its metadata that way, and reads it back at once from C++.
-- Reading a tensor waits for the device and lets go of the GIL. `torch.save` waits with the GIL held.
-- Flight Recorder gives the enqueued and completed numbers.
+- A collective returns once it is enqueued. A barrier waits, and so do a subgroup's first collective and a collective of
+  int64 or int32: torch sends its metadata that way, and reads it back at once from C++.
+- A collective in a backward holds up nothing until that has ended, as if it ran on a stream of NCCL's own.
+- Reading a tensor waits for the device and lets go of the GIL, but on a side stream it does not wait. `torch.save` of
+  floats that have not been copied to the host waits with the GIL held.
+- An event completes when the device gets to it. Flight Recorder gives the enqueued and completed numbers.
 
-Arithmetic does not wait for the device, so gradients and reduced values may be wrong. There is no device placement, no
-timeout, and no subgroup, send or recv.
+Arithmetic does not wait for the device, so gradients and reduced values may be wrong unless `device.host_runs_ahead` is
+turned off. There is no device placement, no timeout, and no send or recv.
 """
 
+import collections
+import contextlib
 import ctypes
 import functools
 import json
@@ -24,51 +28,96 @@ import zlib
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from lightning_ddp_guard.compat.torch import streams
+from lightning_ddp_guard.compat.torch.execution import in_backward
 
 _bindings = torch._C._distributed_c10d
+
+
+class Event:
+    def __init__(self):
+        self.passed = threading.Event()
+        self.query, self.synchronize = self.passed.is_set, self.passed.wait
 
 
 class Device:
     def __init__(self):
         self.enqueued = self.completed = 0
-        self.work = queue.SimpleQueue()
+        self.enqueued_in = collections.Counter()  # by the group's name
+        self.host_runs_ahead = True
+        self.on_nccls_stream = collections.deque()
+        self.work, self.thread = queue.SimpleQueue(), None
+
+    def submit(self, work):
+        """The device stops for good at work that returns False."""
+        if self.thread is None:
+            self.thread = threading.Thread(target=self.run, name="device", daemon=True)
+            self.thread.start()
+        self.work.put(work)
+
+    def run(self):
+        while self.work.get()() is not False:
+            pass
 
     def enqueue(self, group, name, tensors, start, result):
-        backend = dist.ProcessGroup.unbox(group)._get_backend(torch.device("cpu"))
-        if not self.enqueued:
-            threading.Thread(target=self.run, name="device", daemon=True).start()
+        group = dist.ProcessGroup.unbox(group)
+        is_connected = group is dist.group.WORLD or self.enqueued_in[group.group_name]
+        backend = group._get_backend(torch.device("cpu"))
+        if not is_connected:
+            backend.barrier().wait()
         self.enqueued += 1
-        self.work.put((backend, repr([name, [(each.dtype, each.numel()) for each in tensors]]), start))
+        self.enqueued_in[group.group_name] += 1
+        call = repr([name, [(each.dtype, each.numel()) for each in tensors]])
+        self.on_nccls_stream.append(functools.partial(self.communicate, backend, call, start))
+        if in_backward():
+            torch.autograd.Variable._execution_engine.queue_callback(self.join_streams)
+        else:
+            self.join_streams()
+        if not self.host_runs_ahead:
+            self.synchronize()
         future = torch.futures.Future()
         future.set_result(result)
         return _bindings._create_work_from_future(future).boxed()
 
-    def run(self):
-        while (work := self.work.get()) is not None:
-            backend, call, start = work
-            mine = torch.full((1,), zlib.crc32(call.encode()))
-            everyone = [torch.empty_like(mine) for _ in range(backend.size())]
-            try:
-                backend.allgather([everyone], [mine]).wait()
-                if not all(torch.equal(mine, theirs) for theirs in everyone):
-                    return
-                start(backend).wait()
-            except RuntimeError:  # gloo has noticed a dead peer, which NCCL would not
-                return
-            self.completed += 1
+    def join_streams(self):
+        while self.on_nccls_stream:
+            self.submit(self.on_nccls_stream.popleft())
+
+    def communicate(self, backend, call, start):
+        mine = torch.full((1,), zlib.crc32(call.encode()))
+        everyone = [torch.empty_like(mine) for _ in range(backend.size())]
+        try:
+            backend.allgather([everyone], [mine]).wait()
+            if not all(torch.equal(mine, theirs) for theirs in everyone):
+                return False
+            start(backend).wait()
+        except RuntimeError:  # gloo has noticed a dead peer, which NCCL would not
+            return False
+        self.completed += 1
+        return True
 
     def hang(self):
         """As a kernel that never ends."""
-        self.work.put(None)
+        self.submit(lambda: False)
 
-    def synchronize(self, patience=float("inf")):
-        target, deadline = self.enqueued, time.monotonic() + patience
-        while self.completed < target and time.monotonic() < deadline:
-            time.sleep(0.001)
-        return self.completed >= target
+    def keep_busy(self, seconds):
+        self.submit(lambda: time.sleep(seconds))
+
+    def record_event(self, _=None):
+        event = Event()
+        self.submit(event.passed.set)
+        return event
+
+    def synchronize(self, patience=None):
+        self.join_streams()
+        return self.record_event().synchronize(patience)
 
 
 device = Device()
+_this_thread = threading.local()
+_on_host = {}  # the storages of copies, by address
 
 
 def _read_back_if_metadata(tensors):
@@ -112,16 +161,35 @@ def _barrier(tensor, group, *_):
 
 def _after_the_device(read):
     def call(*args, **kwargs):
-        device.synchronize()
+        if not getattr(_this_thread, "on_side_stream", False):
+            device.synchronize()
         return read(*args, **kwargs)
 
     return call
 
 
-def _save(save, *args, **kwargs):
-    if not device.synchronize(patience=3):  # the device's thread needs the GIL, so it is given time first
+@contextlib.contextmanager
+def _side_stream(_):
+    _this_thread.on_side_stream = True
+    try:
+        yield
+    finally:
+        _this_thread.on_side_stream = False
+
+
+def _to_host(tensor, cpu):
+    """It is the same memory, as it is for a tensor on the CPU. One from a side stream is noted, for `_save`."""
+    if getattr(_this_thread, "on_side_stream", False):
+        _on_host[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+    return cpu(tensor)
+
+
+def _save(save, state, *args, **kwargs):
+    floats = [each for each in tree_leaves(state) if torch.is_tensor(each) and each.is_floating_point()]
+    reads_device = any(each.untyped_storage().data_ptr() not in _on_host for each in floats)
+    if reads_device and not device.synchronize(patience=3):  # the device's thread needs the GIL, so it is given time
         ctypes.PyDLL(None).pause()
-    return save(*args, **kwargs)
+    return save(state, *args, **kwargs)
 
 
 def _flight_recorder(**options):
@@ -139,9 +207,11 @@ def install():
         warnings.simplefilter("ignore")  # of overriding a kernel
         for name, operator in operators.items():
             library.impl(name, operator, "CPU")
+    torch.Tensor.cpu = functools.partialmethod(_to_host, torch.Tensor.cpu)
     for name in ("cpu", "item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"):
         setattr(torch.Tensor, name, _after_the_device(getattr(torch.Tensor, name)))
     torch.save = functools.partial(_save, torch.save)
-    dist.ProcessGroup._get_sequence_number_for_group = lambda _: device.enqueued
+    dist.ProcessGroup._get_sequence_number_for_group = lambda group: device.enqueued_in[group.group_name]
+    streams.record_event, streams.side_stream = device.record_event, _side_stream
     _bindings._dump_nccl_trace_json = _flight_recorder
     return library  # the cache keeps it, and with it the operators

@@ -22,6 +22,7 @@ class Field(Name):
 
     OP = "op"
     NAME = "name"
+    HAS_BACKEND = "has_backend"
     DTYPE = "dtype"
     COUNT = "count"
     ROOT = "root"
@@ -71,9 +72,14 @@ def states_of(sides: Iterable[Side]) -> list[RankState]:
     return [state for side in sides for state in side.states]
 
 
+def was_aborted_by_gloo(state: RankState) -> bool:
+    """Whether the rank may have died of a message of the wrong size. NCCL aborts a rank for its device's errors."""
+    return state.status == Status.DEAD and state.error == ABORTED and state.in_flight is None
+
+
 def first_divergence(states: Sequence[RankState]) -> Divergence | None:
     """The earliest collective on which the journals disagree."""
-    aborted_in = {s.last_call.seq for s in states if s.status == Status.DEAD and s.error == ABORTED and s.last_call}
+    aborted_in = {state.last_call.seq for state in states if was_aborted_by_gloo(state) and state.last_call}
     for seq, calls in sorted(_by_seq(states).items()):
         variants = list(tables.group_by(calls, lambda made: signature(made[0])).values())
         if len(variants) == 1:

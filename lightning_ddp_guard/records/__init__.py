@@ -8,7 +8,17 @@ child processes, which may be another Python with no msgspec.
 from lightning_ddp_guard.records.codec import decode, encode
 from lightning_ddp_guard.records.findings import CODES, Finding
 from lightning_ddp_guard.records.incident import Incident, Location, Row, Snapshot
-from lightning_ddp_guard.records.names import STAGES, STRATEGY_CALLERS, Caller, Checking, Kind, Name, Stage, Status
+from lightning_ddp_guard.records.names import (
+    SECOND_BACKEND,
+    STAGES,
+    STRATEGY_CALLERS,
+    Caller,
+    Checking,
+    Kind,
+    Name,
+    Stage,
+    Status,
+)
 from lightning_ddp_guard.records.state import Call, Facts, Frame, Pace, RankState
 from lightning_ddp_guard.records.tables import align, group_by
 from lightning_ddp_guard.records.wording import if_known, join_known, name_position, name_ranks, name_site, plural

@@ -63,6 +63,7 @@ class Stage(Name):
     IDLE = "idle"  # under idle()
 
 
+SECOND_BACKEND = "world on "  # with a type of device, the `Call.group` of the world group's other backend
 STAGES = tuple(stage for stage in Stage if stage is not Stage.IDLE)  # those that `stage_timeouts` can name
 
 

@@ -36,6 +36,8 @@ class Call:
     batch: int | None = None
     group: str = ""  # for a collective with no `seq`: its subgroup, or the world group's second backend
     number: int | None = None  # its place among the collectives that Python code has made there
+    device: str = ""  # the type of its tensors' device
+    has_backend: bool | None = None  # whether the world group takes tensors of that type
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class RankState:
     failure: str = ""  # the name of the kind of failure that `error` is, if the table has it
     exit_status: int | None = None  # of a dead rank; minus the number of a signal
     facts: Facts = Facts()
+    unreached: int = 0  # of the collectives in flight: the latest, to which its device has not come yet
 
     @property
     def site(self) -> Frame | None:

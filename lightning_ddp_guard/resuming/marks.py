@@ -17,7 +17,7 @@ from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning import position
 from lightning_ddp_guard.compat.lightning.position import Counts
 from lightning_ddp_guard.resuming.generators import Generators, States
-from lightning_ddp_guard.resuming.snapshots import Buffers, CallbackStates
+from lightning_ddp_guard.resuming.snapshots import BufferCopy, Buffers, CallbackStates
 
 _KEPT = 4  # the rank that writes a rescue may be a mark or two behind this one
 
@@ -39,7 +39,7 @@ class Mark(Struct, frozen=True):
     generators: States
     epoch_generators: dict[str, States]  # as the epoch's hooks, its loaders and its first batch began
     loader_states: list[Any] | None
-    buffers: Any
+    buffers: BufferCopy
     callbacks: dict[str, Any]
 
     def own_state(self) -> dict[str, Any]:
@@ -58,7 +58,8 @@ class Marker:
     def __init__(self, trainer: Any) -> None:
         self.is_paused = True  # until the loops start, and while a resumed run gets back to its place
         self.generators = Generators(trainer.strategy.root_device)
-        self.buffers, self.callbacks = Buffers(trainer.lightning_module), CallbackStates(trainer)
+        self.buffers = Buffers(trainer.lightning_module, trainer.strategy.root_device)
+        self.callbacks = CallbackStates(trainer)
         self._trainer = trainer
         self._marks: collections.deque[Mark] = collections.deque(maxlen=_KEPT)
         self._epoch = 0

@@ -62,6 +62,7 @@ class Restorer:
     def _start_next_epoch(self, proceed: Proceed) -> None:
         self._patches.undo()
         self._end_last_epoch(self._target.own.get("loaders"))
+        self._marker.buffers.put(self._target.buffers)
         self._set_generators(self._target.own.get("generators"))
         self._on_data("")
         self._marker.is_paused = False

@@ -14,7 +14,9 @@ from lightning_ddp_guard._errors import tolerating, warn_user
 from lightning_ddp_guard._patching import Proceed
 from lightning_ddp_guard.compat.lightning import position
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
+from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.buckets import GradientOrder
+from lightning_ddp_guard.compat.torch.devices import on_host
 from lightning_ddp_guard.compat.torch.weights import first_unsound
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import group_by, name_ranks
@@ -23,7 +25,7 @@ from lightning_ddp_guard.reporting.terminal import say
 from lightning_ddp_guard.resuming import files, generators, job
 from lightning_ddp_guard.resuming.finding import Finder
 from lightning_ddp_guard.resuming.ledger import Entry, Ledger, Page
-from lightning_ddp_guard.resuming.marks import Marker
+from lightning_ddp_guard.resuming.marks import Mark, Marker
 from lightning_ddp_guard.resuming.restoring import Restorer, Target
 from lightning_ddp_guard.resuming.saved import Saved, target_in_stock, target_of
 from lightning_ddp_guard.syncing.exchange import exchange
@@ -82,19 +84,25 @@ class Resumer:
         self._write_page()
 
     def leave_states(self) -> None:
-        """For a checkpoint that holds only its writer's: this rank's own, at its last few marks."""
-        with tolerating(Exception, when="leaving this rank's states"):
-            states = {
-                moment: mark.own_state() | {"buffers": self._marker.buffers.by_name(mark.buffers)}
-                for moment, mark in self._marker.recent().items()
-            }
-            self._ledger.write_states(f"{self._attempt}-{self._trainer.global_rank}", self._movable(states))
+        """For a checkpoint that holds only its writer's: this rank's own, at its last few marks.
 
-    def _movable(self, states: dict[str, Any]) -> dict[str, Any]:
-        """On a GPU the buffers may lie behind a collective that never ends, and saving them would hold the GIL."""
-        if self._trainer.strategy.root_device.type == "cpu":
-            return states
-        return {moment: {**state, "buffers": {}} for moment, state in states.items()}
+        A mark's buffers may lie behind a collective that never ends. So what is ready is written first, and again
+        whenever the device gets further.
+        """
+        with tolerating(Exception, when="leaving this rank's states"):
+            marks = self._marker.recent()
+            while True:
+                pending = {moment: mark.buffers for moment, mark in marks.items() if not mark.buffers.is_ready}
+                states = {moment: self._on_host(mark, moment not in pending) for moment, mark in marks.items()}
+                self._ledger.write_states(f"{self._attempt}-{self._trainer.global_rank}", states)
+                if not pending:
+                    return
+                next(copy.made for copy in pending.values() if copy.made).synchronize()
+
+    def _on_host(self, mark: Mark, with_buffers: bool) -> dict[str, Any]:
+        with streams.side_stream(self._trainer.strategy.root_device):
+            state, flat = on_host((mark.own_state(), mark.buffers.flat if with_buffers else []))
+        return {**state, "buffers": self._marker.buffers.by_name(flat)}
 
     def _write_page(self) -> None:
         try:
@@ -128,9 +136,8 @@ class Resumer:
             self._differences = ["the random generators, which a checkpoint holds only with resume=True"]
             return
         ledger, name = Ledger(self._report_dir, saved.job), f"{saved.attempt}-{trainer.global_rank}"
-        self._target, how = target_of(saved, trainer.global_rank, trainer.world_size, lambda: ledger.read_states(name))
-        if how:
-            self._differences.append(f"the random generators of {{}}, which {how}")
+        self._target, lost = target_of(saved, trainer.global_rank, trainer.world_size, lambda: ledger.read_states(name))
+        self._differences += lost
         if trainer.world_size != saved.world_size:
             sizes = f"there are {trainer.world_size} ranks, and were {saved.world_size}"
             self._differences.append(f"the batches and the random generators, since {sizes}")
@@ -206,7 +213,7 @@ class Resumer:
             writer=trainer.global_rank,
             ranks=ranks,
             alike=self._alike,
-            buffers=self._marker.buffers.by_name(mark.buffers) if is_behind else {},
+            buffers=self._marker.buffers.by_name(mark.buffers.flat) if is_behind else {},
             callbacks=mark.callbacks if is_behind else {},
             metrics={name: value for name, value in metrics.items() if type(value) is Tensor and value.numel() == 1},
             gradient_order=self._order.names,
@@ -230,6 +237,7 @@ class Resumer:
         for _ in polling(TIMING.tidy / 2):
             if self._guard.counts.can_rescue:
                 break
+        streams.use_in_thread(self._trainer.strategy.root_device)
         self.leave_states()
 
 

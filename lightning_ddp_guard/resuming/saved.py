@@ -47,20 +47,24 @@ class Saved(Struct, frozen=True):
         return convert(checkpoint[KEY], Saved) if KEY in checkpoint else None
 
 
-def target_of(saved: Saved, rank: int, world_size: int, left: Callable[[], dict[str, Any]]) -> tuple[Target, str]:
-    """The target, and what of this rank's own is missing from it. ``left`` reads the states that this rank left."""
+def target_of(saved: Saved, rank: int, world_size: int, left: Callable[[], dict[str, Any]]) -> tuple[Target, list[str]]:
+    """The target, and what of this rank's own is missing from it, with ``{}`` for the rank.
+
+    ``left`` reads the states that this rank left.
+    """
     target = Target(Counts(**saved.counts), Phase(saved.phase), saved.moment, {}, saved.buffers, saved.metrics)
     if world_size != saved.world_size:
         counts = target.counts
         scaled = {name: getattr(counts, name) * saved.world_size // world_size for name in ("batches", "fetched")}
-        return structs.replace(target, counts=counts._replace(**scaled)), ""
-    own = saved.ranks.get(rank) or _nearest(left(), target)
-    if own:
-        return structs.replace(target, own=own, buffers=own.get("buffers", saved.buffers)), ""
-    # A dead rank left nothing. If it began as the writer did, it has most likely gone on alike.
-    own = {part: saved.ranks[saved.writer][part] for part in saved.alike}
-    how = f"were lost, and are taken from rank {saved.writer}" if "generators" in own else "were lost"
-    return structs.replace(target, own=own), how
+        return structs.replace(target, counts=counts._replace(**scaled)), []
+    own, lost = saved.ranks.get(rank) or _nearest(left(), target), []
+    from_writer = f"were lost, and are taken from rank {saved.writer}"
+    if not own:  # A dead rank left nothing. If it began as the writer did, it has most likely gone on alike.
+        own = {part: saved.ranks[saved.writer][part] for part in saved.alike}
+        lost.append(f"the random generators of {{}}, which {from_writer if 'generators' in own else 'were lost'}")
+    if saved.buffers and not own.get("buffers") and rank == 0 != saved.writer:  # DDP gives all ranks those of rank 0
+        lost.append(f"the buffers of {{}}, which {from_writer}")
+    return structs.replace(target, own=own, buffers=own.get("buffers") or saved.buffers), lost
 
 
 def _nearest(left: dict[str, Any], target: Target) -> Any:
@@ -69,7 +73,7 @@ def _nearest(left: dict[str, Any], target: Target) -> Any:
         return left[target.moment]
     own = left.get(after_batches(target.counts))
     if own and target.counts.batches == 0:  # it had not started this epoch
-        return {"epoch": {"hooks": own["generators"]}, "last loaders": own["loaders"]}
+        return {"epoch": {"hooks": own["generators"]}, "last loaders": own["loaders"], "buffers": own.get("buffers")}
     return own
 
 

@@ -1,13 +1,14 @@
 """Copies of what a batch changes before its optimizer step, and a mark must therefore keep: buffers and callbacks."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.weights import saved_buffers
 from lightning_ddp_guard.records import group_by
 
@@ -17,19 +18,31 @@ _LARGEST_CALLBACK_STATE = 1024  # in elements of its tensors
 _Group = dict[str, tuple[nn.Module, str]]  # of one dtype and device, by name: the owner and the attribute
 
 
+class BufferCopy(NamedTuple):
+    """The buffers at one moment, on their device: a flat tensor for each dtype."""
+
+    flat: list[Tensor]
+    made: streams.Event | None = None  # until the device gets there, the tensors hold nothing
+
+    @property
+    def is_ready(self) -> bool:
+        return self.made is None or self.made.query()
+
+
 class Buffers:
     """The buffers that checkpoints hold, such as batch norm's. A copy is one kernel for each dtype, and no wait."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device = model, device
         self._groups: list[_Group] | None = None
 
     @torch.no_grad()
-    def take(self) -> list[Tensor]:
+    def take(self) -> BufferCopy:
         with tolerating(RuntimeError, AttributeError, when="copying buffers that the model has since moved or dropped"):
-            return [torch.cat([getattr(*slot).flatten() for slot in group.values()]) for group in self._found()]
+            flat = [torch.cat([getattr(*slot).flatten() for slot in group.values()]) for group in self._found()]
+            return BufferCopy(flat, streams.record_event(self._device) if flat else None)
         self._groups = []
-        return []
+        return BufferCopy([])
 
     def by_name(self, taken: list[Tensor]) -> dict[str, Tensor]:
         named: dict[str, Tensor] = {}

@@ -114,7 +114,7 @@ class Hooks(_Base):
     def pre_backward(self, closure_loss: Any) -> None:
         super().pre_backward(closure_loss)
         if (call := TrainerCall.of(self)) and call.guard and call.is_ddp:
-            call.guard.start_backward()
+            call.guard.start_backward(closure_loss)
             if call.witness:
                 call.witness.start_backward()
 

@@ -7,10 +7,9 @@ import socket
 import time
 from typing import Any
 
-import torch
-
 from lightning_ddp_guard._deadlines import TIMING, polling, within
 from lightning_ddp_guard.compat.lightning import checkpoint
+from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch, on_host
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.compat.torch.weights import first_unsound
@@ -58,8 +57,7 @@ class Rescue:
             raise RuntimeError(f"rank {trainer.global_rank} is in the middle of an optimizer step")
         if self.resumer is not None and self.resumer.is_restoring:
             raise RuntimeError(f"the run had not got beyond {trainer.ckpt_path}")
-        if trainer.strategy.root_device.type == "cuda":
-            torch.cuda.set_device(trainer.strategy.root_device)  # it is set per thread
+        streams.use_in_thread(trainer.strategy.root_device)
         try:
             DeviceWatch(trainer.strategy.root_device).await_idle()
             state = self._state(tracker)
@@ -77,7 +75,7 @@ class Rescue:
             tracker.loan.recall()
         state, device = checkpoint.dump(self._trainer), DeviceWatch(self._trainer.strategy.root_device)
         # The main thread may yet reach backward, and enqueue an all_reduce in front of the copies.
-        moved: dict[str, Any] = within(math.inf, lambda: on_host(state), meanwhile=device.check_collectives)
+        moved: dict[str, Any] = within(math.inf, lambda: on_host(state), meanwhile=device.count_in_flight)
         weights = checkpoint.trained_weights(moved)
         names = (name for name, _ in self._trainer.lightning_module.named_parameters())
         _refuse(first_unsound({name: weights[name] for name in names if name in weights}))

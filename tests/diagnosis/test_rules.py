@@ -191,3 +191,47 @@ def test_ranks_rescue_together_only_if_all_are_at_a_gate_with_the_same_calls_beh
     assert refusal(at_gate, rank(1, GATHER, status="failed", can_rescue=True))
     assert refusal(at_gate, rank(1, can_rescue=True))
     assert refusal(at_gate, rank(1, status="dead"))
+
+
+def enqueued(number, unreached=0, **fields):
+    """It has enqueued one collective, which no device has completed."""
+    return rank(number, GATHER, **{"in_flight": 1, "unreached": unreached} | fields)
+
+
+def test_a_rank_that_raised_in_the_same_collective_is_named_unless_the_wait_may_be_for_another():
+    failed = enqueued(1, status="failed", error="RuntimeError")
+    assert verdict(enqueued(0), failed) == ("rank_failed", [1])
+    assert verdict(enqueued(0, age=1.5), failed) is None
+    assert verdict(enqueued(0), dataclasses.replace(failed, stalled_for=1.5)) is None
+    assert verdict(enqueued(0), failed, enqueued(2, unreached=1)) is None
+    assert verdict(enqueued(0), failed, rank(2, in_flight=0)) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_exactly_the_devices_that_have_not_come_to_the_collective_are_blamed(seed):
+    rng = random.Random(seed)
+    size, in_flight = rng.randint(2, 9), rng.randint(1, 5)
+    stuck = sorted(rng.sample(range(size), rng.randint(1, size)))
+    unreached = [in_flight if number in stuck else rng.randrange(in_flight) for number in range(size)]
+    states = [enqueued(number, unreached[number], in_flight=in_flight, age=2000) for number in range(size)]
+    assert verdict(*states) == ("stall", stuck)
+    assert verdict(*(dataclasses.replace(state, stalled_for=1000) for state in states)) is None
+
+
+def test_an_abort_on_nccl_is_no_proof_of_a_mismatch():
+    vague = dataclasses.replace(GATHER, count=None)
+    on_gloo = [waiting(0), rank(1, vague, status="dead", error="Aborted")]
+    assert verdict(*on_gloo) == ("mismatch", [0, 1])
+    assert verdict(*(dataclasses.replace(state, in_flight=1) for state in on_gloo)) == ("rank_lost", [1])
+
+
+def test_a_rank_whose_device_has_failed_is_the_last_to_be_asked_for_a_rescue():
+    failed = rank(1, status="failed", failure="device-assert", can_rescue=True, in_flight=0, stage="train")
+    running = rank(0, can_rescue=True, in_flight=0, stage="train")
+    assert choose_rescuer(Incident("rank_failed", [1], "train", "", "", ranks=(running, failed))) == (0, "")
+
+
+def test_a_rank_whose_tensor_goes_to_the_other_backend_of_the_world_group_is_named():
+    call = Call(None, "all_reduce", group="world on cpu", number=0, device="cpu")
+    astray = dataclasses.replace(rank(1, status="waiting", groups=(("world on cpu", 1),)), collectives=(call,))
+    assert verdict(enqueued(0), astray) == ("mismatch", [1])

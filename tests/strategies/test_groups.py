@@ -10,7 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from lightning_ddp_guard import GuardedDDP, guard, stage
 from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.compat.torch.c10d import Arguments
 from lightning_ddp_guard.compat.torch.groups import timeout_of
+from lightning_ddp_guard.monitor.collectives.descriptions import describe
 from lightning_ddp_guard.monitor.collectives.journal import Journal
 from lightning_ddp_guard.monitor.collectives.relay import Relay
 from lightning_ddp_guard.monitor.guard import Config, Guard
@@ -137,3 +139,31 @@ def test_a_line_is_still_gated_after_the_store_was_slow_there_once():
     outcome = run_ranks(meets_a_slow_store_once, nodes=2)
     assert outcome.incident["kind"] == "mismatch"
     assert [rank["at_gate"] for rank in outcome.incident["ranks"]] == [True, True]
+
+
+def makes_its_zero_elsewhere(module):
+    dist.all_reduce(torch.zeros((), device="meta" if module.global_rank == 1 else "cpu"))  # here
+
+
+def fit_with_a_misplaced_tensor():
+    model = Scripted(on_validation_epoch_end=makes_its_zero_elsewhere)
+    trainer(strategy=GuardedDDP(rescue=True), num_sanity_val_steps=0).fit(model, loader(4), loader(2))
+
+
+def test_a_tensor_that_the_backend_would_refuse_is_stopped_at_the_gate_and_the_state_is_rescued():
+    """gloo has no backend for `meta`, as NCCL has none for the CPU."""
+    incident = run_ranks(fit_with_a_misplaced_tensor, timeout=40).incident
+    assert (incident["kind"], incident["culprits"]) == ("mismatch", [1])
+    assert "rank 1 passed all_reduce a tensor on meta" in incident["summary"]
+    assert incident["location"]["line"] == marked_line(makes_its_zero_elsewhere)
+    assert [rank["at_gate"] for rank in incident["ranks"]] == [True, True]
+    assert incident["rescue"].startswith("Training state saved")
+
+
+def test_ranks_may_differ_in_the_device_where_one_backend_takes_both():
+    def signature(device, *served):
+        arguments = Arguments(torch.float32, 1, device=torch.device(device))
+        return describe("all_reduce", arguments, "", "", None, ("train", ""), "", frozenset(served)).signature
+
+    assert signature("cpu", "cpu", "cuda") == signature("cuda:1", "cpu", "cuda")
+    assert signature("cuda:0", "cuda") == signature("cuda:1", "cuda") != signature("cpu", "cuda")

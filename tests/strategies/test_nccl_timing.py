@@ -1,7 +1,10 @@
 """Faults where a collective returns at enqueue, and a rank that waits has a blocked device."""
 
+import contextlib
 import dataclasses
+import os
 import sys
+import threading
 import time
 from datetime import timedelta
 
@@ -9,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_ddp_guard import GuardedDDP, ValSyncCheck, gather_all
+from lightning_ddp_guard import GuardedDDP, ValSyncCheck, gather_all, guard
 from lightning_ddp_guard._deadlines import TIMING
 from tests import nccl_timing
 from tests.harness import run_ranks, trainer
@@ -48,24 +51,135 @@ def test_the_rank_that_raised_rescues_since_only_its_device_is_free(nodes, tmp_p
     assert outcome.codes == [1, 1]
 
 
-def hangs_the_device(module, batch, index):
+def hangs_in_forward(module, batch, index):
     if (module.global_rank, index) == (1, 3):
         nccl_timing.device.hang()
 
 
-def with_no_limit_on_checkpoints():
+def hangs_in_backward(module, batch, index):
+    if (module.global_rank, index) == (1, 3):
+        module.net[0].weight.register_hook(lambda _: nccl_timing.device.hang())
+
+
+def loses_the_network(module, batch, index):
+    if index == 3:
+        nccl_timing.device.synchronize()
+        nccl_timing.device.communicate = lambda *_: False
+        dist.all_reduce(torch.zeros(1))
+
+
+def with_no_limit_on_checkpoints(step):
     options = {"timeout": timedelta(seconds=2), "stage_timeouts": {"checkpoint": None}}
-    fit({"training_step": hangs_the_device}, {"exit": 1}, **options)
+    fit({"training_step": step}, {"exit": 1}, **options)
 
 
-def test_a_hang_on_the_device_is_stopped_at_the_limit_and_named():
-    outcome = run_ranks(with_no_limit_on_checkpoints)
+@pytest.mark.parametrize("step", [hangs_in_forward, pytest.param(hangs_in_backward, marks=pytest.mark.slow)])
+def test_a_kernel_that_hangs_is_blamed_on_the_device_that_never_came_to_the_collective(step):
+    outcome = run_ranks(with_no_limit_on_checkpoints, step)
     incident = outcome.incident
-    assert (incident["kind"], incident["culprits"]) == ("stall", [0, 1])
-    assert "a device or the network" in incident["advice"]
+    assert (incident["kind"], incident["culprits"], incident["location"]) == ("stall", [1], None)
+    assert "the device of rank 1 has not come to the next collective" in incident["summary"]
     assert all(rank["in_flight"] > 0 for rank in incident["ranks"])
     assert incident["rescue"].endswith("has a blocked device.")
     assert all("ddp-guard: ending rank" in output for output in outcome.outputs)
+
+
+@pytest.mark.slow
+def test_a_collective_that_every_device_has_come_to_is_blamed_on_no_single_one():
+    incident = run_ranks(with_no_limit_on_checkpoints, loses_the_network).incident
+    assert (incident["kind"], incident["culprits"]) == ("stall", [0, 1])
+    assert "a device or the network" in incident["advice"]
+
+
+def raises_with_work_to_do(module, batch, index):
+    if (module.global_rank, index) == (1, 3):
+        nccl_timing.device.keep_busy(3)
+        raise ValueError("corrupt sample")
+
+
+def raises_while_a_peer_is_busy(module, batch, index):
+    if index == 3:
+        nccl_timing.device.keep_busy(4 * (module.global_rank == 0))
+        dist.all_reduce(torch.zeros(1))
+    if (module.global_rank, index) == (1, 3):
+        raise ValueError("corrupt sample")
+
+
+@pytest.mark.parametrize(
+    "step", [raises_with_work_to_do, pytest.param(raises_while_a_peer_is_busy, marks=pytest.mark.slow)]
+)
+def test_a_device_that_is_merely_busy_is_waited_for_and_rescues(step, tmp_path):
+    outcome = run_ranks(fit, {"training_step": step}, {"exit": 1, "device": 1.5}, folder=tmp_path)
+    assert (outcome.incident["kind"], outcome.incident["culprits"]) == ("rank_failed", [1])
+    assert outcome.incident["rescue"].startswith("Training state saved"), outcome.output
+    assert rescued_step(tmp_path) == 3
+
+
+def fails_on_the_device(module):
+    """The error of a kernel surfaces at the host's next read, after it has enqueued what its peers have."""
+    if module.global_rank == 1:
+        nccl_timing.device.hang()
+    dist.all_reduce(total := torch.zeros(1))
+    if module.global_rank == 1:
+        raise RuntimeError("CUDA error: device-side assert triggered")  # here
+    total.item()
+
+
+def is_aborted_after_its_error(module):
+    """As by NCCL's watchdog."""
+    if module.global_rank == 1:
+        threading.Timer(0.3, os.abort).start()
+    fails_on_the_device(module)
+
+
+@pytest.mark.parametrize("hook", [fails_on_the_device, is_aborted_after_its_error])
+def test_a_rank_that_raises_is_named_although_it_is_not_behind(hook):
+    deadlines = {"exit": 1, "device": 1, "linger_to_rescue": 600}
+    incident = run_ranks(fit, {"on_train_epoch_end": hook}, deadlines, timeout=40).incident
+    assert (incident["kind"], incident["culprits"]) == ("rank_failed", [1])
+    assert incident["ranks"][0]["reached"] == incident["ranks"][1]["reached"]
+    assert (incident["ranks"][1]["failure"], incident["location"]["line"]) == (
+        "device-assert",
+        marked_line(fails_on_the_device),
+    )
+
+
+def all_raise_and_one_is_slow_to():
+    nccl_timing.install()
+    dist.init_process_group("gloo")
+    with contextlib.suppress(ValueError), guard():
+        dist.all_reduce(total := torch.zeros(1))
+        nccl_timing.device.keep_busy(3.5 * dist.get_rank())
+        dist.all_reduce(total)
+        if dist.get_rank() == 1:
+            total.item()
+        raise ValueError("try a smaller batch")
+    return total.item()
+
+
+@pytest.mark.slow
+def test_ranks_that_all_raise_are_left_alone_while_one_waits_for_its_own_device():
+    assert run_ranks(all_raise_and_one_is_slow_to).values == [0, 0]
+
+
+def skips_in_a_subgroup(calls_before):
+    nccl_timing.install()
+    shorten(exit=1, cycle=1.5, gate_deadlock=1)
+    dist.init_process_group("gloo")
+    with guard():
+        experts = dist.new_group([0, 1, 2])
+        for _ in range(calls_before):
+            dist.all_reduce(torch.zeros(1), group=experts)
+        if dist.get_rank() != 1:
+            dist.all_reduce(torch.zeros(1), group=experts)  # here
+        dist.barrier()
+
+
+@pytest.mark.parametrize("calls_before", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_member_that_skips_a_subgroups_collective_is_named_whether_the_others_block_or_run_ahead(calls_before):
+    incident = run_ranks(skips_in_a_subgroup, calls_before, ranks=3, timeout=40).incident
+    assert (incident["kind"], incident["culprits"]) == ("mismatch", [1])
+    assert incident["location"]["line"] == marked_line(skips_in_a_subgroup)
 
 
 def raises_behind_a_doomed_call(module, batch, index):
@@ -95,8 +209,7 @@ def test_a_rank_that_raised_with_a_collective_in_flight_does_not_hang_in_teardow
 
 def freezes_the_rescue(module):
     nccl_timing.device.hang()
-    nccl_timing.device.enqueued += 1
-    torch.save({}, "never.pt")
+    torch.save(torch.ones(1), "never.pt")
 
 
 @pytest.mark.slow

@@ -41,6 +41,7 @@ class Arguments(NamedTuple):
     root: int | None = None
     reduction: Any = None
     shape: torch.Size | None = None
+    device: torch.device | None = None
 
 
 Reader = Callable[[Sequence[Any]], Arguments]
@@ -71,14 +72,19 @@ def _reader(sized: int, shown: int, rooted: bool = False, reduces: bool = False)
         own, options = _first(args[shown]), args[-1]
         root = getattr(options, "rootRank", None) if rooted else None
         reduction = options.reduceOp.op if reduces and hasattr(options, "reduceOp") else None
-        return Arguments(own.dtype, _total(args[sized]), root, reduction, own.shape)
+        return Arguments(own.dtype, _total(args[sized]), root, reduction, own.shape, own.device)
 
     return read
 
 
 def _all_to_all_single(args: Sequence[Any]) -> Arguments:
     evenly = not args[2] and not args[3]
-    return Arguments(args[1].dtype, args[1].numel() if evenly else None, shape=args[1].shape)
+    return Arguments(args[1].dtype, args[1].numel() if evenly else None, shape=args[1].shape, device=args[1].device)
+
+
+def _all_to_all(args: Sequence[Any]) -> Arguments:
+    own = _first(args[1])
+    return Arguments(own.dtype, device=own.device)
 
 
 def _message(args: Sequence[Any]) -> Arguments:
@@ -100,7 +106,7 @@ _METHODS = [
     (_REDUCE_SCATTER, ["reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"]),
     (_REDUCE_SCATTER, ["reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"]),
     (Method("all_to_all", _all_to_all_single), ["all_to_all_single", "alltoall_base"]),
-    (Method("all_to_all", lambda args: Arguments(_first(args[1]).dtype)), ["alltoall"]),
+    (Method("all_to_all", _all_to_all), ["alltoall"]),
     (Method("barrier"), ["barrier"]),
     (Method("send", _message, ordered=False), ["send"]),
     (Method("recv", _message, ordered=False), ["recv", "recv_anysource"]),

@@ -6,14 +6,18 @@ that never completes blocks the device for good, with everything behind it.
 
 import copy
 import json
-import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from lightning_ddp_guard._deadlines import TIMING
+from lightning_ddp_guard._deadlines import TIMING, now, polling
+from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.compat.torch import streams
+
+_BUSY_S = 60.0
 
 
 class Queue(NamedTuple):
@@ -40,35 +44,37 @@ def queue() -> Queue | None:
 
 
 class Blocked(RuntimeError):
-    """A device has work, and has completed no collective for a while."""
+    """A device will not come to the end of its work."""
 
 
 class DeviceWatch:
-    """Tells a busy device from a blocked one, without waiting for either. It asks CUDA, so the watchdog may not."""
+    """Tells a busy device from a blocked one, without waiting for either. It asks CUDA, so the watchdog may not.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    A device with no collective in flight is merely busy. So is one whose collective waits while ``any_is_busy`` says
+    that some rank's device is on its way there.
+    """
+
+    def __init__(self, device: torch.device, any_is_busy: Callable[[], bool] = lambda: False) -> None:
+        self._device, self._any_is_busy = device, any_is_busy
         self._completed: int | None = None
-        self._moved_at = time.monotonic()
+        self._moved_at = now()
 
     def await_idle(self) -> None:
-        """Raises Blocked. The stream is asked too, since Flight Recorder may be off."""
-        is_cuda = self._device.type == "cuda"
-        while not self._is_idle(stream_is_idle=not is_cuda or torch.cuda.default_stream(self._device).query()):
-            time.sleep(0.02)
+        """Wait for the work that has been enqueued so far. Raises Blocked."""
+        end = streams.record_event(self._device)
+        for _ in polling(_BUSY_S):
+            if not self.count_in_flight() and (end is None or end.query()):
+                return
+        raise Blocked(f"its device is still busy after {format_duration(_BUSY_S)}")
 
-    def check_collectives(self) -> None:
-        """Raises Blocked. For calling again and again while the device does work of the caller's own."""
-        self._is_idle(stream_is_idle=True)
-
-    def _is_idle(self, stream_is_idle: bool) -> bool:
+    def count_in_flight(self) -> int:
+        """For calling again and again. Raises Blocked once the collectives have stood still for a while."""
         in_flight, completed = queue() or Queue(0, 0)
-        is_idle = stream_is_idle and not in_flight
-        if is_idle or completed != self._completed:
-            self._completed, self._moved_at = completed, time.monotonic()
-        elif time.monotonic() - self._moved_at > TIMING.device:
+        if not in_flight or completed != self._completed or self._any_is_busy():
+            self._completed, self._moved_at = completed, now()
+        elif now() - self._moved_at > TIMING.device:
             raise Blocked("its device is blocked behind a collective that cannot complete")
-        return is_idle
+        return in_flight
 
 
 def on_host(state: Any, copies: dict[object, torch.Tensor] | None = None) -> Any:

@@ -64,7 +64,8 @@ def _kernel(stock: Any, operator: _Operator, listener: Listener) -> Callable[...
         if not isinstance(group, distributed_c10d.ProcessGroup):  # a form that is not known here
             return run()
         count = sum(tensor.numel() for tensor in tensors) * (args[1] if operator.gathers else 1)
-        arguments = Arguments(tensors[0].dtype, count if operator.sized else None, shape=tensors[0].shape)
-        return listener(group, operator.op, arguments, tensors[0].device.type, run)
+        own = tensors[0]
+        arguments = Arguments(own.dtype, count if operator.sized else None, shape=own.shape, device=own.device)
+        return listener(group, operator.op, arguments, own.device.type, run)
 
     return kernel

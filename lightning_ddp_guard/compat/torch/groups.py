@@ -49,6 +49,11 @@ def main_backend(group: Any, device: str | None) -> MainBackend:
     return found
 
 
+def device_types(group: Any) -> frozenset[str]:
+    """Those for which the group has a backend. It refuses any other tensor. Empty if it does not tell."""
+    return frozenset(device.type for device in group._device_types)
+
+
 def label_of(group: Any) -> str:
     """A name that a group's members agree on. The groups of one split may share torch's, so it has a rank too.
 

@@ -37,7 +37,7 @@ def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
     sharded = (_full_weights_alone, _blocks_differ)
     training = (loops.stopped_alone, loops.backward_left_out)
     others = (_metric_states_differ, _logged_values_differ, _arguments_differ, _exchange_out_of_turn)
-    for rule in (*sharded, _skipped_in_a_batch, *training, *others):
+    for rule in (_on_the_wrong_device, *sharded, _skipped_in_a_batch, *training, *others):
         if cause := rule(divergence, odd):
             return cause
     return _extra_or_skipped(divergence, odd)
@@ -77,6 +77,20 @@ def _absence_advice(call: Call | None, last_of_the_gone: Call | None) -> tuple[s
     if call.via == Caller.LOG:
         return f"Only some ranks log {call.name!r} with sync_dist. Log it on all.", "this"
     return _ONE_SIDED.get(call.via, general), ""
+
+
+def _on_the_wrong_device(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:
+    """Some ranks pass a tensor that the backend would refuse. They are the culprits, however many they are."""
+    refused = [side for side in divergence.sides if side.call.has_backend is False]
+    if divergence.field != Field.HAS_BACKEND or not refused:
+        return None
+    call = refused[0].call
+    summary = f"{who(states_of(refused))} passed {call.op} a tensor on {call.device}, which the backend does not take"
+    advice = (
+        "Make the tensor on the rank's device, as with device=self.device. Look for a value that is made up where a "
+        "rank has no data, such as torch.tensor(0.0)."
+    )
+    return Cause(states_of(refused), summary, advice)
 
 
 def _full_weights_alone(divergence: Divergence, odd: Sequence[Side]) -> Cause | None:

@@ -9,7 +9,7 @@ import signal
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.diagnosis.failures import NAMED, Strength, recognise_exit
 from lightning_ddp_guard.diagnosis.pairing import ABORTED
-from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, is_held_up, who
+from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, has_busy_device, is_held_up, who
 from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, wording
 
 # faulthandler's names for them, which a dead rank's ``error`` holds
@@ -35,7 +35,7 @@ def _failure(failed: States, states: States) -> Incident | None:
     active = [state for state in others if state.status in ACTIVE]
     awaited = any(state.reached > reached for state in active) or any(map(_waits_unnumbered, others))
     leaving = bool(active) and any(state.exited for state in failed)
-    if not awaited and not leaving:
+    if not (awaited or leaving or _wait_in_its_last_call(active, failed)):
         return None
     alike = [state for state in failed if state.error == failed[0].error]
     summary = f"{who(alike)} raised {failed[0].error}"
@@ -46,6 +46,19 @@ def _failure(failed: States, states: States) -> Incident | None:
     if kind and not (has_deaths and kind.strength >= Strength.SIGN):  # a link fails too when its peer dies
         advice = f"{kind.meaning} {kind.fix}\nRank {failed[0].rank} prints its own traceback."
     return blame(Kind.RANK_FAILED, failed, states, summary, advice)
+
+
+def _wait_in_its_last_call(active: States, failed: States) -> bool:
+    """Whether others still wait in a collective that a failed rank has entered too, and will not see through.
+
+    On NCCL that is the rule: the backend refused its call, or its device failed in front of it.
+    """
+    reached = min(state.reached for state in failed)
+    if any(state.reached < reached or has_busy_device(state) for state in active):
+        return False  # the wait may be for that rank
+    if min(state.stalled_for for state in failed) < TIMING.gate_deadlock:
+        return False
+    return any(is_held_up(state) and state.stalled_for >= TIMING.gate_deadlock for state in active)
 
 
 def _waits_unnumbered(state: RankState) -> bool:
@@ -73,6 +86,11 @@ def _manner_of_death(state: RankState) -> tuple[str, str]:
     how = state.error or wording.if_known("exit status {}", status)
     if status is not None and (kind := recognise_exit(status)):
         return how, f"{kind.meaning} {kind.fix}"
+    if state.error == ABORTED and state.in_flight is not None:
+        return how, (
+            "Native code aborted; its own message is above. NCCL's watchdog does so when a kernel fails, as on the "
+            "device-side assert for a label or an index out of range."
+        )
     if state.error == ABORTED:
         return how, "Native code aborted; its own message is above."
     if status is not None and status >= 0:

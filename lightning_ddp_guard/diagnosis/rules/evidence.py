@@ -61,7 +61,13 @@ class Cause(Struct, frozen=True):
 
 def is_held_up(state: RankState) -> bool:
     """Whether the rank is waiting for others, or was until the backend gave up."""
-    return state.status == Status.WAITING or state.link_error or waits_on_device(state)
+    waits = state.status == Status.WAITING or waits_on_device(state)
+    return state.link_error or (waits and not has_busy_device(state))
+
+
+def has_busy_device(state: RankState) -> bool:
+    """Whether the rank's device is still at work of its own, in front of every collective that it has in flight."""
+    return 0 < (state.in_flight or 0) <= state.unreached
 
 
 def waits_on_device(state: RankState) -> bool:
@@ -100,6 +106,8 @@ def _origin(call: Call) -> str:
 
 
 def _activity(state: RankState, least: int) -> tuple[str, ...]:
+    if has_busy_device(state) and state.status in ACTIVE:
+        return "its device is busy", name_position(state), ""
     if state.last_call and (is_held_up(state) or (state.status == Status.RUNNING and state.reached > least)):
         op, *rest = call_cells(state.last_call)
         return f"waiting in {op}", *rest

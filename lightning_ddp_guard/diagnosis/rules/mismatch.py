@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.diagnosis.pairing import (
-    ABORTED,
     Divergence,
     Field,
     Side,
     first_divergence,
     first_slip,
     states_of,
+    was_aborted_by_gloo,
 )
 from lightning_ddp_guard.diagnosis.rules import causes, loops
 from lightning_ddp_guard.diagnosis.rules.evidence import (
@@ -27,6 +27,7 @@ from lightning_ddp_guard.records import Call, Frame, Incident, Kind, RankState, 
 
 _DETAILS = {
     Field.COUNT: "of {0.count} elements",
+    Field.HAS_BACKEND: "on {0.device}",
     Field.DTYPE: "of {0.dtype}",
     Field.ROOT: "with root {0.root}",
     Field.REDUCTION: "{0.reduction}",
@@ -56,7 +57,7 @@ def incident_of(cause: Cause, divergence: Divergence, states: States) -> Inciden
     rows = tuple(Row(side.ranks, call_cells(side.call, _detail(side.call, divergence))) for side in sides)
     rows += rows_of([state for state in states if state.rank not in arrived])
     advice = cause.advice_for(states)
-    if dead := [state for state in states if state.status == Status.DEAD and state.error == ABORTED]:
+    if dead := list(filter(was_aborted_by_gloo, states)):
         advice += f"\nThe backend aborted {who(dead)} on this call."
     incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, advice)
     return replace(placed(incident, cause.at or call, call.site), rows=rows, divergence=divergence.seq)

@@ -2,6 +2,8 @@
 
 from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status
 
+_DEVICE_FAILURES = ("gpu-hardware", "device-assert", "cuda-kernel-fault")  # after these, every CUDA call fails
+
 
 def choose_rescuer(incident: Incident) -> tuple[int | None, str]:
     """Return the rank and an empty text; or None, and a sentence that says why there is none."""
@@ -25,12 +27,12 @@ def _risk_of_blocking(state: RankState) -> tuple[int, ...]:
     """On NCCL a device is blocked by the first collective that some rank does not join.
 
     So the safest rank has enqueued the fewest, has none in flight, and is not on its way to the gradients' all_reduce,
-    which nothing can hold back. That is often the culprit.
+    which nothing can hold back. That is often the culprit, unless its device has failed.
     """
     if state.in_flight is None:
         return ()
     heads_for_backward = state.status == Status.RUNNING and state.stage == Stage.TRAIN
-    return state.reached - state.at_gate, bool(state.in_flight), heads_for_backward
+    return state.failure in _DEVICE_FAILURES, state.reached - state.at_gate, bool(state.in_flight), heads_for_backward
 
 
 def refuse_joint_rescue(incident: Incident) -> str:

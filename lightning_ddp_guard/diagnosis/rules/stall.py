@@ -7,9 +7,18 @@ waits as long as a checkpoint may take.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, is_held_up, waits_on_device, who
+from lightning_ddp_guard.diagnosis.rules.evidence import (
+    ACTIVE,
+    States,
+    blame,
+    has_busy_device,
+    is_held_up,
+    waits_on_device,
+    who,
+)
 from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, wording
 
 _ADVICE: dict[str, str] = {
@@ -28,6 +37,10 @@ _DEADLOCK_ADVICE = (
 _DEVICE_ADVICE = (
     "No rank is behind the others, so a device or the network has stopped. Look for Xid errors in `dmesg` and for a "
     "GPU that `nvidia-smi` has lost, check the links, and run again with NCCL_DEBUG=INFO."
+)
+_KERNEL_ADVICE = (
+    "A kernel is still running there, or the GPU has hung. The host has run ahead, so its stack does not show which "
+    "kernel: run again with CUDA_LAUNCH_BLOCKING=1 for that. Look for Xid errors in `dmesg` too."
 )
 
 
@@ -60,7 +73,8 @@ def _stall(states: States, allowed: Callable[[RankState, bool], float]) -> Incid
     busy = [state for state in present if not is_held_up(state)]
     # A rank that is ahead is taken to be waiting, as it does unseen in backward or on a device.
     awaited = [state for state in busy if state.reached == least] or busy
-    keeps_waiting = any((is_held_up(state) or state.reached > least) and state.stage != Stage.IDLE for state in present)
+    waiting = [state for state in present if is_held_up(state) or has_busy_device(state) or state.reached > least]
+    keeps_waiting = any(state.stage != Stage.IDLE for state in waiting)
     # Time before the latest arrival may have been spent waiting for it, so it counts against nobody.
     settled = min(state.arrived_ago for state in present)
 
@@ -79,6 +93,10 @@ def _stall(states: States, allowed: Callable[[RankState, bool], float]) -> Incid
     if not awaited:
         summary = f"every rank has been waiting in a collective for {time}"
         return blame(Kind.STALL, late, states, summary, _DEADLOCK_ADVICE)
+    if all(map(has_busy_device, late)):
+        devices = wording.plural(len(late), "device of {} has", "devices of {} have").format(who(late))
+        summary = f"the {devices} not come to the next collective for {time}"
+        return replace(blame(Kind.STALL, late, states, summary, _advice(first)), location=None)
     subject = f"{who(late)} {wording.plural(len(late), 'has', 'have')}"
     if first.stage == Stage.DATA and first.batch is not None:
         summary = f"{subject} been waiting for batch {first.batch} of the loader for {time}"
@@ -90,6 +108,8 @@ def _stall(states: States, allowed: Callable[[RankState, bool], float]) -> Incid
 def _advice(state: RankState) -> str:
     unknown = "The stack shows where it is stuck." if state.stack else "The cause is unknown: it gave no stack."
     cause = _ADVICE.get(state.stage, unknown)
+    if has_busy_device(state):
+        cause = _KERNEL_ADVICE
     if state.status == Status.SILENT:
         cause = _SILENT_ADVICE
     if state.limit is None:

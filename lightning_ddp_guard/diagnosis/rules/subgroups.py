@@ -7,19 +7,19 @@ rules speak only once the job has come to a stand, or the backend has aborted a 
 from dataclasses import replace
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard.diagnosis.pairing import ABORTED, divergence_in_a_group
+from lightning_ddp_guard.diagnosis.pairing import divergence_in_a_group, was_aborted_by_gloo
 from lightning_ddp_guard.diagnosis.rules import causes
 from lightning_ddp_guard.diagnosis.rules.evidence import States, blame, is_held_up, who
 from lightning_ddp_guard.diagnosis.rules.mismatch import incident_of, minority, placed
-from lightning_ddp_guard.records import Incident, Kind, RankState, Status, group_by
+from lightning_ddp_guard.records import SECOND_BACKEND, Incident, Kind, RankState, group_by
 
 
 def calls_differ(states: States) -> Incident | None:
     """The members of a subgroup have made calls that cannot pair."""
-    has_aborted = any(state.status == Status.DEAD and state.error == ABORTED for state in states)
+    has_aborted = any(map(was_aborted_by_gloo, states))
     if not has_aborted and not _stands(states, TIMING.gate_deadlock):
         return None
-    divergence = divergence_in_a_group(states, latest_only=not has_aborted)
+    divergence = divergence_in_a_group(list(map(_as_its_device_sees_it, states)), latest_only=not has_aborted)
     if divergence is None:
         return None
     cause = causes.explain(divergence, minority(divergence))
@@ -30,20 +30,36 @@ def call_left_out(states: States) -> Incident | None:
     """Some members wait in a subgroup's call, and the others have gone past it, to one that waits for them in turn."""
     if not _stands(states, TIMING.cycle):
         return None
-    in_groups = [state for state in states if state.last_call and state.last_call.group]
+    seen = list(map(_as_its_device_sees_it, states))
+    in_groups = [state for state in seen if state.last_call and state.last_call.group]
     for present in group_by(in_groups, _call_key).values():
-        call, absent = present[0].last_call, _awaited_by(present[0], states)
-        if call is None or not absent or not _lead_to(absent, present, states):
+        call, absent = present[0].last_call, _awaited_by(present[0], seen)
+        if call is None or not absent or not _lead_to(absent, present, seen):
             continue
         advice = "Every member of a group must make the same collectives in it, in the same order."
-        if len(present) < len(absent):
+        if call.group.startswith(SECOND_BACKEND):
+            culprits, summary = present, f"{who(present)} passed {call.op} a tensor on {call.device}, unlike the others"
+            advice = "Each type of device has a backend of its own here, so every rank must use the same type."
+        elif len(present) < len(absent):
             culprits, summary = present, f"{who(present)} called a collective that the rest of the subgroup did not"
         else:
             culprits = absent if len(absent) < len(present) else [*absent, *present]
             summary = f"{who(absent)} skipped a collective that {who(present)} called in their subgroup"
-        incident = blame(Kind.MISMATCH, culprits, states, summary, advice)
-        return replace(placed(incident, call, call.site), divergence=None)
+        incident = blame(Kind.MISMATCH, culprits, seen, summary, advice)
+        return replace(placed(incident, call, call.site), ranks=tuple(states), divergence=None)
     return None
+
+
+def _as_its_device_sees_it(state: RankState) -> RankState:
+    """Without the calls that the host has enqueued behind the one in which the device waits."""
+    calls, reached, unreached = list(state.collectives), state.reached, state.unreached
+    while calls and unreached > 0:
+        call = calls.pop()
+        if call.seq is not None:
+            reached, unreached = call.seq, unreached - (reached - call.seq)
+        elif call.group:
+            unreached -= 1
+    return replace(state, collectives=tuple(calls), reached=reached)
 
 
 def _stands(states: States, seconds: float) -> bool:
@@ -60,6 +76,8 @@ def _awaited_by(waiter: RankState, states: States) -> list[RankState]:
     if call is None or call.seq is not None:
         return [state for state in states if state.reached < waiter.reached]
     number = call.number or 0
+    if call.group.startswith(SECOND_BACKEND):  # every rank is a member
+        return [state for state in states if dict(state.groups).get(call.group, 0) <= number]
     return [state for state in states if any(group == call.group and made <= number for group, made in state.groups)]
 
 

@@ -7,7 +7,7 @@ then they go before the rules that would name only the symptom.
 from dataclasses import replace
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard.diagnosis.pairing import ABORTED, first_divergence
+from lightning_ddp_guard.diagnosis.pairing import first_divergence, was_aborted_by_gloo
 from lightning_ddp_guard.diagnosis.rules.evidence import States, blame, is_held_up, who
 from lightning_ddp_guard.records import Facts, Incident, Kind, RankState, Row, Stage, Status, group_by, plural
 
@@ -55,7 +55,7 @@ def gradient_missing(states: States) -> Incident | None:
         return None
     first = min(culprits, key=lambda state: _unfinished_at(state) or 0)
     ahead = [state for state in states if _went_further(state, first)]
-    has_aborted = any(state.status == Status.DEAD and state.error == ABORTED for state in states)
+    has_aborted = any(map(was_aborted_by_gloo, states))
     has_failed = first.status in (Status.FAILED, Status.LEFT)
     stands = is_held_up(first) and first.stalled_for >= TIMING.gate_deadlock
     if not (ahead and (stands or has_failed or first_divergence(states))) and not has_aborted:

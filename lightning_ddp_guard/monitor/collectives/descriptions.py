@@ -21,17 +21,30 @@ class Description(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def describe(
-    op: str, arguments: tuple[Any, ...], name: str, via: str, site: Site | None, place: tuple[str, str], group: str = ""
+    op: str,
+    arguments: tuple[Any, ...],
+    name: str,
+    via: str,
+    site: Site | None,
+    place: tuple[str, str],
+    group: str = "",
+    served: frozenset[str] = frozenset(),
 ) -> Description:
-    """What the ranks must agree on always fits. The evidence around it is cut until it does."""
-    dtype, count, root, reduction, shape = arguments
+    """What the ranks must agree on always fits. The evidence around it is cut until it does.
+
+    ``served`` has the types of device for which the group has a backend. Ranks may differ among those, as on gloo.
+    """
+    dtype, count, root, reduction, shape, device = arguments
+    device = device.type if device else ""
+    has_backend = device in served if device and served else None
     name_digest = zlib.crc32(name.encode(errors="replace"))
     if len(json.dumps(name)) > 160:
         name = f"{name.encode('ascii', 'replace').decode()[:60]}~{name_digest:08x}"
     compared = [op, str(dtype or "").removeprefix("torch."), count, root, getattr(reduction, "name", ""), name, group]
+    compared.append(has_backend)
     short_site = site and (site[0][-100:], site[1], "")
     for evidence in ([shape, via, site, *place], [None, via, short_site, *place], [None, "", None, "", ""]):
-        text = json.dumps(compared + evidence, separators=(",", ":")).encode()
+        text = json.dumps([*compared, device, *evidence], separators=(",", ":")).encode()
         if len(text) <= _MOST_BYTES:
             break
     return Description(zlib.crc32(json.dumps(compared).encode()), text, name_digest)
@@ -39,9 +52,11 @@ def describe(
 
 @lru_cache(maxsize=1024)
 def read_call(text: bytes, seq: int | None, epoch: int, batch: int, number: int | None = None) -> Call:
-    *compared, shape, via, site, stage, hook = json.loads(text)
-    op, dtype, count, root, reduction, name, group = compared
+    *compared, device, shape, via, site, stage, hook = json.loads(text)
+    op, dtype, count, root, reduction, name, group, has_backend = compared
     shape = None if shape is None else tuple(shape)
     site = site and Frame(site[0], site[1], site[2], user=True)
     position = stage, hook, optional(epoch), optional(batch)
-    return Call(seq, op, dtype, count, root, reduction, name, shape, via, site, *position, group, number)
+    return Call(
+        seq, op, dtype, count, root, reduction, name, shape, via, site, *position, group, number, device, has_backend
+    )

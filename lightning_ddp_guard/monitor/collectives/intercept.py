@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -12,8 +12,9 @@ from lightning_ddp_guard._errors import log
 from lightning_ddp_guard._patching import Patches, Proceed, Wrapper
 from lightning_ddp_guard.compat.torch import c10d, functional, groups
 from lightning_ddp_guard.compat.torch.c10d import Arguments
-from lightning_ddp_guard.compat.torch.execution import uncompiled
+from lightning_ddp_guard.compat.torch.execution import Line, uncompiled
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
+from lightning_ddp_guard.records import SECOND_BACKEND
 
 
 class Interceptor:
@@ -26,6 +27,7 @@ class Interceptor:
 
     def install(self, patches: Patches) -> None:
         patches.set(self, "_world", dist.group.WORLD)
+        self._recorder.served = groups.device_types(self._world)
         for name, method in c10d.methods().items():
             patches.wrap(dist.ProcessGroup, name, uncompiled(self._wrapper_of(method)))
         c10d.wrap_buffer_broadcast(patches, uncompiled(self._broadcast_buffers))
@@ -49,7 +51,7 @@ class Interceptor:
                 self._recorder.aside(f"{method.op} in a subgroup", arguments, frame, label)
                 return run()
             if self._main_devices and (device := self._other_device(args, kwargs)):
-                self._recorder.aside(method.op, arguments, frame, f"world on {device}" if method.ordered else "")
+                self._recorder.aside(method.op, arguments, frame, SECOND_BACKEND + device if method.ordered else "")
                 return run()
             if not method.ordered:
                 self._recorder.aside(method.op, arguments, frame)
@@ -69,7 +71,7 @@ class Interceptor:
         if group is not self._world:
             self._recorder.aside(f"{op} in a subgroup", arguments, frame, groups.label_of(group))
         elif self._main_devices and device not in self._main_devices:
-            self._recorder.aside(op, arguments, frame, f"world on {device}")
+            self._recorder.aside(op, arguments, frame, SECOND_BACKEND + device)
         else:
             return self._recorder.collective(op, arguments, frame, False, run)
         return run()
@@ -111,6 +113,11 @@ class Interceptor:
         finally:
             if group is self._world and self._recorder.is_own():
                 self._numbering.resume()
+
+
+def is_in_call(stack: Sequence[Line]) -> bool:
+    """Whether a thread with this stack is inside the backend. NCCL blocks there, at a group's first collective."""
+    return any(file == __file__ for file, _, _ in stack)
 
 
 def _caller() -> FrameType:

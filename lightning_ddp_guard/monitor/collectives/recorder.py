@@ -10,11 +10,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TypeVar
 
+from torch import Tensor
+
 from lightning_ddp_guard.compat.torch.c10d import Arguments
 from lightning_ddp_guard.compat.torch.execution import in_backward
 from lightning_ddp_guard.monitor.collectives.blocks import BlockOrder
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites, Origin
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, describe, read_call
+from lightning_ddp_guard.monitor.collectives.device_progress import DeviceProgress
 from lightning_ddp_guard.monitor.collectives.gate import Gate
 from lightning_ddp_guard.monitor.collectives.journal import Journal
 from lightning_ddp_guard.monitor.collectives.numbering import Numbering
@@ -31,8 +34,8 @@ _MISSES, _RETRY_EVERY = 3, 1024
 
 
 class Recorder:
-    """Any thread may make a call, but only the main thread's are gated. The watchdog may read ``numbering`` and
-    ``made_in``, and the relay call ``names``.
+    """Any thread may make a call, but only the main thread's are gated. The watchdog may read ``numbering``,
+    ``made_in`` and ``device``, and the relay call ``names``.
 
     ``counter`` reads the backend's count. ``hold`` is called, and should raise, when the job is being stopped.
     """
@@ -43,6 +46,8 @@ class Recorder:
         self.name = ""  # for the main thread's calls
         self.observer: Callable[[Call], None] | None = None  # is told of those that have no such name
         self.gating = True
+        self.served: frozenset[str] = frozenset()  # the types of device for which the world group has a backend
+        self.device = DeviceProgress()
         self.made_in: dict[str, int] = {}  # how many collectives, in each group but the main one
         self.numbering = Numbering(counter, node.generation << GENERATION_SHIFT)
         self._node, self._position, self._callsites = node, position, callsites
@@ -76,6 +81,7 @@ class Recorder:
         while self._calls.claimed != seq + 1:  # a signal handler made collectives of its own meanwhile
             seq = self._announce(description, line, blocks, in_gated_place)
         self._tell_observer(description)
+        self.device.before_collective(arguments.device)
         try:
             return run()
         finally:
@@ -93,15 +99,22 @@ class Recorder:
             description = self._describe(op, arguments, self._callsites.origin(frame), group)
             self._journal.write_aside(description, number)
             self._tell_observer(description)
+            if group and arguments.device:  # without a tensor it may be gloo's
+                self.device.before_collective(arguments.device)
 
     def is_own(self) -> bool:
         return threading.get_ident() == self._main or in_backward()
 
-    def start_backward(self) -> None:
+    def start_backward(self, loss: Tensor) -> None:
         """DDP reduces gradients in C++. Leave an entry for that, which counts only if the backend gets there."""
         self._backward_at = self.numbering.next()
         description = describe("all_reduce", _UNKNOWN, "gradients", Caller.BACKWARD, None, self._position.place)
         self._journal.write(self._backward_at, description)
+        self.device.before_backward(loss, self._count_reductions)
+
+    def _count_reductions(self) -> int:
+        """In this backward. A communication hook makes them from Python, and those have been announced."""
+        return self.numbering.next() - max(self._backward_at, self._calls.claimed)
 
     def end_backward(self) -> None:
         seq = self.numbering.next()
@@ -149,7 +162,8 @@ class Recorder:
             is_metric = via is Caller.COMPUTE or (via is Caller.LOG and name.startswith("self."))
             if not is_metric and via is not Caller.GATHER_ALL:
                 via = Caller.GUARD
-        return describe(op, arguments, name, via, site, self._position.place, group)
+        served = frozenset() if group else self.served
+        return describe(op, arguments, name, via, site, self._position.place, group, served)
 
     def _tell_observer(self, description: Description) -> None:
         if self.observer is not None and not self.name and self._is_main():

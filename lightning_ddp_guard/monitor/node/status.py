@@ -81,6 +81,7 @@ class WatchdogFields(ctypes.Structure):
     enqueued: int  # the backend's own seq, which DDP's calls from C++ advance too
     in_flight: int  # as in `RankState`, or UNSET. It is kept up to date only while the rank makes no progress
     completed: int  # collectives that its device has completed, likewise
+    unreached: int  # as in `RankState`, likewise
     blocked: bool  # the main thread is inside a call of torch.distributed
     debugged: bool  # the main thread is stopped in a debugger
     terminated: bool  # the rank is ending of a SIGTERM that no fault came before

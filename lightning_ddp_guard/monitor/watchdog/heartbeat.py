@@ -4,11 +4,13 @@ import sys
 import traceback
 from types import FrameType
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.compat import debuggers
 from lightning_ddp_guard.compat.torch import devices, groups
 from lightning_ddp_guard.compat.torch.c10d import is_waiting
 from lightning_ddp_guard.compat.torch.execution import Line, with_autograd
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
+from lightning_ddp_guard.monitor.collectives.intercept import is_in_call
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
 from lightning_ddp_guard.monitor.node import UNSET, Liveness, Node, Topic
 from lightning_ddp_guard.monitor.node.notices import Stack
@@ -40,6 +42,8 @@ class Heartbeat:
         else:  # a rank that moves is spared both
             fields.blocked = fields.debugged = False
         self._liveness.look()
+        waits = fields.in_flight > 0 and self._liveness.stalled_for(self._node.me) > TIMING.on_device / 2
+        fields.unreached = self._recorder.device.unreached() if waits else 0
 
     def _read_device_queue(self) -> None:
         if queue := devices.queue():
@@ -50,13 +54,13 @@ class Heartbeat:
         main = _lines(frames.pop(memory.main.thread, None))
         stack = with_autograd(main, map(_lines, frames.values()))
         frames.clear()  # it holds this very frame, and the cycle would keep the user's tensors alive
-        memory.watchdog.blocked = is_waiting(stack)
+        memory.watchdog.blocked = is_waiting(stack) or is_in_call(stack)
         memory.watchdog.debugged = debuggers.is_stopped(stack)
         # Within the gate the line is chance.
         place = self._seen, None if memory.main.at_gate else stack
         if stack and place != self._published:
             self._published = place
-            made = tuple((label, self._recorder.made_in.get(label, 0)) for label in groups.subgroup_labels())
+            made = tuple((dict.fromkeys(groups.subgroup_labels(), 0) | self._recorder.made_in).items())
             memory.write_notice(Topic.STACK, Stack(progress, self._callsites.frames(stack), made[:_MOST_GROUPS]))
 
 

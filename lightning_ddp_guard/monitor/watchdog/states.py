@@ -73,7 +73,8 @@ class States:
             arrived_ago=round(liveness.arrived_ago(rank), 2),
             limit=None if math.isinf(place.limit) else place.limit or self._default_limit,
             limit_set=place.limit_set,
-            exited=main.exiting or (liveness.is_gone(rank) and status is not Status.FAILED),
+            # A rank that has raised may catch the error and end well. It does not go before its watchdog unless killed.
+            exited=main.exiting or (liveness.is_gone(rank) and (status is not Status.FAILED or main.watched)),
             can_rescue=counts.can_rescue and liveness.is_watching(rank),
             error=error,
             link_error=status is Status.FAILED and failure.from_backend,
@@ -85,6 +86,7 @@ class States:
             failure=failure.kind if status is Status.FAILED else "",
             exit_status=liveness.exit_status(rank),
             facts=memory.notice(Topic.FACTS, Facts) or Facts(),
+            unreached=memory.watchdog.unreached if liveness.is_watching(rank) else 0,
         )
         return Sighting(generation, call_state == CallState.OPEN, index_of(main.left_at), failure.generation, state)
 
