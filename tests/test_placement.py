@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from lightning.pytorch.accelerators import CPUAccelerator
-from torchmetrics import CatMetric, SumMetric
+from torch.utils.data import DataLoader
+from torchmetrics import CatMetric, Metric, SumMetric
 
 from lightning_ddp_guard import GuardedDDP, ValSyncCheck, gather_all
 from lightning_ddp_guard.compat.torch.devices import on_host
@@ -13,7 +14,7 @@ from lightning_ddp_guard.syncing import exchange
 from lightning_ddp_guard.training.tally import Tally
 from tests import toy_device
 from tests.harness import run_ranks, trainer
-from tests.models import loader
+from tests.models import Shards, loader
 
 PIECE = 1 << 16
 
@@ -78,6 +79,62 @@ def test_repaired_values_and_metrics_are_on_the_ranks_device():
     for result in run_ranks(validates).values:
         expected = {"mean_epoch": 3, "total": 21, "only_on_one": 5, "seen": 21}
         assert {name: result[name] for name in expected} == {name: ("toy", n) for name, n in expected.items()}
+
+
+class Kept(Metric):
+    """The mean of a list state, by a count in a tensor state."""
+
+    def __init__(self):
+        super().__init__(compute_on_cpu=True)
+        self.add_state("values", [], dist_reduce_fx="cat")
+        self.add_state("negatives", [], dist_reduce_fx="cat")  # stays empty on every rank
+        self.add_state("count", torch.zeros(1), dist_reduce_fx="sum")
+
+    def update(self, batch):
+        self.values.append(batch)
+        self.count += len(batch)
+
+    def compute(self):
+        return torch.cat([self.values, self.negatives]).sum() / self.count
+
+
+class KeptOnHost(Kept):
+    def compute(self):
+        return torch.cat([self.values, self.negatives]).sum() / self.count.cpu()
+
+
+class ScoresOnCpu(LightningModule):
+    """From its second call on, self.log moves a metric's lists back to the device, so the ranks' differ in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.logged, self.own = Kept(), KeptOnHost()
+
+    def validation_step(self, batch):
+        self.logged.update(batch)
+        self.own.update(batch)
+        self.log("logged", self.logged)
+
+    def on_validation_epoch_end(self):
+        self.computed = self.own.compute()
+        self.log("computed", self.computed, sync_dist=True)  # a CPU tensor, which the backend would refuse
+
+
+def validates_on_cpu(data):
+    dist.init_process_group("gloo")
+    toy_device.install()
+    model, strategy = ScoresOnCpu(), GuardedDDP(process_group_backend="gloo")
+    run = trainer(accelerator=ToyAccelerator(), strategy=strategy, callbacks=[ValSyncCheck()])
+    (scores,) = run.validate(model, DataLoader(data, batch_size=2), verbose=False)
+    return scores, model.computed.device.type, model.computed.item()
+
+
+@pytest.mark.parametrize(
+    ("data", "mean"), [(torch.arange(7.0), 3), (Shards(3, 0, 2), 0.8)], ids=["padded", "a rank with no batch"]
+)
+def test_metrics_that_compute_on_the_cpu_give_the_value_of_one_process(data, mean):
+    mean = pytest.approx(mean)
+    assert run_ranks(validates_on_cpu, data, ranks=3).values == [({"logged": mean, "computed": mean}, "cpu", mean)] * 3
 
 
 def tallies():

@@ -104,19 +104,36 @@ class MetricSync:
         everyone, updates = zip(*ranks, strict=True)
         if len(ranks) > 1 and (finding := unreduced_state(metric, self._name(metric), everyone)):
             self._findings[finding] = None
+        list_device = metric.device
+        if metric.compute_on_cpu:
+            list_device = _unite_lists(everyone)
         for name in states:
             parts, reduction = [theirs.get(name, []) for theirs in everyone], compat.reduction(metric, name)
             if all(isinstance(part, Tensor) for part in parts):
                 merged = merge_tensors(parts, updates, reduction, compat.starts_empty(metric, name))
             else:
                 lists = [[part] if isinstance(part, Tensor) else list(part) for part in parts]
-                merged = merge_lists(lists, reduction, torch.empty(0, device=metric.device, dtype=metric.dtype))
+                merged = merge_lists(lists, reduction, torch.empty(0, device=list_device, dtype=metric.dtype))
             setattr(metric, name, merged)
         return True
 
 
 def _copy(state: Any) -> Any:
     return state.clone() if isinstance(state, Tensor) else list(state)
+
+
+def _unite_lists(by_rank: Sequence[Mapping[str, Any]]) -> torch.device:
+    """Move the ranks' list states of a ``compute_on_cpu`` metric to one device, and return it.
+
+    Each update moves them to the CPU, and each ``self.log`` but the first moves them back. So a rank with one batch
+    holds them on the CPU and a rank with two on its device, where one process would hold them too.
+    """
+    lists = [state for states in by_rank for state in states.values() if isinstance(state, list)]
+    devices = (item.device for state in lists for item in state if isinstance(item, Tensor))
+    target = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    for state in lists:
+        state[:] = [item.to(target) if isinstance(item, Tensor) else item for item in state]
+    return target
 
 
 def _is_to_merge(metric: Metric, state: Any) -> bool:
