@@ -17,6 +17,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import re
 import secrets
 import signal
 import socket
@@ -65,6 +66,11 @@ class Outcome:
         assert self.codes == [0] * len(self.codes), f"exit statuses {self.codes}\n{self.output}"
         assert self.incident is None, self.output
         return [self.returned[rank] for rank in range(len(self.codes))]
+
+
+def guard_lines(output):
+    """The lines in which the guard speaks. A path through a clone named lightning-ddp-guard is not one."""
+    return [line for line in output.splitlines() if re.search(r"(?<![\w/-])ddp-guard", line)]
 
 
 def free_port():

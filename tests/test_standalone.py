@@ -15,7 +15,7 @@ from lightning.fabric import Fabric
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_ddp_guard import GuardedDDP, gather_all, guard, idle, stage
-from tests.harness import free_port, run_ranks, trainer
+from tests.harness import free_port, guard_lines, run_ranks, trainer
 from tests.models import Scripted, loader, marked_line
 
 
@@ -68,7 +68,7 @@ def serves(timeout, dies):
 def test_idle_outlasts_the_backends_timeout_three_times(nodes):
     outcome = run_ranks(serves, 2, None, nodes=nodes)
     assert outcome.values == [7, 7]
-    assert "ddp-guard" not in outcome.output
+    assert guard_lines(outcome.output) == []
 
 
 def test_idle_still_notices_a_dead_rank():

@@ -4,6 +4,7 @@ import pytest
 
 from tests.cluster.conftest import incident_in
 from tests.cluster.hosts import JOB, NO_CAPABILITIES, eventually, on_both, results
+from tests.harness import guard_lines
 
 pytestmark = pytest.mark.cluster
 
@@ -33,7 +34,7 @@ def test_a_firewall_is_explained_without_port_range_and_passed_with_it(hosts, tm
 def test_a_firewall_that_gloo_does_not_mind_raises_no_alarm(hosts):
     hosts[1].firewall("drop", "22")
     for job in on_both(hosts, "python", JOB):
-        assert "ddp-guard" not in job.succeeds()
+        assert guard_lines(job.succeeds()) == []
 
 
 def test_host_names_that_resolve_to_loopback_or_nothing_are_overcome(hosts):

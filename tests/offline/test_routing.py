@@ -12,6 +12,7 @@ import sentry_sdk
 import urllib3
 from sentry_sdk.envelope import Envelope
 
+from tests.harness import guard_lines
 from tests.offline.island import Attempts, run_command, write_script
 from tests.offline.sentry_server import Server, events, messages
 
@@ -325,6 +326,6 @@ def test_a_flood_leaves_room_for_the_crash(island, tmp_path, spool):
 def test_disable_switches_nothing(island, tmp_path):
     source = PRIVATE_CLIENT + "    import os; assert not {'WANDB_MODE', 'DO_NOT_TRACK'} & set(os.environ)"
     run = island.run([sys.executable, write_script(source, tmp_path), "offline"], tmp_path, {"DDP_GUARD_DISABLE": "1"})
-    assert "ddp-guard" not in run.err
+    assert guard_lines(run.err) == []
     assert run.attempts.names
     assert not (tmp_path / "ddp_guard").exists()

@@ -17,7 +17,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard import GuardedDDP, stage
-from tests.harness import leaks, run_ranks, trainer
+from tests.harness import guard_lines, leaks, run_ranks, trainer
 from tests.models import Scripted, loader
 
 
@@ -44,7 +44,7 @@ def test_numbers_are_bit_identical_over_several_trainer_calls(nodes):
     outcome = run_ranks(both_strategies, ranks=4, nodes=nodes)
     assert all(stock == guarded for stock, guarded in outcome.values)
     assert outcome.reports == []
-    assert "ddp-guard" not in outcome.output
+    assert guard_lines(outcome.output) == []
 
 
 def odd_but_right(module, batch, index):
@@ -111,7 +111,7 @@ def test_a_rank_that_keeps_finishing_batches_is_never_late():
     limits = {"stage_timeouts": {"validation": 3}, "warn_after": 3}
     outcome = run_ranks(fit_with, "validation_step", slow_rank_zero, limits)
     assert outcome.values == [6, 6]
-    assert "ddp-guard" not in outcome.output
+    assert guard_lines(outcome.output) == []
 
 
 def long_report(module):

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ddp_guard import GuardedDDP, go_offline
-from tests.harness import run_ranks, trainer
+from tests.harness import guard_lines, run_ranks, trainer
 from tests.offline.island import ROOT, Attempts, open_island
 from tests.offline.sentry_server import Server, events, messages
 
@@ -96,7 +96,7 @@ def test_otherwise_nothing_is_switched(island, tmp_path, env):
     outcome, attempts = island.call(run_ranks, noisy_fit, ranks=1, folder=tmp_path, env=env)
     assert outcome.values == [None]
     assert set(attempts.names) == {"sentry.example.test"}
-    assert (outcome.reports, "ddp-guard" in outcome.output) == ([], False)
+    assert (outcome.reports, guard_lines(outcome.output)) == ([], [])
 
 
 def capture_under_three_trainers():
@@ -258,7 +258,7 @@ def test_spawned_ranks_and_their_spawned_workers_are_covered(island, tmp_path):
     source = """
         from torch.utils.data import DataLoader
         from lightning_ddp_guard import GuardedDDP
-        from tests.harness import trainer
+        from tests.harness import guard_lines, trainer
         from tests.strategies.test_offline import Model, Numbers, capture
 
         def on_step(module, index):

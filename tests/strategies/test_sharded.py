@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 from lightning_ddp_guard import GuardedDeepSpeed, GuardedFSDP, GuardedModelParallel, ValSyncCheck
 from tests import sharded
-from tests.harness import run_ranks, trainer
+from tests.harness import guard_lines, run_ranks, trainer
 from tests.models import Scripted, loader, marked_line
 from tests.sharded import deepspeed, kinds, on_ranks, slow
 
@@ -36,7 +36,7 @@ def test_the_strategy_alone_changes_no_bit(kind):
     for stock, guarded in outcome.values:
         assert guarded == stock
         assert stock[0] != stock[-2]
-    assert "ddp-guard" not in outcome.output
+    assert guard_lines(outcome.output) == []
 
 
 def stalls(module, stage, index):

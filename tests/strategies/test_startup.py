@@ -25,7 +25,7 @@ from lightning_ddp_guard.preflight.checks import gpus
 from lightning_ddp_guard.preflight.rollcall import waits
 from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
-from tests.harness import run_ranks, trainer
+from tests.harness import guard_lines, run_ranks, trainer
 from tests.preflight.parts import needs_helper, unused_range
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -97,7 +97,7 @@ class FreshPort(LightningEnvironment):
 def test_a_healthy_job_is_called_once_per_process_group_and_hears_nothing():
     outcome = run_ranks(three_calls, ranks=4, nodes=2, env={"SECOND_PORT": str(unused_range(1)[0])})
     assert outcome.values == [([(4, [])] * 3, 2, "lo")] * 4
-    assert "ddp-guard" not in outcome.output
+    assert guard_lines(outcome.output) == []
     assert outcome.reports == []
 
 
@@ -437,7 +437,7 @@ def test_lightnings_own_launchers_start_cleanly(start_method, tmp_path):
         [sys.executable, "train.py", start_method], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=280
     )
     assert done.returncode == 0, done.stderr
-    assert "ddp-guard" not in done.stderr
+    assert guard_lines(done.stderr) == []
 
 
 def as_sagemaker_documents():

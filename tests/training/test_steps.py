@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_ddp_guard import GuardedDDP, TrainSyncCheck, ValSyncCheck
 from lightning_ddp_guard.training.lockstep import reason_in_setup
 from tests import nccl_timing, sharded
-from tests.harness import run_ranks, trainer
+from tests.harness import guard_lines, run_ranks, trainer
 from tests.models import marked_line
 from tests.training.jobs import Net, Rows, Stream, fit, own_stream, samples_of
 
@@ -91,7 +91,7 @@ def test_on_even_data_no_bit_changes_and_nothing_is_said():
         for stock, checked in zip(results[::2], results[1::2], strict=True):
             assert checked[:2] == stock[:2]
             assert checked[2] == [pytest.approx(row, rel=1e-6) for row in stock[2]]
-    assert "ddp-guard" not in outcome.output
+    assert guard_lines(outcome.output) == []
 
 
 class Watches(Callback):
