@@ -16,6 +16,7 @@ if __name__ == "__main__":
         sys.exit("lightning-ddp-guard needs Python 3.10 or later.")
     if not PYTHON.with_name("nox").exists():
         venv.create(ROOT / ".venv", with_pip=True)
-        subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "nox>=2025.2"], check=True)
+        nox = ["--constraint", ROOT / "constraints.txt", "nox>=2025.2"]
+        subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", *nox], check=True)
     tasks = ["--sessions", *sys.argv[1:]] if sys.argv[1:] else ["--list"]
     sys.exit(subprocess.call([PYTHON, "-m", "nox", *tasks], cwd=ROOT))

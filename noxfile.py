@@ -9,7 +9,16 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from noxsessions import cluster, group, install_project, offline, versions  # noqa: F401 - they define sessions
+from noxsessions import (  # noqa: F401 - the modules define sessions
+    CONSTRAINTS,
+    cluster,
+    constraints,
+    group,
+    install,
+    install_project,
+    offline,
+    versions,
+)
 
 nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_venv = "yes"
@@ -23,13 +32,13 @@ PYTEST = ("pytest", "--numprocesses=2", "--dist=worksteal")
 
 def _install_for_tests(session: nox.Session) -> None:
     install_project(session, *group("test", "streams"))
-    session.install("--no-deps", "litdata")  # it asks for a torchvision that does not import beside a CPU torch
+    install(session, "--no-deps", *group("litdata"))  # its torchvision does not import beside a CPU torch
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and the direction of imports."""
-    session.install(*group("lint"))
+    install(session, *group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports", env={"PYTHONPATH": "."})
@@ -53,15 +62,16 @@ def tests(session: nox.Session) -> None:
 def slow(session: nox.Session) -> None:
     """The tests that start many interpreters, and a slice of the fault campaign."""
     _install_for_tests(session)
-    session.run(*PYTEST, "-m", "slow and not cluster and not deepspeed and not s3")
+    bounded = {"PIP_BUILD_CONSTRAINT": CONSTRAINTS.as_uri()}  # one test builds a wheel
+    session.run(*PYTEST, "-m", "slow and not cluster and not deepspeed and not s3", env=bounded)
     session.run("python", "-m", "benchmarks.campaign", "--faults=16", "--healthy=8", "--cheap")
 
 
 @nox.session
 def deepspeed(session: nox.Session) -> None:
     """ZeRO 1 to 3 on CPU ranks. None of DeepSpeed's extensions is compiled."""
-    install_project(session, "setuptools", "wheel", *group("test"))
-    session.install("--no-build-isolation", "deepspeed", env={"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"})
+    install_project(session, *group("build", "test"))
+    install(session, "--no-build-isolation", *group("deepspeed"), env={"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"})
     session.run("python", "-c", "import deepspeed", env={"DS_ACCELERATOR": "cpu"})  # or every test would be skipped
     files = ("tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py", "tests/resuming/test_finding.py")
     session.run(*PYTEST, "-m", "deepspeed", *files, "tests/training/test_steps.py")
@@ -72,7 +82,7 @@ def s3(session: nox.Session) -> None:
     """Reports, rescues and resuming on a real MinIO, which micromamba installs. It needs network namespaces."""
     if not shutil.which("minio") and not shutil.which("micromamba"):
         session.skip("neither minio nor micromamba is installed")
-    install_project(session, "s3fs", *group("test"))
+    install_project(session, *group("s3", "test"))
     if not shutil.which("minio"):
         prefix = Path(session.create_tmp(), "minio").absolute()
         session.run(
@@ -92,15 +102,16 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def package(session: nox.Session) -> None:
     """A wheel built from the sdist, and an install from git, each run an example outside the checkout."""
-    install_project(session, "build")
+    install_project(session, *group("build"))
     root, scratch = Path.cwd(), Path(session.create_tmp()).absolute() / "package"
     shutil.rmtree(scratch, ignore_errors=True)
-    session.run("python", "-m", "build", "--outdir", str(scratch), silent=True)
+    bounded = {"PIP_CONSTRAINT": CONSTRAINTS.as_uri()}  # build makes an environment of its own for setuptools
+    session.run("python", "-m", "build", "--outdir", str(scratch), silent=True, env=bounded)
     shutil.copy("examples/quickstart.py", scratch)
     session.run("python", "-m", "pip", "uninstall", "--yes", "lightning-ddp-guard", silent=True)
     with session.chdir(scratch):
         for source in (str(next(scratch.glob("*.whl"))), f"git+{root.as_uri()}"):
-            session.install("--no-deps", "--force-reinstall", source)
+            install(session, "--no-deps", "--force-reinstall", source)
             session.run("python", "-I", "quickstart.py")
             session.run("ddp-guard", "--help", silent=True)
 

@@ -1,11 +1,13 @@
 """What the nox sessions share. Each module beside this one holds the sessions of one area."""
 
 import os
+from pathlib import Path
 
 import nox
 
 # The release that the project is developed against. Set TORCH to try another.
 TORCH = os.environ.get("TORCH", "torch==2.13.0")
+CONSTRAINTS = Path(__file__).resolve().parent.parent / "constraints.txt"
 
 
 def group(*names: str) -> list[str]:
@@ -13,7 +15,16 @@ def group(*names: str) -> list[str]:
     return nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), *names)
 
 
+def install(session: nox.Session, *arguments: str, env: dict[str, str] | None = None) -> None:
+    """Install nothing newer than constraints.txt allows."""
+    env = dict(env or {})
+    if "--no-build-isolation" not in arguments:  # pip refuses the two together
+        env["PIP_BUILD_CONSTRAINT"] = CONSTRAINTS.as_uri()
+    # The option adds to the constraints that the user's pip has. PIP_CONSTRAINT would replace them.
+    session.install("--constraint", str(CONSTRAINTS), *arguments, env=env)
+
+
 def install_project(session: nox.Session, *requirements: str) -> None:
     """Install torch, then the project, then ``requirements``."""
-    session.install(TORCH)
-    session.install("-e", ".", *requirements)
+    install(session, TORCH)
+    install(session, "-e", ".", *requirements)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nox
 
-from noxsessions import install_project
+from noxsessions import group, install, install_project
 
 _SLURM = ("slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugins", "munge")
 _TOOLS = ("iproute2", "nftables", "util-linux", "hostname", "gcc")
@@ -27,8 +27,8 @@ def cluster(session: nox.Session) -> None:
     slurm = Path(session.create_tmp(), "slurm").absolute()
     _install_system(session, slurm)
     ray = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["ray"]
-    install_project(session, *ray, "submitit", "pytest", "pytest-timeout", "pytest-xdist")
-    session.install("--no-deps", "nvidia-nccl-cu13")
+    install_project(session, *ray, *group("cluster", "pytest"))
+    install(session, "--no-deps", "nvidia-nccl-cu13<=2.32.7")
     env = {"SLURM_ROOT": str(slurm), "CLUSTER_REQUIRED": "1"}
     by_file = ("--numprocesses=2", "--dist=loadfile")  # a file's tests share one cluster, and mostly wait for it
     session.run("pytest", *by_file, "-m", "cluster or not cluster", *(session.posargs or _TESTS), env=env)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import nox
 
-from noxsessions import TORCH
+from noxsessions import TORCH, group, install
 
 # The tests of logged values run RichProgressBar, so they need rich, although the package does not.
-_TEST_TOOLS = ("pytest", "pytest-timeout", "jsonargparse[signatures]", "scikit-learn", "rich")
+_TEST_TOOLS = (*group("pytest", "cli"), "scikit-learn", "rich")
 
 # Lightning 2.3 imports pkg_resources, and the rich progress bar of 2.3 and 2.4 fails with rich 14.1.
 _OLDEST_LIGHTNING = ("lightning==2.3.0", "pytorch-lightning==2.3.0", "setuptools<81", "rich==13.*")
@@ -47,8 +47,8 @@ _TWICE = (
 @nox.parametrize("python,torch,requirements", [nox.param(*row, id=name) for name, row in _ENVIRONMENTS.items()])
 def versions(session: nox.Session, torch: str, requirements: tuple[str, ...]) -> None:
     """Run part of the tests on one set of releases. Arguments after ``--`` choose other tests."""
-    session.install(torch)
-    session.install("-e", ".", *requirements, *_TEST_TOOLS)
+    install(session, torch)
+    install(session, "-e", ".", *requirements, *_TEST_TOOLS)
     session.run("pytest", *(session.posargs or (*_ONCE, *_TWICE)))
 
     uninstall = ("uv", "pip", "uninstall") if session.venv_backend == "uv" else ("pip", "uninstall", "-y")
