@@ -13,6 +13,7 @@ from noxsessions import (  # noqa: F401 - the modules define sessions
     CONSTRAINTS,
     cluster,
     constraints,
+    gpu,
     group,
     install,
     install_project,

@@ -9,6 +9,8 @@ in place fails the test.
 
     outcome = run_ranks(job, 8, ranks=3)
     outcome.values                          # one per rank; fails if a rank raised
+
+With `device="cuda"` the ranks use NCCL. They share GPUs if there are fewer than ranks.
 """
 
 import atexit
@@ -33,6 +35,10 @@ from pathlib import Path
 import psutil
 import wrapt
 
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+
+# Ranks cannot use CUDA if the server has. With this, an import that asks whether there is a GPU does not start it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 _PRELOAD = ["torch", "torch._dynamo", "lightning.pytorch", "torchmetrics", "pytest", "tests.harness"]
 _PATCHABLE = (
     "torch.distributed",
@@ -82,7 +88,7 @@ def free_port():
 
 
 def trainer(**options):
-    """A quiet CPU Trainer for the ranks that `run_ranks` started, with GuardedDDP unless told otherwise."""
+    """A quiet Trainer for the ranks that `run_ranks` started, with GuardedDDP unless told otherwise."""
     from lightning.pytorch import Trainer
 
     if "strategy" not in options:
@@ -91,7 +97,7 @@ def trainer(**options):
         options["strategy"] = GuardedDDP()
     devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": _accelerator(),
         "devices": devices,
         "num_nodes": int(os.environ.get("GROUP_WORLD_SIZE", 1)),  # Lightning deletes WORLD_SIZE after a call
         "max_epochs": 1,
@@ -103,7 +109,24 @@ def trainer(**options):
     return Trainer(**defaults | options)
 
 
-def run_ranks(job, *args, ranks=2, nodes=1, env=None, timeout=90, folder=None, meanwhile=None):
+def own_device():
+    """This rank's device."""
+    import torch
+
+    if os.environ.get("RANK_DEVICE") != "cuda":
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
+
+def _accelerator():
+    if os.environ.get("RANK_DEVICE") != "cuda":
+        return "cpu"
+    from tests import gpus
+
+    return gpus.SharedGPUs() if gpus.are_shared() else "cuda"
+
+
+def run_ranks(job, *args, ranks=2, nodes=1, device="cpu", env=None, timeout=90, folder=None, meanwhile=None):
     """Run `job(*args)` on each rank, in `folder` or a scratch one.
 
     With `nodes` above 1 the ranks get host names of their own, and so meet through the store alone.
@@ -112,7 +135,9 @@ def run_ranks(job, *args, ranks=2, nodes=1, env=None, timeout=90, folder=None, m
     with tempfile.TemporaryDirectory() as scratch:
         scratch, folder = Path(scratch), Path(folder or scratch)
         shared = {
-            **os.environ,
+            # A machine with GPUs is often a SLURM allocation, but SLURM has not started these ranks.
+            **{name: value for name, value in os.environ.items() if not name.startswith("SLURM_")},
+            "RANK_DEVICE": device,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
             "WORLD_SIZE": str(ranks),
@@ -240,6 +265,10 @@ def _rank_main(job, args, rank, nodes, env, folder, scratch):
 
     torch.set_num_threads(1)
     rank_zero_only.rank = rank  # it was read at import
+    if env["RANK_DEVICE"] == "cuda":
+        from tests import gpus
+
+        gpus.prepare_rank(own_device())
     atexit._clear()
     end = {}
     try:

@@ -64,9 +64,8 @@ def serves(timeout, dies):
         return request.item()
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-def test_idle_outlasts_the_backends_timeout_three_times(nodes):
-    outcome = run_ranks(serves, 2, None, nodes=nodes)
+def test_idle_outlasts_the_backends_timeout_three_times_between_nodes():
+    outcome = run_ranks(serves, 2, None, nodes=2)
     assert outcome.values == [7, 7]
     assert guard_lines(outcome.output) == []
 
