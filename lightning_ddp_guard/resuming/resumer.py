@@ -5,6 +5,7 @@ import secrets
 import sys
 import threading
 import traceback
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -35,11 +36,15 @@ class Resumer:
     """It works on the main thread. Once the job is halted, other threads may make a checkpoint and list it, and call
     ``leave_states``.
 
-    ``finds`` says whether the checkpoint is the guard's to choose, as it is unless the user has named one.
+    ``root`` is the function that entered Lightning. ``finds`` says whether the checkpoint is the guard's to choose, as it
+    is unless the user has named one.
     """
 
-    def __init__(self, guard: Guard, trainer: Any, report_dir: str, *, finds: bool, earlier_fits: int) -> None:
+    def __init__(
+        self, guard: Guard, trainer: Any, report_dir: str, root: CodeType, *, finds: bool, earlier_fits: int
+    ) -> None:
         self._guard, self._trainer, self._report_dir, self._finds = guard, trainer, report_dir, finds
+        self._root = root
         self._thread, self._is_sharded = threading.get_ident(), kind_of(type(trainer.strategy)) is not Kind.DDP
         mine = job.describe(trainer, earlier_fits), secrets.token_hex(4)
         traits, self._attempt = exchange("the job", mine if trainer.is_global_zero else None)[0] or mine
@@ -187,7 +192,7 @@ class Resumer:
         checkpoint: dict[str, Any] = proceed(*args, **kwargs)
         trainer, is_rescue = self._trainer, threading.get_ident() != self._thread
         # Otherwise the ranks may be at different places, or only this one here, and an exchange could hang.
-        in_step = not is_rescue and sys.exc_info()[1] is self._outer_error and _is_saved_by_all(trainer)
+        in_step = not is_rescue and sys.exc_info()[1] is self._outer_error and _is_saved_by_all(trainer, self._root)
         mark = self._marker.for_checkpoint((self._guard.hook or "a loop") if in_step else "")
         if mark is None or "optimizer_states" not in checkpoint:  # weights alone resume nothing
             return checkpoint
@@ -241,13 +246,15 @@ class Resumer:
         self.leave_states()
 
 
-def _is_saved_by_all(trainer: Any) -> bool:
+def _is_saved_by_all(trainer: Any, root: CodeType) -> bool:
     """Whether the caller is within ``Trainer.save_checkpoint``, which every rank must call, and in no signal handler.
 
     A handler is known by its argument: the frame that it has interrupted.
     """
     is_saving = False
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is root:
+            break  # a look at the locals of the user's outer frames would keep them alive
         arguments = [frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]]
         if frame.f_back is not None and any(each is frame.f_back for each in arguments):
             return False

@@ -3,10 +3,8 @@
 import inspect
 import math
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import Any
 
 from lightning_ddp_guard._deadlines import TIMING
@@ -30,7 +28,6 @@ _calls: dict[int, "TrainerCall"] = {}
 
 @dataclass
 class TrainerCall:
-    root: FrameType  # the frame that entered Lightning: the user's code above it made no collective
     ckpt_path: object = None  # as the user gave it
     earlier_fits: int = 0
     trainer: Any = None
@@ -60,7 +57,8 @@ class TrainerCall:
         if not tracks:  # a stage's limit would fall on the whole call
             settings = replace(settings, stage_timeouts={})
 
-        callsites = Callsites(self.root, trainer.lightning_module)
+        root = run_guarded.__code__  # the user's code above it makes no collective
+        callsites = Callsites(root, trainer.lightning_module)
         listener, device = incidents.report_incident, trainer.strategy.root_device.type
         on_halt = self._leave_states if resumes else None
         config = Config(settings, default_limit, report_dir, listener, rescue, rescue_limit, callsites, on_halt, device)
@@ -77,7 +75,7 @@ class TrainerCall:
             self.tracker = Tracker(self.guard, trainer, can_rescue=rescue is not None)
         if resumes:
             finds = self.ckpt_path == "last" or (self.ckpt_path is None and not position.has_own_path(trainer))
-            self.resumer = Resumer(self.guard, trainer, report_dir, finds=finds, earlier_fits=self.earlier_fits)
+            self.resumer = Resumer(self.guard, trainer, report_dir, root, finds=finds, earlier_fits=self.earlier_fits)
         if rescue is not None:
             rescue.tracker, rescue.resumer = self.tracker, self.resumer
 
@@ -116,7 +114,7 @@ def run_guarded(strategy: object, earlier_fits: int, function: Callable[..., Any
     """Run the body of a Trainer call, and close its guard however it ends."""
     if id(strategy) in _calls or os.name != "posix":
         return function(*args, **kwargs)
-    _calls[id(strategy)] = call = TrainerCall(sys._getframe(), _ckpt_path(function, args, kwargs), earlier_fits)
+    _calls[id(strategy)] = call = TrainerCall(_ckpt_path(function, args, kwargs), earlier_fits)
     try:
         result = function(*args, **kwargs)
     except BaseException as error:

@@ -32,19 +32,6 @@ class Tracker:
         self._guard, self._trainer, self._counts, self._can_rescue = guard, trainer, guard.counts, can_rescue
         self._stage = Stage.STARTUP
         self._stepping = self._in_training_pass = self._in_evaluation_pass = self._batch_counted = False
-        self._before: dict[str, Callable[[], None]] = {
-            "on_train_start": lambda: self._enter(Stage.OTHER),
-            "on_train_epoch_start": self._start_training_epoch,
-            "on_after_backward": self._start_optimizer_step,
-            "on_before_optimizer_step": self._start_optimizer_step,
-            "on_train_batch_end": self._end_optimizer_step,
-            "on_train_epoch_end": self._end_training_pass,
-            "on_train_end": self._end_training,
-        }
-        for kind in (Stage.VALIDATION, Stage.TEST, Stage.PREDICT):
-            self._before[f"on_{kind}_batch_start"] = self._start_evaluation_batch
-            self._before[f"on_{kind}_batch_end"] = self._end_evaluation_batch
-            self._before[f"on_{kind}_epoch_end"] = self._end_evaluation_epoch
         self._empty_hooks = EmptyHooks(trainer)
         private.wrap_hook_calls(guard.patches, trainer, self._call_hook)
         private.wrap_fetching(guard.patches, trainer, self._fetch)
@@ -72,8 +59,8 @@ class Tracker:
         if guard.is_halted() and not self._stepping:  # an optimizer step is let finish, for the rescue's sake
             guard.hold()
         hook = args[1]
-        if hook in self._before:
-            self._before[hook]()
+        if hook in _BEFORE_HOOK:
+            _BEFORE_HOOK[hook](self)
         if self._empty_hooks.is_empty(wrapped, hook):
             return None
         outer = guard.hook
@@ -162,6 +149,9 @@ class Tracker:
             self._stage = stage
             self._guard.enter(stage, hook)
 
+    def _start_training(self) -> None:
+        self._enter(Stage.OTHER)
+
     def _start_training_epoch(self) -> None:
         self._enter(Stage.TRAIN)
         self._counts.epoch = self._trainer.current_epoch
@@ -221,6 +211,21 @@ class Tracker:
         if self.loan is not None:  # this rank may have had no batch
             self.loan.batches_begin()
         self._end_evaluation_pass()
+
+
+_EVALUATIONS = (Stage.VALIDATION, Stage.TEST, Stage.PREDICT)
+_BEFORE_HOOK: dict[str, Callable[[Tracker], None]] = {
+    "on_train_start": Tracker._start_training,
+    "on_train_epoch_start": Tracker._start_training_epoch,
+    "on_after_backward": Tracker._start_optimizer_step,
+    "on_before_optimizer_step": Tracker._start_optimizer_step,
+    "on_train_batch_end": Tracker._end_optimizer_step,
+    "on_train_epoch_end": Tracker._end_training_pass,
+    "on_train_end": Tracker._end_training,
+    **{f"on_{stage}_batch_start": Tracker._start_evaluation_batch for stage in _EVALUATIONS},
+    **{f"on_{stage}_batch_end": Tracker._end_evaluation_batch for stage in _EVALUATIONS},
+    **{f"on_{stage}_epoch_end": Tracker._end_evaluation_epoch for stage in _EVALUATIONS},
+}
 
 
 def _evaluation_stage(trainer: Any) -> Stage:

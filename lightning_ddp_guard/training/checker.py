@@ -43,7 +43,7 @@ class TrainingChecker:
         self._policy = Policy(uneven)
         self._watch, self._judge = Stopwatch(trainer.strategy.root_device), PaceJudge()
         self._values, self._indices = StepValues(trainer), RecentIndices()
-        self._steps = Steps(self._loop, self._policy, self._watch, self._values, self._on_tally)
+        self._steps = Steps(self._loop, self._policy, self._watch, self._values)
         self._while_absent = Patches()  # those of a step in which this rank has no batch
         self._audit: audit.TrainingAudit | None = None
         self._is_audited = self._has_bad_loss = self._has_new_pace = False
@@ -62,8 +62,9 @@ class TrainingChecker:
         policy.suspicion = reason_in_code(trainer.lightning_module, reads_values)
         if Guard.current() is None:  # nobody watches the step's collectives
             policy.lockstep = policy.suspicion
+        patches.set(self._steps, "on_tally", self._on_tally)
         if self._reporter.strict:  # so that the job stops before the loss has spoilt the weights
-            self._steps.before_backward = self._check_losses
+            patches.set(self._steps, "before_backward", self._check_losses)
 
         self._steps.install(patches)
         self._indices.install(patches, warn=trainer.is_global_zero)
@@ -86,14 +87,18 @@ class TrainingChecker:
 
     def _run_epoch(self, proceed: Proceed, fetcher: Any) -> None:
         trainer, policy = self._trainer, self._policy
-        self._steps.feed = feed = Feed(self._loop, fetcher, policy, self._watch, self._on_fetch)
+        feed = Feed(self._loop, fetcher, policy, self._watch, self._on_fetch)
         policy.lockstep = policy.lockstep or reason_in_setup(trainer)
         if feed.step_fetches:
             policy.lockstep = policy.lockstep or Reason("training_step takes dataloader_iter")
         if not self._is_audited:
             self._audit = audit.TrainingAudit(trainer, self._loop.loaders)
         self._start_counting()
-        proceed(fetcher)
+        self._steps.feed = feed
+        try:
+            proceed(fetcher)
+        finally:
+            del self._steps.feed  # it refers back to this checker
 
         batches, skipped = (self._step_count - self._idle).tolist(), self._skipped.tolist()
         counts = rules.EpochCounts(

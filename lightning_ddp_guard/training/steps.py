@@ -29,21 +29,15 @@ from lightning_ddp_guard.training.tally import Column, Part, Table, Tally
 
 
 class Steps:
-    """``on_tally`` gets each step's tally once the step is over. ``before_backward``, if set, gets it earlier too."""
+    """Runs the steps of one ``fit``. Its owner sets the public attributes, and takes them away again."""
 
     feed: Feed  # of the epoch in progress
+    on_tally: Callable[[Table], None]  # gets each step's tally once the step is over
+    before_backward: Callable[[Table], None] | None = None  # gets it earlier too
 
-    def __init__(
-        self,
-        loop: TrainingLoop,
-        policy: Policy,
-        watch: Stopwatch,
-        values: StepValues,
-        on_tally: Callable[[Table], None],
-    ) -> None:
-        self.before_backward: Callable[[Table], None] | None = None
+    def __init__(self, loop: TrainingLoop, policy: Policy, watch: Stopwatch, values: StepValues) -> None:
         self.first_bad_loss: Tensor | None = None  # in a step with several losses: how many came before a non-finite
-        self._loop, self._policy, self._watch, self._values, self._on_tally = loop, policy, watch, values, on_tally
+        self._loop, self._policy, self._watch, self._values = loop, policy, watch, values
         self._device = loop.trainer.strategy.root_device
         self._model = Loops(loop.trainer).ddp_model
         self._no_loss = torch.zeros((), device=self._device)
@@ -170,7 +164,7 @@ class Steps:
             self._loop.take_sigterm()
         self._values.end_step(table[:, Column.VALUES], table[:, Column.WEIGHT], new_names)
         self.feed.end_step(table[:, Column.IS_LAST] if some_end else ())
-        self._on_tally(table)
+        self.on_tally(table)
 
     def _after_absences(self, trained: Any) -> None:
         if trained.any():

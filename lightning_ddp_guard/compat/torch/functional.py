@@ -43,29 +43,34 @@ _OPERATORS = {
 def intercept(listener: Listener) -> Callable[[], None]:
     """Turn each functional collective into a call of ``listener``, and return the function that undoes it."""
     library: Any = torch.library.Library("_c10d_functional", "IMPL")
+    listeners = [listener]  # torch keeps the last kernel of each operator for good, and the listener must not stay
     for name, operator in _OPERATORS.items():
         stock = getattr(getattr(torch.ops._c10d_functional, name, None), "default", None)
         if stock is None or not stock.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeExplicitAutograd):
             continue
         for key in ("CPU", "CUDA"):
             if not stock.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key)):  # somebody else's stays
-                library.impl(name, uncompiled(_kernel(stock, operator, listener)), key)
-    undo: Callable[[], None] = library._destroy
+                library.impl(name, uncompiled(_kernel(stock, operator, listeners)), key)
+
+    def undo() -> None:
+        library._destroy()
+        listeners.clear()
+
     return undo
 
 
-def _kernel(stock: Any, operator: _Operator, listener: Listener) -> Callable[..., Any]:
+def _kernel(stock: Any, operator: _Operator, listeners: list[Listener]) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         run = functools.partial(stock._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         tensors: Sequence[torch.Tensor] = args[0] if isinstance(args[0], list) else args[:1]
         group = args[-1]
         if isinstance(group, str):
             group = distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
-        if not isinstance(group, distributed_c10d.ProcessGroup):  # a form that is not known here
+        if not listeners or not isinstance(group, distributed_c10d.ProcessGroup):  # a form that is not known here
             return run()
         count = sum(tensor.numel() for tensor in tensors) * (args[1] if operator.gathers else 1)
         own = tensors[0]
         arguments = Arguments(own.dtype, count if operator.sized else None, shape=own.shape, device=own.device)
-        return listener(group, operator.op, arguments, own.device.type, run)
+        return listeners[0](group, operator.op, arguments, own.device.type, run)
 
     return kernel

@@ -36,12 +36,12 @@ class Origin(NamedTuple):
 
 
 class Callsites:
-    """``root`` is the frame that entered Lightning. ``model`` names the metrics, and its package is the user's.
+    """``root`` is the function that entered Lightning. ``model`` names the metrics, and its package is the user's.
 
     Any thread may use it: it changes nothing but its caches.
     """
 
-    def __init__(self, root: FrameType | None = None, model: Any = None) -> None:
+    def __init__(self, root: CodeType | None = None, model: Any = None) -> None:
         self._root, self._model = root, model
         self._home = _package_folder("__main__" if model is None else type(model).__module__)
         self._files: dict[str, bool] = {}
@@ -49,14 +49,14 @@ class Callsites:
         self._metrics: dict[int, tuple[Callable[[], object], str]] = {}
 
     def close(self) -> None:
-        """Let go of the frame and the model."""
-        self._root = self._model = None
+        """Let go of the model."""
+        self._model = None
 
     def origin(self, frame: FrameType | None) -> Origin:
         """Walk outwards from ``frame`` to the user's code, noting the library functions on the way."""
         roles, root = self._roles, self._root
         via, name = Caller.DIRECT, ""
-        while frame is not None and frame is not root:
+        while frame is not None and frame.f_code is not root:
             code = frame.f_code
             role, _ = roles.get(id(code)) or self._learn(code)
             if role is _USER:
