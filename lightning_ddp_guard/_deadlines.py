@@ -158,7 +158,7 @@ class Task(Generic[T]):
         vars(self._thread)["pydev_do_not_trace"] = True  # an IDE's debugger then leaves it running at a breakpoint
         try:
             self._thread.start()
-        except RuntimeError as error:
+        except Exception as error:
             log.debug("%s could not be started", self._thread.name, exc_info=True)
             if not or_inline:
                 raise NoThread(str(error)) from error

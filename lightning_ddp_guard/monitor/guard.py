@@ -29,7 +29,7 @@ import torch.distributed as dist
 from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.torch import c10d
+from lightning_ddp_guard.compat.torch import c10d, groups
 from lightning_ddp_guard.monitor import process
 from lightning_ddp_guard.monitor.backstop import Backstop
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
@@ -39,13 +39,14 @@ from lightning_ddp_guard.monitor.config import Config
 from lightning_ddp_guard.monitor.limits import Limits
 from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, CallState, Node, Topic, fence, index_of
 from lightning_ddp_guard.monitor.node.dumps import dumping_to
+from lightning_ddp_guard.monitor.node.failures import failure_of
 from lightning_ddp_guard.monitor.node.notices import Failure
 from lightning_ddp_guard.monitor.node.sigterm import SigtermTrap
 from lightning_ddp_guard.monitor.position import Position, Section
 from lightning_ddp_guard.monitor.shutdown.leaving import leave
 from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
-from lightning_ddp_guard.monitor.watchdog.thread import Watchdog
+from lightning_ddp_guard.monitor.watchdog.thread import Watchdog, stand_down
 from lightning_ddp_guard.records import Call, Facts, Incident, Stage
 
 __all__ = ["UNSET", "Callsites", "Config", "ExitTimer", "Guard", "Section"]
@@ -70,6 +71,7 @@ class Guard:
         self.counts = node.me.memory.counts  # for the caller to keep up to date
         self.facts = Facts()  # changed by `note`
         self._node, self._main, self._callsites = node, node.me.memory.main, config.callsites
+        self._failure = ""  # to start the watchdog, without which the rest still serves its callers
         self._has_rescue = config.rescue is not None
         self._cleanup, self._dumps, self._trap = contextlib.ExitStack(), contextlib.ExitStack(), SigtermTrap()
         self._position = Position(node.me.memory, limits)
@@ -92,13 +94,26 @@ class Guard:
         if found is None:
             return None
         node, backend = found
-        cls.running = guard = cls(node, backend.counter, config)
-        guard.main_devices = backend.devices
-        guard._dumps.enter_context(dumping_to(node.me.memory))
-        if dist.group.WORLD is not None:
-            Interceptor(guard._recorder, backend).install(guard.patches)
-            guard.backstop.install(guard.patches)
-        return guard
+        guard = None
+        try:
+            cls.running = guard = cls(node, backend.counter, config)
+            guard._install(backend)
+            failure = guard._failure
+        except Exception as error:
+            failure = failure_of(node.me.rank, error)
+        if node.generation > 1:  # the others do not wait here, and go on with guards that have stood down
+            if failure:
+                stand_down(node, failure)
+            return guard
+        with contextlib.ExitStack() as undo:
+            if guard is not None:
+                undo.callback(guard.close)
+            failure = process.confirm(node, failure, patience)
+            if not failure:
+                undo.pop_all()
+                return guard
+        process.go_unguarded(failure)
+        return None
 
     @classmethod
     def current(cls) -> "Guard | None":
@@ -258,13 +273,29 @@ class Guard:
         fence()  # or a peer might see this generation as closed, and take the rank to have left it
         main.generation = self._node.generation
         self._node.me.memory.calls.claimed = self._node.generation << GENERATION_SHIFT
-        if self._node.peers:
-            self._trap.set()
-        self._watchdog.start()
+        try:
+            self._watchdog.start()
+        except Exception as error:
+            self._failure = failure_of(self._node.me.rank, error)
         retire = self._recorder.numbering.retire
         self._cleanup.callback(self._callsites.close)
         for step in (self._watchdog.stop, retire, self.backstop.restore, self._let_go, self._watchdog.await_end):
             self._cleanup.callback(step)  # they run last first, each even if one before it was interrupted
+
+    def _install(self, backend: groups.MainBackend) -> None:
+        self.main_devices = backend.devices
+        try:
+            self._dumps.enter_context(dumping_to(self._node.me.memory))
+            if dist.group.WORLD is not None:
+                Interceptor(self._recorder, backend).install(self.patches)
+                self.backstop.install(self.patches)
+        except Exception:
+            self.patches.undo()
+            raise
+
+    def stand_down(self, error: Exception) -> None:
+        """The caller could not set up its own part. Every gate opens, and every rank's watchdog ends."""
+        stand_down(self._node, failure_of(self._node.me.rank, error))
 
     def close(self, error: BaseException | None = None, *, interrupted: bool = False, is_noted: bool = False) -> None:
         """End the guarded call. Raises GuardError in place of ``error`` where that only echoes another rank's fault.

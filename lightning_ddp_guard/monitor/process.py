@@ -11,58 +11,94 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from lightning_ddp_guard._errors import GuardError, log, warn_user
+from lightning_ddp_guard._errors import GuardError, warn_user
 from lightning_ddp_guard.compat.processes import before_joining_threads
 from lightning_ddp_guard.compat.torch import c10d, groups
 from lightning_ddp_guard.diagnosis.rules.absence import never_met
 from lightning_ddp_guard.monitor.node import CallState, Node, Topic, joining
+from lightning_ddp_guard.monitor.node.failures import failure_of, require_descriptors
 from lightning_ddp_guard.monitor.shutdown.leaving import leave
 from lightning_ddp_guard.monitor.shutdown.notices import Stop
 from lightning_ddp_guard.monitor.shutdown.timer import limit_exit
+from lightning_ddp_guard.records.wording import printable
 from lightning_ddp_guard.reporting.publishing import publish
 
-_joined: tuple[Callable[[], object], Node] | None = None  # a weak reference to the process group, and its node
+_world: Callable[[], object] | None = None  # a weak reference to the process group that has been joined
+_node: Node | None = None  # its node, unless the group's ranks have agreed to go unguarded
+_earlier_failure = ""
 _is_leaving = False
 
 
+def note_failure(failure: str) -> None:
+    """This rank has failed before there was a process group. The next group's ranks all go unguarded."""
+    global _earlier_failure
+    _earlier_failure = failure
+
+
 def find_node(patience: float, report_dir: str, device: str | None) -> tuple[Node, groups.MainBackend] | None:
-    """The node of the default process group and its main backend; or None, with a warning, if no guard can run.
+    """The node of the default process group and its main backend; or None if no guard can run, which is said once.
 
     Raises GuardError if some ranks never come, or if the job has been stopped already.
     """
     world = dist.group.WORLD
-    if world is None:
-        return Node.alone(), groups.MainBackend(int)
-    if not c10d.MONITORING.is_available():
+    if world is not None and not c10d.MONITORING.is_available():
         return None
     try:
-        backend = groups.main_backend(world, device)
-        node = Node.alone() if world.size() == 1 else _node_of(world, patience)
+        backend = groups.MainBackend(int) if world is None else groups.main_backend(world, device)
+        node = _lone_node() if world is None or world.size() == 1 else _node_of(world, patience)
     except joining.Absent as absent:
         raise GuardError(publish(never_met(absent.ranks), report_dir, write=bool(absent.ranks))) from None
-    except (OSError, RuntimeError, AttributeError) as error:
-        log.debug("The guard could not start", exc_info=True)
-        warn_user(f"ddp-guard cannot run here, and the job goes on unguarded: {error}")
+    except joining.Unguarded as unguarded:
+        go_unguarded(str(unguarded))
+        return None
+    except Exception as error:  # a backend that counts nothing, or a lost store: either strikes every rank
+        go_unguarded(failure_of(0 if world is None else world.rank(), error))
+        return None
+    if node is None:
         return None
     if stop := node.notice(Topic.STOP, Stop):
         raise GuardError(stop.incident)
     return node, backend
 
 
+def confirm(node: Node, failure: str, patience: float) -> str:
+    """After a node's first guard has started or failed to: the first failure of any rank."""
+    return failure if node.world_size == 1 else joining.confirm(c10d.default_store(), node, failure, patience)
+
+
+def go_unguarded(failure: str) -> None:
+    """On every rank: start no more guards for this process group, and let go of its node."""
+    global _world, _node
+    world = dist.group.WORLD
+    if _node is not None:
+        _node.disconnect()
+    _world, _node = None if world is None else weakref.ref(world), None
+    if world is None or world.rank() == 0:
+        warn_user(f"ddp-guard: {printable(failure)}, and the job goes on unguarded.")
+
+
 def has_joined() -> bool:
     """Whether ``find_node`` can answer without the other ranks."""
-    return _joined is not None and _joined[0]() is dist.group.WORLD
+    return _world is not None and _world() is dist.group.WORLD
 
 
-def _node_of(world: dist.ProcessGroup, patience: float) -> Node:
-    global _joined
-    if _joined is None or not has_joined():
-        node = joining.join(c10d.default_store(), world.rank(), world.size(), patience)
+def _lone_node() -> Node | None:
+    if dist.is_initialized() and has_joined():  # which a lone rank's group has only by going unguarded
+        return None
+    require_descriptors()
+    return Node.alone()
+
+
+def _node_of(world: dist.ProcessGroup, patience: float) -> Node | None:
+    global _world, _node, _earlier_failure
+    if not has_joined():
+        failure, _earlier_failure = _earlier_failure, ""
+        _node = joining.join(c10d.default_store(), world.rank(), world.size(), patience, failure)
         # The guard's connections must not keep the store, and with it the port, once the user destroys the group.
-        _joined = weakref.ref(world, node.disconnect), node
+        _world = weakref.ref(world, _node.disconnect)
         atexit.unregister(_at_exit)
         atexit.register(_at_exit)
-    return _joined[1]
+    return _node
 
 
 def watch_exit() -> None:
@@ -73,7 +109,7 @@ def watch_exit() -> None:
 def _before_exit() -> None:
     """Those threads may never end. In a job that has gone well they are none of the guard's business."""
     global _is_leaving
-    uncaught, node = getattr(sys, "last_value", None), _joined[1] if _joined else None
+    uncaught, node = getattr(sys, "last_value", None), _node
     if _is_leaving or (node and node.me.memory.main.watched):  # the guarded call may be on one of them
         return
     if node and (node.is_halted() or (uncaught and node.me.memory.main.state == CallState.FAILED)):
@@ -85,16 +121,16 @@ def _before_exit() -> None:
 
 
 def _at_exit() -> None:
-    if _joined is not None and not _is_leaving:
-        leave(_joined[1], uncaught_error=hasattr(sys, "last_value"))
+    if _node is not None and not _is_leaving:
+        leave(_node, uncaught_error=hasattr(sys, "last_value"))
 
 
 def _forget_in_child() -> None:
     """A DataLoader worker is no rank. Nor may it hold open the keepalive that tells others of this rank's death."""
-    global _joined
-    if _joined is not None and (store := _joined[1].store) is not None:
+    global _world, _node
+    if _node is not None and (store := _node.store) is not None:
         store.keepalive.close()
-    _joined = None
+    _world = _node = None
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

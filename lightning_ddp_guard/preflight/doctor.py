@@ -92,6 +92,8 @@ class Doctor(Publisher):
 
     def _add_roll_call(self) -> None:
         coordinator, place = self._call.coordinator, self._call.place
+        if self._call.failure:
+            self._add(CheckStatus.WARN, f"{self._call.failure}, so a job would go unguarded")
         if coordinator is None:
             return
         hosts = name_hosts(host[0].host for host in by_host(coordinator.members))

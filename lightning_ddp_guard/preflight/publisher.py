@@ -20,7 +20,10 @@ def first_on_node(topic: str) -> bool:
     if sys.platform != "linux" or (os.getpid(), topic) in _held:
         return True
     digest = hashlib.sha256(f"{socket.gethostname()} {topic}".encode(errors="replace")).hexdigest()
-    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim = socket.socket(socket.AF_UNIX)
+    except OSError:
+        return True
     try:
         claim.bind(f"\0ddp-guard-{digest}")
     except OSError as error:

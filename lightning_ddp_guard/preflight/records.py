@@ -119,6 +119,7 @@ class Order(Struct, frozen=True):
     peer: Member | None = None  # a member on another host, if there is one
     targets: tuple[Endpoint, ...] = ()
     switch: tuple[Library, ...] = ()  # those that must use the spare interface
+    hang_up: bool = False  # with GO: rank 0 cannot afford the connections during init_process_group
     reply_to: str = ""  # the topic under which the answer is expected
 
 

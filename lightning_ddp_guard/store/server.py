@@ -4,11 +4,15 @@ It is the store that ``init_process_group`` will use: rank 0 opens the server fi
 """
 
 import os
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import psutil
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard._patching import Patches, Proceed
 
 
 def agent_hosts_store() -> bool:
@@ -20,6 +24,18 @@ def serve(port: int) -> TCPStore:
     """Open the server, which lasts while the result or torch holds it. Raises RuntimeError if the port is taken."""
     libuv = os.environ.get("USE_LIBUV", "0" if os.name == "nt" else "1") == "1"  # as torch will choose
     return TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True, use_libuv=libuv)
+
+
+def once_shared(patches: Patches, listener: Callable[[], None]) -> None:
+    """Call ``listener`` as soon as ``init_process_group`` has a store of its own, before it makes the backend."""
+
+    def make(wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
+        store = wrapped(*args, **kwargs)
+        listener()
+        return store
+
+    with tolerating(KeyError, AttributeError, when="waiting for torch to share the store"):
+        patches.wrap(sys.modules["torch.distributed.rendezvous"], "TCPStore", make)
 
 
 def port_holder(port: int) -> tuple[str, bool]:

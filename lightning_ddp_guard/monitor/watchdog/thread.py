@@ -5,7 +5,7 @@ import os
 import signal
 import traceback
 
-from lightning_ddp_guard._deadlines import TIMING, NoThread, Task, within
+from lightning_ddp_guard._deadlines import TIMING, Task, within
 from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
 from lightning_ddp_guard.monitor.collectives.relay import Relay
@@ -20,6 +20,19 @@ from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting.terminal import say
 
 _JUDGING = (Phase.WATCHING, Phase.DOUBTING, Phase.LINGERING)
+
+
+def stand_down(node: Node, failure: str, detail: str = "") -> None:
+    """This rank's guard cannot work. Open every gate, and have the watchdogs of all ranks end."""
+    is_news = not node.has_stood_down()
+    node.me.memory.watchdog.stood_down = True
+    node.wake_gates()
+    if not is_news:
+        return
+    say(f"ddp-guard: warning: {failure}, and the job goes on unguarded.{detail}")
+    if (store := node.store) is not None:
+        with tolerating(OSError, ValueError, when="telling the other nodes that the guard has stood down"):
+            within(TIMING.store_lost, lambda: board.pin(store.shared(), board.STOOD_DOWN, "true"))
 
 
 class Watchdog:
@@ -41,16 +54,19 @@ class Watchdog:
         self._task: Task[None] | None = None
 
     def start(self) -> None:
+        """Set the trap and start the threads. If it raises, the watchdog has ended."""
         node = self._node
         node.me.memory.main.watched = True
         try:
+            if node.peers:
+                self._trap.set()
             if node.store is not None and node.me is node.ranks[0]:
                 self._relay = Relay(node, node.store, self._recorder.names)
                 self._leaders_exchange()
             self._task = Task(self._run, "watchdog")
-        except NoThread as error:
-            self._stand_down(f"cannot start a thread ({error})")
+        except Exception:
             self._finish()
+            raise
 
     def tell(self, *events: Event) -> None:
         """Pass on what has happened to the main thread. It is safe in a signal handler."""
@@ -108,7 +124,7 @@ class Watchdog:
                 self._tick()
         except Exception:
             log.debug("The watchdog failed", exc_info=True)
-            self._stand_down("has lost its watchdog", f"\n{traceback.format_exc()}")
+            stand_down(self._node, f"rank {self._node.me.rank} has lost its watchdog", f"\n{traceback.format_exc()}")
         finally:
             self._finish()
 
@@ -126,18 +142,6 @@ class Watchdog:
             fields.terminated = True
             self._trap.remove()
             os.kill(os.getpid(), signal.SIGTERM)
-
-    def _stand_down(self, cause: str, detail: str = "") -> None:
-        """This rank's guard cannot work. Open every gate, and have the guards of all other ranks end too."""
-        node, is_news = self._node, not self._node.has_stood_down()
-        node.me.memory.watchdog.stood_down = True
-        node.wake_gates()
-        if not is_news:
-            return
-        say(f"ddp-guard: warning: rank {node.me.rank} {cause}, and the job goes on unguarded.{detail}")
-        if (store := node.store) is not None:
-            with tolerating(OSError, ValueError, when="telling the other nodes that the guard has stood down"):
-                within(TIMING.store_lost, lambda: board.pin(store.shared(), board.STOOD_DOWN, "true"))
 
     def _follows_stand_down(self) -> bool:
         """A stop that is under way is seen through."""

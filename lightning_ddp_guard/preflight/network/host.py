@@ -13,12 +13,15 @@ class HostNetwork:
     """This host's interfaces, and the ports that it holds open for the others' probes until ``close``."""
 
     def __init__(self, place: Placement) -> None:
+        self.is_passive = False  # it opens, probes and changes nothing, and finds no fault
         self._place = place
         self._choices: list[interfaces.Choice] = []
         self._interfaces: interfaces.Interfaces = {}
         self._listeners: list[probes.ProbeListener] = []
 
     def carry_out(self, order: Order, me: Member) -> Answer:
+        if self.is_passive:
+            return Answer(me.token, failures=("",) * len(order.targets))
         if order.step is Step.LISTEN:
             # A sandbox may hide the interfaces. Then nothing is probed, and the backend is left to try.
             with tolerating(OSError, when="opening ports to be probed"):

@@ -62,6 +62,11 @@ def describe(error: OSError) -> str:
     return str(error.strerror or error)
 
 
+def is_shortage(error: OSError) -> bool:
+    """Whether the caller has run out of something, which says nothing about the path."""
+    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+
+
 def dial(host: str, port: int) -> tuple[str, str]:
     """Connect and hang up. Returns the addresses of the near and the far end, or raises OSError."""
     try:
@@ -77,7 +82,7 @@ def dial(host: str, port: int) -> tuple[str, str]:
 
 
 def reach(target: Endpoint) -> str:
-    """Return why ``target`` cannot be reached, or ""."""
+    """Return why ``target`` cannot be reached, or "". Raises OSError for a shortage."""
     start = now()
     while (failure := _call(target)) and now() - start < TIMING.probe_refusal:
         time.sleep(0.25)
@@ -100,6 +105,8 @@ def _call(target: Endpoint) -> str:
             except TimeoutError:
                 return ""  # the path is open; the other process may only be busy
     except OSError as error:
+        if is_shortage(error):
+            raise
         return describe(error)
     if greeting and target.token.encode().startswith(greeting):
         return ""

@@ -30,11 +30,12 @@ class Coordinator:
         self._place, self._me, self._rendezvous, self._waits, self._host = place, me, rendezvous, waits, host
         self.members = [me]
         self.probed: list[paths.Path] = []
+        self._is_open = False
         self._expected = 0  # the ranks that are worth waiting for in a stop, even if they have not checked in
         self._stopped = 0  # how many of the members have been ordered to stop
 
     def gather(self) -> None:
-        """Open a round and wait for every rank."""
+        """Open a round, unless an earlier call has, and wait for every rank."""
 
         def explain() -> Incident:
             return verdicts.absent(self._place, self.members)
@@ -50,7 +51,9 @@ class Coordinator:
             return len(self.members)
 
         with self._waits.explaining(explain):
-            self._rendezvous.open(self._me)
+            if not self._is_open:
+                self._rendezvous.open(self._me)
+                self._is_open = True
             self._poll(arrived, self._place.world_size, explain)
 
     def release(self) -> None:
@@ -64,6 +67,13 @@ class Coordinator:
         switch = self._check_paths(hosts, self._command(listen))
         go = {member.token: Order(Step.GO, sizes.get(member.token, 0), switch=switch) for member in self.members}
         self._host.carry_out(go[self._me.token], self._me)
+        self._send_off(go)
+
+    def dismiss(self) -> None:
+        """In place of ``release``: let every rank go with no checks."""
+        self._send_off({member.token: Order(Step.GO, hang_up=True) for member in self.members})
+
+    def _send_off(self, go: dict[str, Order]) -> None:
         with self._waits.explaining(lambda: verdicts.master_silent(self._place, "has lost its store")):
             self._rendezvous.send(go)
             self._rendezvous.put(Topic.STARTED, True)

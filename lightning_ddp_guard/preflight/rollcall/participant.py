@@ -2,6 +2,9 @@
 
 Only what rank 0 writes to this process proves that a round is of this attempt. Until then the round may be one that an
 earlier attempt left in the store, so the process neither believes its verdict nor offers one to it.
+
+The others wait for every process. So one that fails by an error of the guard's own starts again *passively*: it checks
+in and answers, and does nothing else. The job then goes on unguarded.
 """
 
 import contextlib
@@ -16,7 +19,9 @@ from typing import NoReturn
 from msgspec import structs
 
 from lightning_ddp_guard._deadlines import TIMING, now
-from lightning_ddp_guard._errors import GuardError
+from lightning_ddp_guard._errors import GuardError, tolerating
+from lightning_ddp_guard.monitor import process
+from lightning_ddp_guard.monitor.node.failures import failure_of, require_descriptors
 from lightning_ddp_guard.preflight.checks import versions
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
 from lightning_ddp_guard.preflight.network.host import HostNetwork
@@ -45,16 +50,17 @@ class RollCall:
         self.client = StoreClient("ddp_guard/rollcall")
         self.rendezvous = Rendezvous(self.client)
         self.waits = Waits(place, self.client, warn_after, limit)
-        process = socket.gethostname(), os.getpid(), interfaces.namespace_id()
-        me = Member(self.rendezvous.token, place.rank, place.world_size, *process)
+        where = socket.gethostname(), os.getpid(), interfaces.namespace_id()
+        me = Member(self.rendezvous.token, place.rank, place.world_size, *where)
         self.me = structs.replace(me, backend=place.backend, versions=versions.in_use(), checks=tuple(checks))
         self.coordinator: Coordinator | None = None
         self.ordered_to_stop = False
+        self.failure = ""  # why this process is passive, if it is
         self._host = HostNetwork(place)
         self._server: object = None
         self._started: bool | None = None  # Topic.STARTED, if the round was over when this process came to it
         # Of the last attempt to connect. The error itself would hold every frame of the Trainer call in a cycle.
-        self._failure = probes.describe(TimeoutError())
+        self._unreached = probes.describe(TimeoutError())
         self._was_refused = False  # by a host that is up, as opposed to one that is unknown, silent or walled off
 
     def __enter__(self) -> "RollCall":
@@ -63,8 +69,11 @@ class RollCall:
     def __exit__(self, *_: object) -> None:
         self._host.close()
         self.client.disconnect()
-        self._server = None
+        self.let_go_of_server()
         self.waits.close()
+
+    def let_go_of_server(self) -> None:
+        self._server = None
 
     @property
     def members(self) -> list[Member]:
@@ -73,16 +82,36 @@ class RollCall:
 
     def run(self) -> None:
         """Apply the port range, and return once every rank is present and reachable. Otherwise raise GuardError."""
-        if fault := ports.apply(self.place):
-            self.withdraw(fault)
-        if self.place.world_size == 1:
-            if fault := ports.shortage(self.place, 1):
-                self.withdraw(fault)
-            return
         try:
-            self._take_part()
+            try:
+                self._run_checks()
+            except (StartFailed, GuardError, Warning):  # a warning is raised where the user has asked for that
+                raise
+            except Exception as error:
+                self._run_passively(failure_of(self.place.rank, error))
         except StartFailed as failure:
             raise GuardError(self._end_roll_call(failure.incident, TIMING.startup_grace)) from None
+
+    def _run_checks(self) -> None:
+        if fault := ports.apply(self.place):
+            self.withdraw(fault)
+        if self.place.world_size > 1:
+            # The store's host has two connections from each rank until the group is made: the guard's and torch's.
+            require_descriptors(2 * self.place.world_size if self.place.rank == 0 else 0)
+            self._take_part()
+        elif fault := ports.shortage(self.place, 1):
+            self.withdraw(fault)
+
+    def _run_passively(self, failure: str) -> None:
+        self.failure, self._host.is_passive = failure, True
+        if self.place.world_size == 1:
+            return
+        process.note_failure(failure)
+        # A process that cannot even reach the store will fail in init_process_group, with torch's own error.
+        with tolerating(OSError, RuntimeError, when="taking part in the roll call passively"):
+            self._host.close()
+            self._take_part()
+        self.client.disconnect()
 
     def withdraw(self, fault: Incident, patience: float = TIMING.startup_grace) -> NoReturn:
         """Report a fault of this process, tell the ranks that turn up within ``patience``, and raise GuardError.
@@ -142,7 +171,7 @@ class RollCall:
     def _serve(self) -> bool:
         """Open the store. Returns False if another rank 0 has, and this process has checked in to its round."""
         try:
-            if not server.agent_hosts_store():
+            if not server.agent_hosts_store() and self._server is None:
                 self._server = server.serve(self.place.master_port)
             return True
         except RuntimeError as error:
@@ -158,7 +187,7 @@ class RollCall:
 
     def _reach_master(self, coordinates: bool) -> None:
         def explain() -> Incident:
-            return verdicts.master_unreachable(self.place, self.me, self._failure, self._was_refused)
+            return verdicts.master_unreachable(self.place, self.me, self._unreached, self._was_refused)
 
         with self.waits.explaining(explain, evident=lambda: coordinates or not self._was_refused):
             while not self._connect():
@@ -172,7 +201,12 @@ class RollCall:
             address, master = self.client.run(lambda: probes.dial(self.place.master_address, self.place.master_port))
             self.client.connect(master, self.place.master_port)
         except OSError as error:
-            self._failure, self._was_refused = probes.describe(error), isinstance(error, ConnectionError | StoreError)
+            if probes.is_shortage(error):
+                if not self.failure:
+                    raise
+                self.client.connect(self.place.master_address, self.place.master_port)
+                return True
+            self._unreached, self._was_refused = probes.describe(error), isinstance(error, ConnectionError | StoreError)
             return False
         self.me = structs.replace(self.me, address=address, master=master)
         return True
@@ -180,8 +214,12 @@ class RollCall:
     # The round
 
     def _coordinate(self) -> None:
-        self.coordinator = Coordinator(self.place, self.me, self.rendezvous, self.waits, self._host)
+        if self.coordinator is None:
+            self.coordinator = Coordinator(self.place, self.me, self.rendezvous, self.waits, self._host)
         self.coordinator.gather()
+        if self.failure:
+            self.coordinator.dismiss()
+            return
         if warning := verdicts.versions_differ(self.members):
             self._publisher.warn(warning)
         self.coordinator.release()
@@ -194,6 +232,8 @@ class RollCall:
                 self.rendezvous.post(order.reply_to, answer)
             order = self._await_order(done=order)
         self._host.carry_out(order, self.me)
+        if order.hang_up:
+            self.client.disconnect()
 
     def _await_order(self, done: Order | None) -> Order:
         """Rank 0 holds the limit, and the grace lets its verdict arrive first. A new round restarts the wait."""

@@ -22,7 +22,7 @@ from lightning_ddp_guard.preflight.rollcall.waits import StartFailed
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.store.client import StoreError, StoreTimeout
 from lightning_ddp_guard.store.rendezvous import MEMBERS
-from lightning_ddp_guard.store.server import agent_hosts_store
+from lightning_ddp_guard.store.server import agent_hosts_store, once_shared
 
 
 @contextlib.contextmanager
@@ -37,6 +37,8 @@ def watching_init(call: RollCall, explain: Callable[[Exception], Incident | None
     if agent_hosts_store() and call.rendezvous.round:
         # torchrun's store outlives a restart. A rank that read a peer's address of the last attempt would hang.
         prefix_new_stores(patches, call.rendezvous.round)
+    if call.failure:  # the backend may need the very descriptors that the guard's hold on the server takes
+        once_shared(patches, call.let_go_of_server)
     try:
         try:
             yield
