@@ -78,6 +78,7 @@ class Timing:
     task: float = 12.0  # for one step of the report, whatever it is made of
     optimizer_step: float = 5.0  # for a step that is under way to end, before a rescue
     device: float = 4.0  # for a device to complete one more collective, before it counts as blocked
+    busy_device: float = 60.0  # for a device that is not blocked to finish its work
     rescue: float = 600.0  # to write the checkpoint, unless the user has set a limit for the checkpoint stage
     report: float = 20.0  # for another rank to do its part of a stop, beside the rescue
     echo: float = 2.0  # for a notice to reach the other nodes, or the store to say whose verdict came first

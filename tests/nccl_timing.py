@@ -39,14 +39,21 @@ _bindings = torch._C._distributed_c10d
 class Event:
     def __init__(self):
         self.passed = threading.Event()
-        self.query, self.synchronize = self.passed.is_set, self.passed.wait
+
+    def query(self):
+        return self.synchronize(0)
+
+    def synchronize(self, patience=None):
+        if device.has_failed:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        return self.passed.wait(patience)
 
 
 class Device:
     def __init__(self):
         self.enqueued = self.completed = 0
         self.enqueued_in = collections.Counter()  # by the group's name
-        self.host_runs_ahead = True
+        self.host_runs_ahead, self.has_failed = True, False
         self.on_nccls_stream = collections.deque()
         self.work, self.thread = queue.SimpleQueue(), None
 
@@ -101,6 +108,12 @@ class Device:
     def hang(self):
         """As a kernel that never ends."""
         self.submit(lambda: False)
+
+    def fail(self):
+        """As a kernel that asserts: nothing behind it runs, and every read of the device raises."""
+        self.synchronize()
+        self.hang()
+        self.has_failed = True
 
     def keep_busy(self, seconds):
         self.submit(lambda: time.sleep(seconds))

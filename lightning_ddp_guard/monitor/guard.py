@@ -54,7 +54,7 @@ __all__ = ["UNSET", "Callsites", "Config", "ExitTimer", "Guard", "Section"]
 
 class Guard:
     """The thread that makes it is the rank's *main thread*, and only that one may use it, signal handlers included.
-    ``is_halted``, ``hold`` and ``await_verdict`` are for any thread.
+    ``is_halted``, ``has_busy_device``, ``hold`` and ``await_verdict`` are for any thread.
 
     ``counter`` reads the backend's count of operations.
     """
@@ -80,6 +80,7 @@ class Guard:
         self._watchdog = Watchdog(node, self._recorder, config, self._trap)
         # These run in every training step, so they are bound here, and cost no further call.
         self.move, self.is_halted = self._position.move, node.is_halted
+        self.has_busy_device = node.has_busy_device
         self.start_backward, self.end_backward = self._recorder.start_backward, self._recorder.end_backward
         self.collective = self._recorder.collective  # for a backend that is no ProcessGroup, as in a simulation
         self._open()
@@ -279,6 +280,7 @@ class Guard:
             self._failure = failure_of(self._node.me.rank, error)
         retire = self._recorder.numbering.retire
         self._cleanup.callback(self._callsites.close)
+        self._cleanup.callback(self._recorder.device.clear)
         for step in (self._watchdog.stop, retire, self.backstop.restore, self._let_go, self._watchdog.await_end):
             self._cleanup.callback(step)  # they run last first, each even if one before it was interrupted
 

@@ -36,8 +36,8 @@ class Resumer:
     """It works on the main thread. Once the job is halted, other threads may make a checkpoint and list it, and call
     ``leave_states``.
 
-    ``root`` is the function that entered Lightning. ``finds`` says whether the checkpoint is the guard's to choose, as it
-    is unless the user has named one.
+    ``root`` is the function that entered Lightning. ``finds`` says whether the checkpoint is the guard's to choose,
+    as it is unless the user has named one.
     """
 
     def __init__(

@@ -13,6 +13,7 @@ from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch, on_host
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.compat.torch.weights import first_unsound
+from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import RESCUE_FILE, replacing
 from lightning_ddp_guard.reporting.publishing import shown
@@ -59,7 +60,7 @@ class Rescue:
             raise RuntimeError(f"the run had not got beyond {trainer.ckpt_path}")
         streams.use_in_thread(trainer.strategy.root_device)
         try:
-            DeviceWatch(trainer.strategy.root_device).await_idle()
+            self._watch_device().await_idle()
             state = self._state(tracker)
         except Blocked as error:
             raise RuntimeError(f"rank {trainer.global_rank} was the best placed to write one, but {error}") from None
@@ -69,11 +70,15 @@ class Rescue:
             checkpoint.resume_before_batch(state, tracker.in_new_epoch)
         return state
 
+    def _watch_device(self) -> DeviceWatch:
+        assert Guard.running is not None
+        return DeviceWatch(self._trainer.strategy.root_device, Guard.running.has_busy_device)
+
     def _state(self, tracker: Tracker) -> dict[str, Any]:
         """With its tensors on the host."""
         if tracker.loan is not None:
             tracker.loan.recall()
-        state, device = checkpoint.dump(self._trainer), DeviceWatch(self._trainer.strategy.root_device)
+        state, device = checkpoint.dump(self._trainer), self._watch_device()
         # The main thread may yet reach backward, and enqueue an all_reduce in front of the copies.
         moved: dict[str, Any] = within(math.inf, lambda: on_host(state), meanwhile=device.count_in_flight)
         weights = checkpoint.trained_weights(moved)

@@ -167,7 +167,7 @@ def test_a_hang_on_every_device_is_seen_in_the_flight_recorder(device):
     env = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
     outcome = run_ranks(fit, stuck_on_every_device, None, LIMITS[device], device=device, env=env)
     assert verdict(outcome)[0] == "stall", outcome.output
-    assert "a device or the network" in outcome.incident["advice"]
+    assert "the devices of ranks 0-1 have not come to the next collective" in outcome.incident["summary"]
     assert outcome.incident["rescue"].endswith("has a blocked device.")
 
 

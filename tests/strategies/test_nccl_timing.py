@@ -118,11 +118,9 @@ def test_a_device_that_is_merely_busy_is_waited_for_and_rescues(step, tmp_path):
 def fails_on_the_device(module):
     """The error of a kernel surfaces at the host's next read, after it has enqueued what its peers have."""
     if module.global_rank == 1:
-        nccl_timing.device.hang()
+        nccl_timing.device.fail()
     dist.all_reduce(total := torch.zeros(1))
-    if module.global_rank == 1:
-        raise RuntimeError("CUDA error: device-side assert triggered")  # here
-    total.item()
+    total.item()  # here
 
 
 def is_aborted_after_its_error(module):
@@ -138,10 +136,8 @@ def test_a_rank_that_raises_is_named_although_it_is_not_behind(hook):
     incident = run_ranks(fit, {"on_train_epoch_end": hook}, deadlines, timeout=40).incident
     assert (incident["kind"], incident["culprits"]) == ("rank_failed", [1])
     assert incident["ranks"][0]["reached"] == incident["ranks"][1]["reached"]
-    assert (incident["ranks"][1]["failure"], incident["location"]["line"]) == (
-        "device-assert",
-        marked_line(fails_on_the_device),
-    )
+    assert incident["ranks"][1]["failure"] == "device-assert"
+    assert marked_line(fails_on_the_device) in [frame["line"] for frame in incident["ranks"][1]["stack"]]
 
 
 def all_raise_and_one_is_slow_to():

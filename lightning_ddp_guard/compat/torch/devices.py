@@ -17,8 +17,6 @@ from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.compat.torch import streams
 
-_BUSY_S = 60.0
-
 
 class Queue(NamedTuple):
     """Collectives, summed over this rank's groups."""
@@ -62,10 +60,10 @@ class DeviceWatch:
     def await_idle(self) -> None:
         """Wait for the work that has been enqueued so far. Raises Blocked."""
         end = streams.record_event(self._device)
-        for _ in polling(_BUSY_S):
+        for _ in polling(TIMING.busy_device):
             if not self.count_in_flight() and (end is None or end.query()):
                 return
-        raise Blocked(f"its device is still busy after {format_duration(_BUSY_S)}")
+        raise Blocked(f"its device is still busy after {format_duration(TIMING.busy_device)}")
 
     def count_in_flight(self) -> int:
         """For calling again and again. Raises Blocked once the collectives have stood still for a while."""

@@ -100,6 +100,11 @@ class Node:
                 return True
         return False
 
+    def has_busy_device(self) -> bool:
+        """Whether the device of some living rank is still on its way to the collectives that it has in flight."""
+        busy = (rank for rank in self.ranks if 0 < rank.memory.watchdog.in_flight <= rank.memory.watchdog.unreached)
+        return any(not is_gone(rank.pid) for rank in busy)
+
     def wake_gates(self) -> None:
         """Have the ranks that wait at a gate look again."""
         for rank in self.ranks:
