@@ -32,7 +32,7 @@ def be_suspended():
     Path("suspend").touch()
     while not Path("resumed").exists():
         time.sleep(0.01)
-    time.sleep(0.2)  # for a deadline that has passed to be noticed
+    time.sleep(0.6)  # for a deadline that has passed to be noticed
 
 
 def run_suspended(folder, job, *args, children=True, **options):
@@ -91,6 +91,7 @@ def starts_late(moment):
 
         return call
 
+    shorten(init_poll=0.1, startup_answer=0.3)  # or the watch would still be looking for the cause when the wait ends
     run, model = trainer(strategy=GuardedDDP(stage_timeouts={"startup": LIMIT})), Scripted()
     Path(f"ready{os.environ['RANK']}").touch()
     assert any(len(list(Path().glob("ready*"))) == 2 for _ in polling(60))

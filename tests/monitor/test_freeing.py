@@ -75,10 +75,10 @@ def destroy():
     return world() is None and not is_open
 
 
-def validates():
+def fits():
     if os.environ["RANK"] == "0":
         time.sleep(0.2)  # so that the others are refused at first
-    trainer().validate(Scripted(), loader(), verbose=False)
+    trainer().fit(Scripted(), loader(), loader())
 
 
 def reduces():
@@ -97,14 +97,26 @@ def folds(fold):
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-@pytest.mark.parametrize("fold", [validates, reduces])
+@pytest.mark.parametrize("fold", [fits, reduces])
 def test_a_destroyed_group_is_freed_with_its_port(fold, nodes):
     assert run_ranks(folds, fold, nodes=nodes, timeout=30).values == [[True, True]] * 2
 
 
+def counts_descriptors():
+    counts = []
+    for _ in range(2):
+        folds(reduces)
+        counts.append(len(os.listdir("/dev/fd")))
+    return counts[1] - counts[0]
+
+
+def test_folds_do_not_use_up_descriptors():
+    assert run_ranks(counts_descriptors, nodes=2).values == [0, 0]
+
+
 def folds_in_one_block():
     with guard():
-        return folds(validates)
+        return folds(fits)
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
