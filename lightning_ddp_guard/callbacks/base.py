@@ -9,8 +9,8 @@ from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard._settings import disabled, parse_switch
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning.trees import in_each_tree
-from lightning_ddp_guard.evaluation.reporter import Reporter
 from lightning_ddp_guard.records import CODES
+from lightning_ddp_guard.syncing.reporter import Reporter
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Base

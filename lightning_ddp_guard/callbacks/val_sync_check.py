@@ -14,10 +14,10 @@ from lightning_ddp_guard.compat.lightning.evaluation import AUDIT, REPAIR, aroun
 from lightning_ddp_guard.compat.lightning.prediction import PREDICTING, SERVING
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
-from lightning_ddp_guard.evaluation.call_state import CallState
+from lightning_ddp_guard.data.padding import PaddingMode
+from lightning_ddp_guard.data.requirements import Requirements
+from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.epochs import EpochChecker
-from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
-from lightning_ddp_guard.evaluation.padding.requirements import Requirements
 from lightning_ddp_guard.evaluation.passes import PassChecker
 from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit, after_predict
 from lightning_ddp_guard.evaluation.sharded import serve_predictions
@@ -90,7 +90,7 @@ class ValSyncCheck(Check):
             blocks, repairing = None, False
         reporter = self._reporter(trainer)
         observed = self._observed.setdefault(type(trainer.lightning_module).__qualname__, {})
-        state, patches = CallState(trainer, repairing, self._padding, reporter, observed, blocks), Patches()
+        state, patches = EvaluationContext(trainer, repairing, self._padding, reporter, observed, blocks), Patches()
         scoring = ScoringAudit(state)
         _checkers[id(trainer)] = epochs = EpochChecker(state, scoring)
         try:

@@ -5,19 +5,19 @@ from typing import Any
 
 from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning.evaluation import Loops, Point
-from lightning_ddp_guard.evaluation.call_state import CallState
-from lightning_ddp_guard.evaluation.data.checksums import batch_size
-from lightning_ddp_guard.evaluation.replicas import replicas_differ
+from lightning_ddp_guard.data.checksums import batch_size
+from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit
 from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
+from lightning_ddp_guard.syncing.replicas import replicas_differ
 from lightning_ddp_guard.syncing.rules import order_differs
 
 
 class EpochChecker:
     """Follows the training epochs of one ``fit``."""
 
-    def __init__(self, state: CallState, scoring: ScoringAudit) -> None:
+    def __init__(self, state: EvaluationContext, scoring: ScoringAudit) -> None:
         self._state, self._loops, self._scoring = state, state.loops, scoring
         self._values = state.value_sync("training", training=True)
         state.validated = state.trainer.ckpt_path is not None  # a resumed epoch may have validated before it stopped

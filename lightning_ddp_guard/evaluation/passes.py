@@ -13,10 +13,10 @@ from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning.evaluation import Point
 from lightning_ddp_guard.compat.lightning.results import skip_needless_moves
 from lightning_ddp_guard.compat.torch.metrics import on_sync
-from lightning_ddp_guard.evaluation.call_state import CallState
-from lightning_ddp_guard.evaluation.data.audit import DataAudit, History
-from lightning_ddp_guard.evaluation.padding.plan import PaddingMode
-from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements, requirements_of_call
+from lightning_ddp_guard.data.evaluation_audit import DataAudit, History
+from lightning_ddp_guard.data.padding import PaddingMode
+from lightning_ddp_guard.data.requirements import Reason, Requirements, requirements_of_call
+from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit
 from lightning_ddp_guard.evaluation.sharded import ShardServer
 from lightning_ddp_guard.evaluation.step_rows import StepRows
@@ -28,7 +28,7 @@ from lightning_ddp_guard.syncing.rules import order_differs
 class PassChecker:
     """Starts and ends the passes of one Trainer call, on the thread that runs its loops."""
 
-    def __init__(self, state: CallState, scoring: ScoringAudit) -> None:
+    def __init__(self, state: EvaluationContext, scoring: ScoringAudit) -> None:
         self._state, self._scoring = state, scoring
         self._history = History()
         self._pass: AuditedPass | None = None
@@ -89,7 +89,7 @@ class AuditedPass:
     Its exchanges come before the pass and after Lightning's own syncs, where they cannot get between the script's.
     """
 
-    def __init__(self, state: CallState, data: DataAudit, scoring: ScoringAudit) -> None:
+    def __init__(self, state: EvaluationContext, data: DataAudit, scoring: ScoringAudit) -> None:
         self._state, self._loops, self._data, self._stage = state, state.loops, data, data.stage
         self._scoring, self._patches = scoring, Patches()
         self._batch_patches = Patches()  # those that end with the batches

@@ -16,9 +16,9 @@ from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of, launche
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.records import Checking, Stage
+from lightning_ddp_guard.resuming.rescue import JointRescue, Rescue
 from lightning_ddp_guard.resuming.resumer import Resumer
 from lightning_ddp_guard.strategies import teardown
-from lightning_ddp_guard.strategies.rescue import JointRescue, Rescue
 from lightning_ddp_guard.strategies.tracker import Tracker
 from lightning_ddp_guard.strategies.witness import Witness
 

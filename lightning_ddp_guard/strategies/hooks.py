@@ -46,6 +46,7 @@ def attached(strategy: Any, settings: Settings, default_limit: float) -> Iterato
     Adapter.give_back(strategy.launcher)
     private.set_timeout(strategy, timedelta(seconds=default_limit) if own_limit == STOCK_TIMEOUT else own_limit)
     attach(strategy, adapter.settings.falling_back_on(settings) if adapter else settings)
+    private.set_timeout(strategy, max(timeout, private.timeout_of(strategy)))  # the backend counts suspended time
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.lightning.empty_hooks import EmptyHooks
 from lightning_ddp_guard.monitor.guard import UNSET, Guard
 from lightning_ddp_guard.records import Stage
-from lightning_ddp_guard.strategies.lending import Loan
+from lightning_ddp_guard.resuming.lending import Loan
 
 
 class Tracker:

@@ -11,14 +11,15 @@ from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning import evaluation
 from lightning_ddp_guard.compat.lightning.training import Point, TrainingLoop
 from lightning_ddp_guard.compat.torch.indices import RecentIndices
-from lightning_ddp_guard.evaluation.padding.requirements import Reason
-from lightning_ddp_guard.evaluation.reporter import Reporter
+from lightning_ddp_guard.data import training_audit as audit
+from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
 from lightning_ddp_guard.syncing.code_scan import reachable_uses
 from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.syncing.reporter import Reporter
 from lightning_ddp_guard.syncing.step_values import StepValues
-from lightning_ddp_guard.training import audit, rules
+from lightning_ddp_guard.training import rules
 from lightning_ddp_guard.training.epoch_values import end_epoch_by_name
 from lightning_ddp_guard.training.feed import Feed, Policy
 from lightning_ddp_guard.training.lockstep import Uneven, reason_in_code, reason_in_setup

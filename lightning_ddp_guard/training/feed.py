@@ -11,9 +11,9 @@ import numpy as np
 from msgspec import Struct
 
 from lightning_ddp_guard.compat.lightning.training import NO_BATCH, TrainingLoop
-from lightning_ddp_guard.evaluation.data.checksums import batch_size
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec, describe_training_loader
-from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.data.checksums import batch_size
+from lightning_ddp_guard.data.loaders import LoaderSpec, describe_training_loader
+from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.syncing.exchange import exchange
 from lightning_ddp_guard.training.lockstep import Uneven
 from lightning_ddp_guard.training.shares import FULL, FirstBatch, Shares

@@ -16,7 +16,7 @@ from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
 from lightning_ddp_guard.compat.lightning.training import on_length
 from lightning_ddp_guard.compat.torch.ddp import bypasses_reducer
 from lightning_ddp_guard.compat.torch.metrics import metrics_in
-from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.records import Call, Location, Name
 from lightning_ddp_guard.syncing.code_scan import reachable_uses
 from lightning_ddp_guard.syncing.exchange import exchange

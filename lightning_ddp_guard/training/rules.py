@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.records import Finding, align, group_by, name_ranks, plural
 from lightning_ddp_guard.records.wording import name_seconds
 from lightning_ddp_guard.syncing.rules import listing

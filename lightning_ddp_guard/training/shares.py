@@ -8,7 +8,7 @@ samples, and all weigh the same.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec
+from lightning_ddp_guard.data.loaders import LoaderSpec
 
 FULL = 1 << 40  # weights are whole numbers, so that equal ones scale a loss by exactly 1
 

@@ -16,7 +16,7 @@ from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.compat.lightning.training import Point, TrainingLoop
 from lightning_ddp_guard.compat.torch import ddp
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
-from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Call, Caller
 from lightning_ddp_guard.syncing.exchange import exchange

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec, Sharding
+from lightning_ddp_guard.data.loaders import LoaderSpec, Sharding
 from lightning_ddp_guard.evaluation.scoring.script import read_script
 from lightning_ddp_guard.evaluation.scoring.values import Source
 

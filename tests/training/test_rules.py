@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from lightning_ddp_guard.evaluation.data.counting import ChecksumSample
-from lightning_ddp_guard.evaluation.data.duplicates import overlapping
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec
+from lightning_ddp_guard.data.counting import ChecksumSample
+from lightning_ddp_guard.data.duplicates import overlapping
+from lightning_ddp_guard.data.loaders import LoaderSpec
 from lightning_ddp_guard.syncing.step_values import ABSENT, reduce_columns
 from lightning_ddp_guard.training import rules
 from lightning_ddp_guard.training.pace import PaceJudge

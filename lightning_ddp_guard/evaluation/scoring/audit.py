@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import structs
 
 from lightning_ddp_guard.compat.torch.metrics import metrics_in, states, syncs_over_all_ranks
-from lightning_ddp_guard.evaluation.call_state import CallState
-from lightning_ddp_guard.evaluation.data.audit import DataAudit
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec, describe_loader
+from lightning_ddp_guard.data.evaluation_audit import DataAudit
+from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader
+from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.scoring import rules
 from lightning_ddp_guard.evaluation.scoring.script import Script, read_script
 from lightning_ddp_guard.records import Finding, Stage
@@ -25,7 +25,7 @@ class ScoringAudit:
     So every rank must call each method at the same point.
     """
 
-    def __init__(self, state: CallState) -> None:
+    def __init__(self, state: EvaluationContext) -> None:
         self._state = state
         self._scripts: dict[str, Script] = {}
 

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from lightning_ddp_guard._errors import tolerating
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec
-from lightning_ddp_guard.evaluation.padding.requirements import gathers_through_files
+from lightning_ddp_guard.data.loaders import LoaderSpec
+from lightning_ddp_guard.data.requirements import gathers_through_files
 from lightning_ddp_guard.evaluation.scoring import source
 from lightning_ddp_guard.evaluation.scoring.context import Context, Trace
 from lightning_ddp_guard.evaluation.scoring.flow import Flow

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightning_ddp_guard.evaluation.data.counting import LoaderCounts
-from lightning_ddp_guard.evaluation.data.duplicates import find_copies
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec
-from lightning_ddp_guard.evaluation.padding.requirements import Reason
+from lightning_ddp_guard.data.counting import LoaderCounts
+from lightning_ddp_guard.data.duplicates import find_copies
+from lightning_ddp_guard.data.loaders import LoaderSpec
+from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.records import Finding, align, group_by, name_ranks
 
 _MOST_ROWS = 8

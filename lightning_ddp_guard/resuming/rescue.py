@@ -4,10 +4,9 @@ import contextlib
 import math
 import os
 import socket
-import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_ddp_guard._deadlines import TIMING, polling, within
+from lightning_ddp_guard._deadlines import TIMING, now, polling, within
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch, on_host
@@ -18,8 +17,10 @@ from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import RESCUE_FILE, replacing
 from lightning_ddp_guard.reporting.publishing import shown
 from lightning_ddp_guard.resuming.resumer import Resumer
-from lightning_ddp_guard.strategies.tracker import Tracker
 from lightning_ddp_guard.syncing.exchange import exchange
+
+if TYPE_CHECKING:
+    from lightning_ddp_guard.strategies.tracker import Tracker
 
 
 class Rescue:
@@ -35,7 +36,7 @@ class Rescue:
         return bool(self._trainer.global_step > 0)
 
     def save(self, run: str) -> str:
-        deadline = time.monotonic() + 0.9 * self._limit  # so that there is time to say where the local copy is
+        deadline = now() + 0.9 * self._limit  # so that there is time to say where the local copy is
         twin = remote.local_twin(self._report_dir)
         state, local = self._resumable_state(), os.path.join(twin, run, RESCUE_FILE)
         self._write(state, local)
@@ -43,7 +44,7 @@ class Rescue:
         if not remote.is_url(self._report_dir):
             return self._end(f"Training state saved: {shown(local)}")
         url = os.path.join(self._report_dir, run, RESCUE_FILE)
-        if failure := self._upload(local, url, deadline - time.monotonic()):
+        if failure := self._upload(local, url, deadline - now()):
             where = f"{shown(local)} on {socket.gethostname()}"
             return self._end(f"Training state saved: {where}. It did not reach {url}: {failure}.")
         self._list(state, url)
@@ -74,7 +75,7 @@ class Rescue:
         assert Guard.running is not None
         return DeviceWatch(self._trainer.strategy.root_device, Guard.running.has_busy_device)
 
-    def _state(self, tracker: Tracker) -> dict[str, Any]:
+    def _state(self, tracker: "Tracker") -> dict[str, Any]:
         """With its tensors on the host."""
         if tracker.loan is not None:
             tracker.loan.recall()
@@ -117,7 +118,7 @@ class JointRescue(Rescue):
         last = (self.tracker and self.tracker.last_checkpoint) or self._trainer.ckpt_path
         return f"The last checkpoint is {last}" if last else "This run has saved no checkpoint."
 
-    def _state(self, tracker: Tracker) -> dict[str, Any]:
+    def _state(self, tracker: "Tracker") -> dict[str, Any]:
         if blocks := blocks_of(self._trainer.strategy.model):
             blocks.reset()  # the main thread may be held in the middle of a forward
         if tracker.loan is not None:

@@ -11,8 +11,8 @@ from torch.utils.data import ConcatDataset, Dataset, TensorDataset
 
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.compat.torch.data import wrapped_sampler
-from lightning_ddp_guard.evaluation.data.checksums import row_checksums
-from lightning_ddp_guard.evaluation.loaders import index_sampler
+from lightning_ddp_guard.data.checksums import row_checksums
+from lightning_ddp_guard.data.loaders import index_sampler
 
 FEW_ROWS, MANY_ROWS = 16, 4096  # many are compared only if the ranks differ in the first few
 

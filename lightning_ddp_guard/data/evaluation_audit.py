@@ -1,20 +1,63 @@
 """Follow the data of each evaluation pass: agree on the padding before it, count during it, and judge after it."""
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any, TypeVar
 
 from msgspec import Struct, field
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.evaluation.call_state import CallState
-from lightning_ddp_guard.evaluation.data import datasets, rules
-from lightning_ddp_guard.evaluation.data.counting import BatchCounter, LoaderCounts
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec, describe_loader
-from lightning_ddp_guard.evaluation.padding.plan import PaddingMode, PaddingPlan, reasons_to_keep
-from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements, requirements_of_code
-from lightning_ddp_guard.evaluation.replicas import ReplicaSample, replicas_differ
+from lightning_ddp_guard.compat.lightning.evaluation import Loops
+from lightning_ddp_guard.data import datasets, rules
+from lightning_ddp_guard.data.counting import BatchCounter, LoaderCounts
+from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader
+from lightning_ddp_guard.data.padding import PaddingMode, PaddingPlan, reasons_to_keep
+from lightning_ddp_guard.data.requirements import Reason, Requirements, requirements_of_code
 from lightning_ddp_guard.records import Finding, Stage
+from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
+from lightning_ddp_guard.syncing.replicas import ReplicaSample, replicas_differ, sample_replica
+from lightning_ddp_guard.syncing.reporter import Reporter
+
+T = TypeVar("T")
+
+
+@dataclass
+class AuditContext:
+    """ValSyncCheck's options for one Trainer call, and how its ranks share out the data."""
+
+    trainer: Any
+    repairing: bool
+    padding: PaddingMode
+    reporter: Reporter
+    observed: dict[str, Requirements]  # by stage: what the collectives that the script made have shown
+
+    def __post_init__(self) -> None:
+        self.loops = Loops(self.trainer)
+        self.distributed = is_distributed(self.trainer)
+        sampler = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        self._shard = sampler.get("rank")
+        self.copies: frozenset[int] = frozenset()  # ranks that are meant to read an earlier rank's data
+        if self.distributed and sampler.get("num_replicas", math.inf) < self.trainer.world_size:
+            self.copies = self.find_copies(None)
+
+    def find_copies(self, data: Hashable) -> frozenset[int]:
+        """The ranks that have both the data-parallel rank and the ``data`` of an earlier one. It is a collective."""
+        everyone = exchange("the data-parallel ranks", (self._shard, data))
+        firsts = {theirs: rank for rank, theirs in reversed(list(enumerate(everyone)))}
+        return frozenset(range(len(everyone))) - set(firsts.values())
+
+    def exchange(self, name: str, mine: T) -> list[T]:
+        """Each rank's object, also on one device."""
+        return exchange(name, mine) if self.distributed else [mine]
+
+    def sample_replica(self) -> ReplicaSample | None:
+        """None where the ranks' models are not meant to be the same."""
+        if self.loops.ddp_model is None or not self.distributed or self.loops.averages_models:
+            return None
+        return sample_replica(self.loops.ddp_model, self.trainer.optimizers)
 
 
 class History(Struct):
@@ -47,7 +90,7 @@ class _StartMessage(Struct, frozen=True):
 class DataAudit:
     """One pass's data. Making one is a collective, after which every rank knows the loaders of all."""
 
-    def __init__(self, state: CallState, history: History) -> None:
+    def __init__(self, state: AuditContext, history: History) -> None:
         self._state, self._history = state, history
         self.stage = Stage.TEST if state.trainer.testing else Stage.VALIDATION
         self.sanity = bool(state.trainer.sanity_checking)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec, batcher_of, index_sampler
-from lightning_ddp_guard.evaluation.padding.requirements import Reason, Requirements
+from lightning_ddp_guard.data.loaders import LoaderSpec, batcher_of, index_sampler
+from lightning_ddp_guard.data.requirements import Reason, Requirements
 from lightning_ddp_guard.records import Name
 
 Specs = Sequence[Sequence[LoaderSpec]]  # for each loader, the spec of each rank

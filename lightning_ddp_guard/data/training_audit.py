@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_ddp_guard.compat.torch.data import draws_shards_at_random
-from lightning_ddp_guard.evaluation.data import datasets, rules
-from lightning_ddp_guard.evaluation.data.counting import ChecksumSample, LoaderCounts
-from lightning_ddp_guard.evaluation.data.duplicates import overlapping
-from lightning_ddp_guard.evaluation.loaders import describe_training_loader
+from lightning_ddp_guard.data import datasets, rules
+from lightning_ddp_guard.data.counting import ChecksumSample, LoaderCounts
+from lightning_ddp_guard.data.duplicates import overlapping
+from lightning_ddp_guard.data.loaders import describe_training_loader
 from lightning_ddp_guard.records import Finding, name_ranks
 from lightning_ddp_guard.syncing.exchange import exchange
 

@@ -13,7 +13,7 @@ from torch.distributed import all_reduce as total_over_ranks
 from torchmetrics import SumMetric
 
 from lightning_ddp_guard import gather_all
-from lightning_ddp_guard.evaluation.padding.requirements import requirements_of_code
+from lightning_ddp_guard.data.requirements import requirements_of_code
 
 
 def helper(value):

@@ -4,9 +4,9 @@ import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.evaluation.data.counting import BatchCounter
-from lightning_ddp_guard.evaluation.loaders import describe_loader
-from lightning_ddp_guard.evaluation.padding.plan import may_lose_a_step, withhold
+from lightning_ddp_guard.data.counting import BatchCounter
+from lightning_ddp_guard.data.loaders import describe_loader
+from lightning_ddp_guard.data.padding import may_lose_a_step, withhold
 
 
 @pytest.mark.parametrize("no_single", [False, True])

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.torch.data import count_stream_items
-from lightning_ddp_guard.evaluation.data.checksums import batch_checksums, batch_size
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec
+from lightning_ddp_guard.data.checksums import batch_checksums, batch_size
+from lightning_ddp_guard.data.loaders import LoaderSpec
 
 _MOST_BATCHES, _MOST_PER_BATCH, _MOST_CHECKSUMS = 64, 32, 256  # bounds of the sample in which duplicates are sought
 

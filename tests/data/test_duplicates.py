@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_ddp_guard.evaluation.data.checksums import Unreadable, batch_checksums, batch_size
-from lightning_ddp_guard.evaluation.data.counting import BatchCounter
-from lightning_ddp_guard.evaluation.data.duplicates import find_copies
-from lightning_ddp_guard.evaluation.loaders import LoaderSpec
+from lightning_ddp_guard.data.checksums import Unreadable, batch_checksums, batch_size
+from lightning_ddp_guard.data.counting import BatchCounter
+from lightning_ddp_guard.data.duplicates import find_copies
+from lightning_ddp_guard.data.loaders import LoaderSpec
 
 
 @pytest.mark.parametrize("seed", range(40))
