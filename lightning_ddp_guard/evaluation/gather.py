@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard.syncing.exchange import Arrivals, exchange, world_size
-from lightning_ddp_guard.syncing.metric_states import interleaved
+from lightning_ddp_guard.syncing.exchange import Arrivals, exchange, interleaved, world_size
 
 
 def gather_all(data: Any, interleave: bool = False) -> Any:

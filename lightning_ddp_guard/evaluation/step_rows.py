@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_ddp_guard.syncing.exchange import to_floats
+from lightning_ddp_guard.syncing.logged_values import reduce_ranks
 
 Place = tuple[int, int]  # the loader, and the logger's step number
-StepValues = dict[str, tuple[str, bytes]]  # by name: the reduction, and a record for each step
+StepColumns = dict[str, tuple[str, bytes]]  # by name: the reduction, and a record for each step
 
 _RECORD = np.dtype([("place", "i8"), ("value", "f8")])
 _STEPS = 1 << 40  # a place as one number is loader * _STEPS + step
 
 
 class StepRows:
-    """The rows that this rank's steps would have given the logger."""
+    """Holds the rows that this rank's steps would have given the logger, and merges them with the other ranks'."""
 
     def __init__(self) -> None:
         self._rows: dict[Place, Mapping[str, Tensor]] = {}
@@ -29,7 +30,7 @@ class StepRows:
             self._rows.pop((place[0], place[1] - 1), None)
         self._rows[place] = row
 
-    def columns(self, reductions: Mapping[str, str]) -> StepValues:
+    def columns(self, reductions: Mapping[str, str]) -> StepColumns:
         """This rank's values under the names that are to be synced."""
         columns = {}
         for name, reduction in reductions.items():
@@ -39,15 +40,15 @@ class StepRows:
                 columns[name] = reduction, np.array(records, _RECORD).tobytes()
         return columns
 
-    def merged(self, everyone: Sequence[StepValues]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def merged(self, everyone: Sequence[StepColumns]) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each step's number and row, with the synced values reduced over the ranks that took the step."""
-        by_name: dict[str, tuple[str, list[bytes]]] = {}
+        by_name: dict[str, tuple[str, list[NDArray[np.void]]]] = {}
         for columns in everyone:
             for name, (reduction, records) in columns.items():
-                by_name.setdefault(name, (reduction, []))[1].append(records)
+                by_name.setdefault(name, (reduction, []))[1].append(np.frombuffer(records, _RECORD))
         cells: dict[Place, dict[str, float]] = {}
         for name, (reduction, parts) in by_name.items():
-            for place, value in _reduced(reduction, np.frombuffer(b"".join(parts), _RECORD)):
+            for place, value in _reduced(reduction, parts):
                 cells.setdefault(divmod(place, _STEPS), {})[name] = value
         for loader, step in sorted(cells):
             row = dict(self._rows.get((loader, step), {}))
@@ -56,12 +57,11 @@ class StepRows:
             yield step, row
 
 
-def _reduced(reduction: str, records: NDArray[np.void]) -> Iterator[tuple[int, float]]:
-    """Each place, with the sum, min, max or mean of its values. NaN comes through as it does in torch."""
-    records = records[records["place"].argsort(kind="stable")]
-    places, starts, counts = np.unique(records["place"], return_index=True, return_counts=True)
-    with np.errstate(all="ignore"):
-        values = {"min": np.minimum, "max": np.maximum}.get(reduction, np.add).reduceat(records["value"], starts)
-    if reduction == "mean":
-        values /= counts
-    return zip(places.tolist(), values.tolist(), strict=True)
+def _reduced(reduction: str, by_rank: Sequence[NDArray[np.void]]) -> Iterator[tuple[int, float]]:
+    """Each place, with its value over the ranks that have one there."""
+    places = np.unique(np.concatenate([records["place"] for records in by_rank]))
+    values, weights = np.zeros((2, len(by_rank), len(places)))
+    for rank, records in enumerate(by_rank):
+        columns = places.searchsorted(records["place"])
+        values[rank, columns], weights[rank, columns] = records["value"], 1
+    return zip(places.tolist(), reduce_ranks(reduction, values, weights).tolist(), strict=True)

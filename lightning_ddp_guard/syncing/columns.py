@@ -1,4 +1,4 @@
-"""Logged values as they travel: a row of numbers for each, under a name that the ranks agree on once.
+"""The epoch's logged values as they travel: a ``RankValue`` from each rank, which arrive together as a ``ByRank``.
 
 A *column* is a key with its spec, and its id is a digest of the two, so every rank gives it the same id unasked. A rank
 describes a column only while no exchange has done so. From then on a thousand ranks' values are one array, and no
@@ -8,12 +8,14 @@ Python code runs for each rank and key.
 import hashlib
 import pickle
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from lightning_ddp_guard.syncing.reduction import ByRank, RankValue, ValueSpec
+from lightning_ddp_guard.compat.lightning.results import LogCall
+from lightning_ddp_guard.records import Location
 
 Packed = tuple[bytes, bytes]  # the rows, and the columns that are new
 
@@ -21,8 +23,98 @@ _WIDTH = 5  # of a row of float64: the column's id, total, weight, weighed, doub
 _ID_BYTES = 6  # a float64 holds them exactly
 
 
+class ValueSpec(Struct, frozen=True):
+    """What stays the same of a logged value from step to step.
+
+    Most values accumulate over the batches. One without ``on_epoch`` has a spec only if something monitors it in
+    training, and then stands for the last step.
+    """
+
+    call: LogCall
+    training: bool = False
+    monitor: str = ""  # the class of the callback or scheduler that monitors it
+    location: Location | None = None
+
+    @property
+    def from_start(self) -> bool:
+        """Whether it was logged before any batch."""
+        return self.call.on_epoch and self.call.hook.endswith("_start") and "batch" not in self.call.hook
+
+    @property
+    def from_end(self) -> bool:
+        """Whether it was logged at the epoch's end, and so presumably sums up this rank's samples."""
+        return self.call.on_epoch and self.call.hook.endswith("_epoch_end")
+
+    @property
+    def synced(self) -> bool:
+        """Whether Lightning would make a collective to read it."""
+        return self.call.attribute is not None or (self.call.sync_dist and not self.call.rank_zero_only)
+
+    @property
+    def reducible(self) -> bool:
+        """Whether it is reduced although it was logged without ``sync_dist``. A sum may have been summed already."""
+        wanted = bool(self.monitor) or not self.training
+        return wanted and not (self.from_start or self.from_end) and self.call.reduction != "sum"
+
+
+class RankValue(Struct, frozen=True):
+    """What one rank has accumulated of a logged value. For a metric object, only that it was logged."""
+
+    spec: ValueSpec
+    total: float = 0.0  # for a mean, still to be divided by the weight
+    weight: float = 1.0
+    weighed: bool = True  # false if the weight only counts calls: no batch was at hand, and no batch_size given
+    double: bool = False
+
+
+class ByRank(Struct, frozen=True):
+    """One logged value on the ranks that logged it: the fields of their ``RankValue``, as arrays in rank order."""
+
+    spec: ValueSpec  # the lowest rank's
+    ranks: NDArray[np.int64]
+    parts: NDArray[np.float64]  # a row for each rank: total, weight, weighed, double
+    is_synced_anywhere: bool  # by the spec of some rank
+
+    @property
+    def values(self) -> NDArray[np.float64]:
+        total, weight = self.parts[:, 0], self.parts[:, 1]
+        with np.errstate(all="ignore"):
+            return np.where(weight != 0, total / weight, np.nan)
+
+    @property
+    def weighed(self) -> bool:
+        """Whether some rank had a batch at hand, or gave a ``batch_size``."""
+        return bool(self.parts[:, 2].any())
+
+    @property
+    def agree(self) -> bool:
+        """Whether all the ranks have the same value."""
+        return np.allclose(self.values, self.values[0], rtol=1e-6, atol=0, equal_nan=True)
+
+    @property
+    def double(self) -> bool:
+        return bool(self.parts[0, 3])
+
+    def without(self, copies: Collection[int]) -> "ByRank":
+        """Less the ranks that have the same data as another, unless only those have logged the value."""
+        counts = ~np.isin(self.ranks, list(copies))
+        if not counts.any():
+            return self
+        return ByRank(self.spec, self.ranks[counts], self.parts[counts], self.is_synced_anywhere)
+
+    def updated(self, newer: "ByRank") -> "ByRank":
+        """With the parts of ``newer`` in place of those that the same ranks sent before."""
+        ranks, rows = np.unique(np.concatenate([newer.ranks, self.ranks]), return_index=True)
+        spec = newer.spec if newer.ranks[0] == ranks[0] else self.spec
+        parts = np.concatenate([newer.parts, self.parts])[rows]
+        return ByRank(spec, ranks, parts, self.is_synced_anywhere or newer.is_synced_anywhere)
+
+
 class Columns:
-    """The columns of one Trainer call. Every rank unpacks every exchange, so all know the same ones."""
+    """Packs and unpacks the logged values of one Trainer call, as a row of numbers for each.
+
+    Every rank unpacks every exchange, so all know the same columns.
+    """
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[str, ValueSpec]] = {}

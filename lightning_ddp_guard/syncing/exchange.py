@@ -12,13 +12,16 @@ import pickle
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ddp_guard.monitor.guard import Guard
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 T = TypeVar("T")
 
@@ -37,9 +40,9 @@ def world_size() -> int:
     return 1
 
 
-def is_distributed(trainer: Any) -> bool:
+def is_distributed(trainer: "pl.Trainer") -> bool:
     """False for a Trainer on one device, also in a process that belongs to somebody else's group."""
-    return bool(1 < trainer.world_size == world_size())
+    return 1 < trainer.world_size == world_size()
 
 
 def to_floats(scalars: Sequence[Tensor]) -> list[float]:
@@ -47,6 +50,11 @@ def to_floats(scalars: Sequence[Tensor]) -> list[float]:
     if not scalars:
         return []
     return torch.stack([scalar.detach().to(scalars[0].device, torch.float64) for scalar in scalars]).tolist()
+
+
+def interleaved(parts: Sequence[Sequence[T]]) -> list[T]:
+    """The first item of each part, then the second of each, and so on: the order before a sampler split them."""
+    return [part[n] for n in range(max(map(len, parts), default=0)) for part in parts if n < len(part)]
 
 
 def exchange(name: str, mine: T, arrivals: Arrivals | None = None) -> list[T]:
@@ -136,6 +144,8 @@ def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: 
 
 
 class _HostUnpickler(pickle.Unpickler):
+    """Leaves every tensor on the CPU, and notes in ``arrivals`` the device on which it belongs."""
+
     def __init__(self, data: memoryview, arrivals: Arrivals) -> None:
         super().__init__(io.BytesIO(data))
         self._arrivals = arrivals

@@ -1,36 +1,165 @@
-"""Sync what one loop has logged by name, in one exchange, instead of key by key and by position.
+"""The way of a logged value, from ``self.log`` to the one number that every rank gets.
 
-At points that every rank passes, the ranks call ``sync`` and exchange what they have logged since the last time. A
-read of a value that is not synced yet starts an exchange too, but marks its message as not final. The ranks in ``sync``
-repeat their exchange until every message is final, so a read on one rank alone is served by the others, wherever they
-wait.
+Lightning makes two collectives for each synced value, and pairs them by position. Here values go by name, all at once:
+``StepValues`` syncs those of a training step, and ``LoggedValueSync`` those of an epoch or an evaluation pass. Both end
+in ``reduce_ranks``. A *key* is Lightning's key for a logged value: see ``Results``.
 """
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from msgspec import structs
+from numpy.typing import NDArray
+from torch import Tensor
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.lightning.results import Results
-from lightning_ddp_guard.compat.torch.metrics import (
-    clear_cache,
-    is_cached,
-    keeps_states_local,
-    metrics_in,
-    syncs_over_all_ranks,
-)
+from lightning_ddp_guard.compat.lightning.results import LogCall, Results
+from lightning_ddp_guard.compat.torch.metrics import keeps_states_local, syncs_over_all_ranks
 from lightning_ddp_guard.records import Finding, Location
 from lightning_ddp_guard.syncing import rules
 from lightning_ddp_guard.syncing.code_scan import users_frames
-from lightning_ddp_guard.syncing.columns import Columns, Packed
+from lightning_ddp_guard.syncing.columns import ByRank, Columns, Packed, RankValue, ValueSpec
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_floats
-from lightning_ddp_guard.syncing.metric_rules import sync_does_nothing
-from lightning_ddp_guard.syncing.metrics import MetricSync, Snapshot, compute_from, has_changed
-from lightning_ddp_guard.syncing.reduction import ByRank, RankValue, Samples, ValueSpec, merge
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+    from lightning_ddp_guard.syncing.metrics import MetricSync, Snapshot
+
+Floats = NDArray[np.float64]
+Array = TypeVar("Array", Floats, Tensor)
+
+ABSENT = -(2.0**1000)  # in the cell of a rank that has not logged the value: NaN and infinity are values like others
+_MOST_COLUMNS = 256  # a script may make up new names without end
+_NAMES_A_RANK = re.compile(r"(?:rank|gpu|cuda|device|process)\W?_?(\d+)", re.IGNORECASE)
+# For each reduction: its name in both NumPy and torch, and the value that does not change its result.
+_REDUCTIONS = {"mean": ("mean", 0), "sum": ("sum", 0), "min": ("amin", np.inf), "max": ("amax", -np.inf)}
+
+
+def reduce_ranks(reduction: str, values: Array, weights: Array | None = None) -> Array:
+    """The mean, sum, min or max over the first dimension, which has one item for each rank.
+
+    Every logged value and metric state is reduced here. A tensor is reduced by torch, on its device and in its own
+    precision. ``weights`` weigh a mean, and a weight of 0 leaves a rank out of any reduction, whatever its value.
+    Otherwise NaN comes through, as it does on one process.
+    """
+    library: Any = torch if isinstance(values, Tensor) else np
+    function, neutral = _REDUCTIONS[reduction]
+    if weights is not None:
+        values = library.where(weights != 0, values, neutral)
+    with np.errstate(all="ignore"):
+        if reduction == "mean" and weights is not None:
+            reduced: Array = (values * weights).sum(0) / weights.sum(0)
+        else:
+            reduced = getattr(library, function)(values, 0)
+    return reduced
+
+
+# The values of a training step
+
+
+class StepValues:
+    """Syncs what ``training_step`` logs with ``sync_dist=True``: by name, and all of a step's values at once.
+
+    Each name gets a column in a table that the ranks share in every step anyway. A value whose name has no column yet
+    travels in an exchange, which gives it one. The caller sets ``in_step`` around ``training_step``, shares the
+    ``cells`` and ``has_new_names``, and then calls ``end_step``.
+    """
+
+    def __init__(self, trainer: "pl.Trainer") -> None:
+        self.in_step = False
+        self.has_new_names = False  # whether this step has logged a value that has no column
+        self._results, self._device = Results(trainer, training=True), trainer.strategy.root_device
+        self._absent = torch.tensor(ABSENT, dtype=torch.float64, device=self._device)
+        self._columns: dict[str, LogCall] = {}  # by key, in the same order on every rank
+        self._is_ours: dict[str, bool] = {}  # for each key that this rank has logged in a step
+        self._logged: set[str] = set()  # in this step
+        self._shown: set[str] = set()  # the other ranks' values that this rank shows
+
+    def install(self, patches: Patches) -> None:
+        self._results.on_log(patches, self._note)
+
+    def cells(self) -> list[Tensor]:
+        """This rank's, on the device."""
+        cells = []
+        for key in self._columns:
+            cells.append(self._results.step_value(key) if key in self._logged else self._absent)
+        return cells
+
+    def end_step(self, cells: Floats, weights: Floats, any_new_names: bool) -> None:
+        """Give every rank the reduced values. ``cells`` has a row for each rank, whose batch has a weight."""
+        columns = self._columns
+        if any_new_names:
+            new_columns, new_cells = self._exchange_new_names()
+            columns, cells = columns | new_columns, np.hstack([cells, new_cells])
+            self._columns = dict(list(columns.items())[:_MOST_COLUMNS])
+        if not columns:
+            return
+        values = reduce_columns(cells, weights, map(attrgetter("reduction"), columns.values()))
+        for (key, call), value in zip(columns.items(), values, strict=True):
+            if key in self._logged:
+                self._results.step_value(key).fill_(value)
+                if key in self._shown:
+                    self._shown.remove(key)
+                    self._results.hide_step_value(key)
+            elif value != ABSENT:
+                self._results.show_step_value(key, call, torch.full((), value, device=self._device))
+                self._shown.add(key)
+        self._logged.clear()
+        self.has_new_names = False
+
+    def stale_labels(self) -> set[str]:
+        """On a rank that has run no step: the names under which Lightning would log an earlier step's values again."""
+        calls = [self._results.log_call(key) for key in self._results.keys - self._shown]
+        return {call.label("_step") for call in calls if call.hook == "training_step"}
+
+    def _note(self, key: str) -> bool:
+        """Called in every ``self.log`` of training. Returns whether the value is synced here."""
+        if not self.in_step:
+            return False
+        if key not in self._is_ours:
+            call = self._results.log_call(key)
+            self._is_ours[key] = call.on_step and call.is_plainly_synced
+        if self._is_ours[key]:
+            self._logged.add(key)
+            self.has_new_names |= key not in self._columns
+        return self._is_ours[key]
+
+    def _exchange_new_names(self) -> tuple[dict[str, LogCall], Floats]:
+        """The columns and cells of the values that some rank has logged, and that are not in the table."""
+        keys = sorted(self._logged - self._columns.keys())
+        values = to_floats([self._results.step_value(key) for key in keys])
+        mine = {key: (self._results.log_call(key), value) for key, value in zip(keys, values, strict=True)}
+        everyone = exchange("the values logged in training_step", mine)
+        columns = {key: call for theirs in reversed(everyone) for key, (call, _) in theirs.items()}
+        rows = [[theirs[key][1] if key in theirs else ABSENT for key in columns] for theirs in everyone]
+        return columns, np.array(rows)
+
+
+def reduce_columns(cells: Floats, weights: Floats, reductions: Iterable[str]) -> list[float]:
+    """Each column's value over the ranks that have logged it, or ``ABSENT``. The ``weights`` are whole numbers.
+
+    A mean counts each rank by the weight of its batch, and one that logged and then skipped its batch in full.
+    """
+    present = cells != ABSENT
+    shares = weights / max(weights.max(), 1)
+    shares[weights == 0] = 1
+    shares, is_logged = shares[:, None] * present, present.any(0).tolist()
+    tables: dict[str, list[float]] = {}  # all columns at once, for each reduction in use
+    values = []
+    for column, reduction in enumerate(reductions):
+        if reduction not in tables:
+            tables[reduction] = reduce_ranks(reduction, cells, shares).tolist()
+        values.append(tables[reduction][column] if is_logged[column] else ABSENT)
+    return values
+
+
+# The values of an epoch
 
 
 class _Messages(NamedTuple):
@@ -45,13 +174,23 @@ class _Messages(NamedTuple):
 
 
 class LoggedValueSync:
-    """The values that one evaluation pass or training epoch logs. Without repair it only compares them.
+    """Syncs the epoch values that one evaluation pass or training epoch logs. Without repair it only compares them.
 
-    ``name`` is what the ranks call their exchanges. A *key* is Lightning's key for a logged value: see ``Results``.
+    At points that every rank passes, the ranks call ``sync`` and exchange what they have logged since the last time. A
+    read of a value that is not synced yet starts an exchange too, but marks its message as not final. The ranks in
+    ``sync`` repeat their exchange until every message is final, so a read on one rank alone is served by the others,
+    wherever they wait. ``name`` is what the ranks call their exchanges.
     """
 
     def __init__(
-        self, trainer: Any, metrics: MetricSync, columns: Columns, name: str, *, training: bool, repairing: bool
+        self,
+        trainer: "pl.Trainer",
+        metrics: "MetricSync",
+        columns: Columns,
+        name: str,
+        *,
+        training: bool,
+        repairing: bool,
     ) -> None:
         self.results = Results(trainer, training=training)
         self.quiet = False  # reads leave out what is not synced yet, and never start an exchange
@@ -74,7 +213,7 @@ class LoggedValueSync:
         self._unresolved: dict[str, None] = {}  # an ordered set
         self._extra_entries: dict[str, object] = {}  # resolved values for which Lightning has no entry on this rank
         self._absent_metrics: list[Finding] = []
-        self._guesses: dict[str, rules.Guess] = {}  # by key
+        self._guesses: dict[str, rules.WeightGuess] = {}  # by key
 
     def install(self, patches: Patches) -> None:
         """Follow ``self.log`` and, with repair, answer all reads of the epoch's values. One device needs neither."""
@@ -127,7 +266,7 @@ class LoggedValueSync:
         """Those that this rank has logged whose sync does nothing. The other ranks do not hear of them."""
         specs = {key: self._specs[key] for key in self.results.keys & self._left_to_lightning & self._specs.keys()}
         local = [spec for key, spec in sorted(specs.items()) if keeps_states_local(self.results.metric(key))]
-        return [sync_does_nothing(spec) for spec in local if not spec.call.rank_zero_only]
+        return [rules.sync_does_nothing(spec) for spec in local if not spec.call.rank_zero_only]
 
     def synced_order(self) -> list[str]:
         """The labels in the order in which Lightning syncs them."""
@@ -222,12 +361,13 @@ class LoggedValueSync:
             keys = [key for key in keys if key in wanted]
         elif after_batches:
             self._metrics.agree_on_caches(messages.cached)
-        self._resolve(keys, Samples(messages.samples))
+        self._resolve(keys, messages.samples)
         return messages
 
-    def _resolve(self, keys: list[str], samples: Samples) -> None:
+    def _resolve(self, keys: list[str], samples: Sequence[list[int]]) -> None:
         """Work out the epoch value of each key, from what has been received."""
         names = {by_rank.spec.call.name for by_rank in self._received.values()}
+        totals, loaders = np.array(list(map(sum, samples))), min(map(len, samples))
         metrics = {}
         for key in keys:
             del self._unresolved[key]
@@ -238,14 +378,18 @@ class LoggedValueSync:
             if spec.call.attribute is not None:
                 metrics[key] = spec
                 continue
-            loader = samples.loader_of(spec, names)
-            if (value := merge(by_rank, samples.of(loader))) is not None:
-                if loader is not None and (otherwise := merge(by_rank, samples.of(None))) is not None:
-                    self._guesses[key] = rules.Guess(spec, loader, value, otherwise)
+            loader = _loader_of(spec, names, loaders)
+            counts = totals if loader is None else np.array([mine[loader] for mine in samples])
+            if (value := epoch_value(by_rank, counts)) is not None:
+                if loader is not None and (otherwise := epoch_value(by_rank, totals)) is not None:
+                    self._guesses[key] = rules.WeightGuess(spec, loader, value, otherwise)
                 dtype = torch.float64 if by_rank.double else torch.float32
                 self._set(key, spec, torch.tensor(value, dtype=dtype, device=self._trainer.strategy.root_device))
         if metrics:
-            self._compute(metrics)
+            values, absent = self._metrics.compute_logged(self._name, metrics, self.results.metric, self.snapshots)
+            self._absent_metrics += absent
+            for key, spec in metrics.items():
+                self._set(key, spec, values[key])
 
     def _set(self, key: str, spec: ValueSpec, value: object) -> None:
         if not spec.call.on_epoch:  # the last step's value is for the callbacks alone: the logger has had it
@@ -257,39 +401,46 @@ class LoggedValueSync:
         else:
             self._extra_entries[key] = self.results.extra_entry(spec.call, value)
 
-    def _compute(self, specs: Mapping[str, ValueSpec]) -> None:
-        """Compute the logged metric objects on every rank, in one order, also on ranks that did not log them."""
-        attached, found, mine = self._metrics.attached(), {}, {}
-        for key, spec in specs.items():
-            metric = self.results.metric(key)
-            if metric is None and (metric := attached.get(spec.call.attribute or "")) is not None:
-                self._metrics.logged_elsewhere[self.results.training][id(metric)] = metric
-            if metric is not None:
-                found[key] = metric
-                mine[key] = is_cached(metric), has_changed(metric, self.snapshots.get(spec.call.dataloader_idx, {}))
-        everyone = exchange(f"{self._name}: metrics", mine)
-        for key, spec in specs.items():
-            if absent := [rank for rank, theirs in enumerate(everyone) if key not in theirs]:
-                self._absent_metrics.append(rules.metric_absent(spec, absent))
-                local = None
-                if key in found:
-                    local = self._metrics.compute_locally(found[key])
-                values = exchange(key, local)
-                self._set(key, spec, next((value for value in values if value is not None), None))
-                continue
-            cached, changed = zip(*(theirs[key] for theirs in everyone), strict=True)
-            if not all(cached):
-                clear_cache(*metrics_in(found[key]).values())
-            if any(changed):  # the next loader has updated it too
-                self._set(key, spec, compute_from(found[key], self.snapshots.get(spec.call.dataloader_idx, {})))
-            else:
-                self._set(key, spec, found[key].compute())
+
+def epoch_value(by_rank: ByRank, samples: NDArray[np.int64]) -> float | None:
+    """The value for every rank, or None where each keeps its own. ``samples`` is how many each rank saw."""
+    spec, values = by_rank.spec, by_rank.values
+    if spec.call.rank_zero_only:
+        return float(values[0]) if by_rank.ranks[0] == 0 else None
+    if not spec.synced and not spec.reducible:
+        return float(values[0]) if spec.monitor else None
+    ranks_in_name = [int(number) for number in _NAMES_A_RANK.findall(spec.call.name)]
+    if not spec.synced and not spec.monitor and np.array_equal(ranks_in_name, by_rank.ranks):
+        return None  # a figure such as memory_rank_3, of which the other ranks need not hear
+    weights = by_rank.parts[:, 1]
+    if spec.from_end and not by_rank.weighed:
+        weights = samples[by_rank.ranks].astype(np.float64)
+    if spec.call.reduction != "mean" or not weights.any():
+        return float(reduce_ranks(spec.call.reduction, values))
+    has_say = weights != 0  # a rank without samples has none, and its mean of nothing is often NaN
+    return float(reduce_ranks("mean", values[has_say], weights[has_say]))
 
 
-def _monitors(trainer: Any) -> dict[str, str]:
+def _loader_of(spec: ValueSpec, names: Container[str], loaders: int) -> int | None:
+    """The loader that a value from the epoch's end is taken to sum up, or None for all of them.
+
+    Lightning does not know it. But where ``names`` has ``loss_0`` and ``loss_1`` for two, that is the best guess.
+    """
+    name = spec.call.name
+    if spec.from_end and loaders > 1:
+        for number in re.finditer(r"\d+", name):
+            siblings = [f"{name[: number.start()]}{n}{name[number.end() :]}" for n in range(loaders)]
+            if name in siblings and all(sibling in names for sibling in siblings):
+                return siblings.index(name)
+    return None
+
+
+def _monitors(trainer: "pl.Trainer") -> dict[str, str]:
     """The labels that a plateau scheduler or a callback monitors, each with the class of the first that does."""
     if trainer.state.fn != "fit":
         return {}
-    pairs = [(config.monitor, config.scheduler) for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
-    pairs += [(getattr(callback, "monitor", None), callback) for callback in trainer.callbacks]
+    plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    pairs: list[tuple[object, object]] = [(config.monitor, config.scheduler) for config in plateaus]
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    pairs += [(getattr(callback, "monitor", None), callback) for callback in callbacks]
     return {label: type(monitor).__name__ for label, monitor in reversed(pairs) if isinstance(label, str)}

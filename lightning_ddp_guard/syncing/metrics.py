@@ -14,11 +14,13 @@ from torch import Tensor
 from torchmetrics import Metric, PearsonCorrCoef
 
 from lightning_ddp_guard.compat.torch import metrics as compat
+from lightning_ddp_guard.compat.torch.metrics import Reduction
 from lightning_ddp_guard.records import Finding
+from lightning_ddp_guard.syncing import rules
 from lightning_ddp_guard.syncing.code_scan import gathers_in_compute
-from lightning_ddp_guard.syncing.exchange import exchange
-from lightning_ddp_guard.syncing.metric_rules import unreduced_state
-from lightning_ddp_guard.syncing.metric_states import concatenated, merge_lists, merge_tensors
+from lightning_ddp_guard.syncing.columns import ValueSpec
+from lightning_ddp_guard.syncing.exchange import exchange, interleaved
+from lightning_ddp_guard.syncing.logged_values import reduce_ranks
 
 Snapshot = Mapping[int, tuple[dict[str, Any], int]]  # by the metric's id: its states and its number of updates
 
@@ -64,7 +66,45 @@ class MetricSync:
             for metric in self.attached().values()
         }
 
-    def compute_locally(self, metric: Metric) -> Any:
+    def compute_logged(
+        self,
+        name: str,
+        specs: Mapping[str, ValueSpec],
+        logged: Callable[[str], Metric | None],
+        snapshots: Mapping[int | None, Snapshot],
+    ) -> tuple[dict[str, Any], list[Finding]]:
+        """Compute the logged metric objects on every rank, in one order, also on ranks that did not log them.
+
+        ``logged(key)`` is the one that this rank logged, and ``snapshots`` has the states as each loader left them.
+        Returns the values by key, and a finding for each metric that some rank lacks.
+        """
+        attached, found, mine = self.attached(), {}, {}
+        for key, spec in specs.items():
+            metric = logged(key)
+            if metric is None and (metric := attached.get(spec.call.attribute or "")) is not None:
+                self.logged_elsewhere[spec.training][id(metric)] = metric
+            if metric is not None:
+                found[key] = metric
+                mine[key] = compat.is_cached(metric), _has_changed(metric, snapshots.get(spec.call.dataloader_idx, {}))
+        everyone = exchange(f"{name}: metrics", mine)
+
+        values, findings = {}, []
+        for key, spec in specs.items():
+            if absent := [rank for rank, theirs in enumerate(everyone) if key not in theirs]:
+                findings.append(rules.metric_absent(spec, absent))
+                local = self._compute_locally(found[key]) if key in found else None
+                values[key] = next((value for value in exchange(key, local) if value is not None), None)
+                continue
+            cached, changed = zip(*(theirs[key] for theirs in everyone), strict=True)
+            if not all(cached):
+                compat.clear_cache(*compat.metrics_in(found[key]).values())
+            if any(changed):  # the next loader has updated it too
+                values[key] = _compute_from(found[key], snapshots.get(spec.call.dataloader_idx, {}))
+            else:
+                values[key] = found[key].compute()
+        return values, findings
+
+    def _compute_locally(self, metric: Metric) -> Any:
         """Compute from this rank's states alone."""
         self._local = True
         try:
@@ -94,7 +134,7 @@ class MetricSync:
         states = {name: state for name, state in compat.states(metric).items() if _is_to_merge(metric, state)}
         for name, state in states.items():
             if compat.reduction(metric, name) == "cat" and isinstance(state, list):
-                states[name] = concatenated(state)
+                states[name] = _concatenated(state)
         ranks = exchange(self._name(metric), (states, compat.updates(metric)))
         counted = [theirs for rank, theirs in enumerate(ranks) if rank not in self.copies]
         if any(updates for _, updates in counted):  # in a pipeline, only the last stage may feed it
@@ -102,7 +142,7 @@ class MetricSync:
         if isinstance(metric, PearsonCorrCoef):  # older releases divide by zero if the first two ranks had no sample
             ranks.sort(key=lambda theirs: not theirs[1])
         everyone, updates = zip(*ranks, strict=True)
-        if len(ranks) > 1 and (finding := unreduced_state(metric, self._name(metric), everyone)):
+        if len(ranks) > 1 and (finding := rules.unreduced_state(metric, self._name(metric), everyone)):
             self._findings[finding] = None
         list_device = metric.device
         if metric.compute_on_cpu:
@@ -116,6 +156,56 @@ class MetricSync:
                 merged = merge_lists(lists, reduction, torch.empty(0, device=list_device, dtype=metric.dtype))
             setattr(metric, name, merged)
         return True
+
+
+def merge_tensors(parts: Sequence[Tensor], updates: Sequence[int], reduction: Reduction, grows: bool = False) -> Any:
+    """Merge a tensor state. ``grows`` says that it starts empty.
+
+    A rank with no update still holds the default, whose shape may differ from that of a state in use.
+    """
+    used = [part for part, count in zip(parts, updates, strict=True) if count] or list(parts)
+    if reduction == "mean":
+        counts = [count for count in updates if count]
+        stacked = torch.stack(used)
+        weights = None
+        if len(set(counts)) > 1 and not (stacked == stacked[0]).all():
+            weights = stacked.new_tensor(counts).reshape(-1, *[1] * used[0].ndim)
+        return reduce_ranks("mean", stacked, weights)
+    if isinstance(reduction, str) and reduction in ("sum", "min", "max"):
+        return reduce_ranks(reduction, torch.stack(torch.broadcast_tensors(*used)))
+    ragged = len({part.numel() for part in used}) > 1
+    if (reduction == "cat" and grows) or (ragged and not callable(reduction)):
+        return merge_lists([[part] for part in used], "cat", parts[0])
+    # One row for every rank, so that the rows of a metric's several states stay in step.
+    if not grows:
+        used = list(torch.broadcast_tensors(*parts))
+    stacked = torch.stack(used)
+    return reduction(stacked) if callable(reduction) else stacked
+
+
+def merge_lists(parts: Sequence[list[Any]], reduction: Reduction, empty: Tensor) -> Any:
+    """Merge a list state. The types are those of torchmetrics' own sync, for which ``compute`` was written."""
+    if reduction == "cat":
+        items = _concatenated([item for part in parts for item in part] or [empty])
+        if len(items) == 1 and isinstance(items[0], Tensor):
+            return items[0]
+        return items
+    items = interleaved(parts)
+    if reduction is None or not items:
+        return items
+    if callable(reduction):
+        return reduction(items)
+    return merge_tensors(items, [1] * len(items), reduction)
+
+
+def _concatenated(items: list[Any]) -> list[Any]:
+    """The items as a list of one tensor, or unchanged if they are ragged or no tensors."""
+    if not items or not all(isinstance(item, Tensor) for item in items):
+        return items
+    rows = [torch.atleast_1d(item) for item in items if item.numel()] or items[:1]
+    if len({row.shape[1:] for row in rows}) > 1:
+        return items
+    return [torch.cat(rows)]
 
 
 def _copy(state: Any) -> Any:
@@ -143,13 +233,13 @@ def _is_to_merge(metric: Metric, state: Any) -> bool:
     return isinstance(state, Tensor)
 
 
-def has_changed(metric: Metric, snapshot: Snapshot) -> bool:
+def _has_changed(metric: Metric, snapshot: Snapshot) -> bool:
     """Whether the metric, or one inside it, has changed since the snapshot."""
     parts = compat.metrics_in(metric).values()
     return any(id(part) in snapshot and not compat.has_states(part, snapshot[id(part)][0]) for part in parts)
 
 
-def compute_from(metric: Metric, snapshot: Snapshot) -> Any:
+def _compute_from(metric: Metric, snapshot: Snapshot) -> Any:
     """Compute from the states in the snapshot, and leave the metric with its present ones."""
     parts = compat.metrics_in(metric).values()
     present = {id(part): (compat.states(part), part.update_count) for part in parts if id(part) in snapshot}

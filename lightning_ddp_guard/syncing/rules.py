@@ -1,14 +1,18 @@
-"""The findings on logged values: pure functions of what every rank logged."""
+"""The findings on logged values and on metrics: pure functions of what every rank logged or held."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
+from torchmetrics import Metric
 
-from lightning_ddp_guard.records import Finding, group_by, name_ranks
-from lightning_ddp_guard.syncing.reduction import ByRank, ValueSpec
+from lightning_ddp_guard.compat.torch import metrics as compat
+from lightning_ddp_guard.records import Finding, Location, group_by, name_ranks
+from lightning_ddp_guard.syncing.code_scan import reachable_uses
+from lightning_ddp_guard.syncing.columns import ByRank, ValueSpec
 
 ActiveRanks = Callable[[int | None], set[int]]  # those that had batches of a loader, or for None of any
 
@@ -17,6 +21,12 @@ GATHER_FIRST = (
     "outputs = gather_all(torch.cat(self.outputs))."
 )
 _MOST_LINES = 5
+# A compute() that names one of these may be merging the rows itself, as that of PearsonCorrCoef does.
+_MERGING = frozenset(
+    {"sum", "nansum", "prod", "min", "max", "amin", "amax", "any", "all", "logsumexp", "dot", "einsum"}
+    | {"ndim", "dim", "numel", "shape", "size", "len", "zip", "unbind", "cat", "dim_zero_cat", "flatten"}
+    | {"dim_zero_sum", "dim_zero_mean", "dim_zero_min", "dim_zero_max"}
+)
 
 
 class Coverage(Enum):
@@ -27,7 +37,7 @@ class Coverage(Enum):
     WHOLE = auto()  # all that belong in it
 
 
-class Guess(NamedTuple):
+class WeightGuess(NamedTuple):
     """A value that was weighted by the samples of one loader, and what those of all loaders would have made of it."""
 
     spec: ValueSpec
@@ -94,7 +104,7 @@ def score_the_whole(spec: ValueSpec) -> str:
     return "Log it on every rank, with sync_dist=True and without rank_zero_only."
 
 
-def assumed_weights(guesses: Sequence[Guess]) -> Iterator[Finding]:
+def assumed_weights(guesses: Sequence[WeightGuess]) -> Iterator[Finding]:
     """A digit in a name was taken for the number of a loader, and that changed the value."""
     changed = [each for each in guesses if not np.isclose(each.value, each.otherwise, 1e-6, 0, equal_nan=True)]
     if not changed:
@@ -120,16 +130,6 @@ def order_differs(orders: Sequence[list[str]]) -> Iterator[Finding]:
         summary = f"Rank 0 logged {ours!r} where {name_ranks(ranks)} logged {theirs!r}, and Lightning mixed the two."
         fix = "Log synced names in the same order on every rank, or use GuardedDDP with ValSyncCheck(repair=True)."
         yield Finding("keys-differ", summary, fix, ranks=tuple(ranks))
-
-
-def metric_absent(spec: ValueSpec, ranks: list[int]) -> Finding:
-    """A logged metric object cannot be synced, because these ranks do not have it."""
-    summary = (
-        f"The metric {spec.call.attribute!r}, logged as {spec.call.label()!r}, does not exist on "
-        f"{name_ranks(ranks)}, so the value is that of one rank's samples."
-    )
-    fix = "Create every metric in __init__ or setup, on all ranks."
-    return Finding("keys-differ", summary, fix, location=spec.location, ranks=tuple(ranks))
 
 
 def unsynced_values(values: Iterable[ByRank], repairing: bool) -> Iterator[Finding]:
@@ -171,3 +171,68 @@ def _unsynced_value(group: list[ByRank], repaired: bool, repairing: bool) -> Fin
         fix = f"Every rank was given rank {value.ranks[0]}'s value. {fix}"
     detail = listing([f"so is {other.spec.call.label()!r}" for other in group[1:]])
     return Finding("unsynced-value", f"{summary}.", fix, detail, repaired, spec.location)
+
+
+# Metric objects
+
+
+def metric_absent(spec: ValueSpec, ranks: list[int]) -> Finding:
+    """A logged metric object cannot be synced, because these ranks do not have it."""
+    summary = (
+        f"The metric {spec.call.attribute!r}, logged as {spec.call.label()!r}, does not exist on "
+        f"{name_ranks(ranks)}, so the value is that of one rank's samples."
+    )
+    fix = "Create every metric in __init__ or setup, on all ranks."
+    return Finding("keys-differ", summary, fix, location=spec.location, ranks=tuple(ranks))
+
+
+def unreduced_state(metric: Metric, name: str, by_rank: Sequence[Mapping[str, Any]]) -> Finding | None:
+    """A tensor state without ``dist_reduce_fx`` is synced into a row for each rank, and ``compute`` leaves it so.
+
+    ``by_rank`` has the ranks' states. One that has not left its default on any may be a constant.
+    """
+    states = frozenset(
+        state
+        for state, value in compat.states(metric).items()
+        if isinstance(value, Tensor) and compat.reduction(metric, state) is None
+        if not compat.starts_empty(metric, state)
+    )
+    left = {
+        state: location
+        for state, location in (_left_in_rows(type(metric), states) if states else {}).items()
+        if not all(compat.is_default(metric, state, theirs.get(state)) for theirs in by_rank)
+    }
+    if not left:
+        return None
+    listed = ", ".join(map(repr, sorted(left)))
+    return Finding(
+        "unreduced-state",
+        f"The metric {name!r} has no dist_reduce_fx for {listed}. A sync gives such a state one row for each rank, "
+        "so compute() scores the ranks one by one, and not the whole set.",
+        'Say in add_state() how the ranks\' values make one: dist_reduce_fx="sum", "min", "max" or "cat".',
+        location=next(iter(left.values())),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _left_in_rows(metric_class: type, states: frozenset[str]) -> dict[str, Location]:
+    """Those of the states that the user's ``compute`` reads, unless it shows a sign of merging rows."""
+    if compat.inherits_compute(metric_class):
+        return {}
+    uses = reachable_uses([(metric_class, "compute")])
+    reads = [use for use in uses if use.names[0] == "self" and states.intersection(use.names[1:2])]
+    merges = any(use.names[-1] in _MERGING or use.names == ("torch", "mean") for use in uses)
+    if merges or any((use.names[-1] == "mean" and len(use.names) > 2) or use.taken_apart for use in reads):
+        return {}
+    return {use.names[1]: use.location for use in reads}
+
+
+def sync_does_nothing(spec: ValueSpec) -> Finding:
+    """A logged metric keeps states of its own, and its sync has been replaced by an empty one."""
+    return Finding(
+        "unreduced-state",
+        f"The sync of the metric {spec.call.attribute!r} does nothing, so {spec.call.label()!r} covers only this "
+        "rank's samples.",
+        "Leave the sync to torchmetrics, and give each state a dist_reduce_fx.",
+        location=spec.location,
+    )

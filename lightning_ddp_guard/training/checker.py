@@ -17,8 +17,8 @@ from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
 from lightning_ddp_guard.syncing.code_scan import reachable_uses
 from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.syncing.logged_values import StepValues
 from lightning_ddp_guard.syncing.reporter import Reporter
-from lightning_ddp_guard.syncing.step_values import StepValues
 from lightning_ddp_guard.training import rules
 from lightning_ddp_guard.training.epoch_values import end_epoch_by_name
 from lightning_ddp_guard.training.feed import Feed, Policy

@@ -20,7 +20,7 @@ from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Call, Caller
 from lightning_ddp_guard.syncing.exchange import exchange
-from lightning_ddp_guard.syncing.step_values import StepValues
+from lightning_ddp_guard.syncing.logged_values import StepValues
 from lightning_ddp_guard.training.feed import Feed, Policy
 from lightning_ddp_guard.training.lockstep import reason_in_call
 from lightning_ddp_guard.training.shares import FULL

@@ -5,7 +5,7 @@ import torch
 from torchmetrics import Metric, PearsonCorrCoef
 
 from lightning_ddp_guard.compat.torch.metrics import states
-from lightning_ddp_guard.syncing.metric_rules import unreduced_state
+from lightning_ddp_guard.syncing.rules import unreduced_state
 
 
 class Unreduced(Metric):

@@ -1,6 +1,6 @@
 import torch
 
-from lightning_ddp_guard.syncing.metric_states import merge_lists, merge_tensors
+from lightning_ddp_guard.syncing.metrics import merge_lists, merge_tensors
 
 EMPTY = torch.empty(0)
 

@@ -5,11 +5,12 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from msgspec.structs import replace
 
 from lightning_ddp_guard.compat.lightning.results import LogCall
-from lightning_ddp_guard.syncing.columns import Columns
-from lightning_ddp_guard.syncing.reduction import RankValue, ValueSpec, merge
+from lightning_ddp_guard.syncing.columns import Columns, RankValue, ValueSpec
+from lightning_ddp_guard.syncing.logged_values import epoch_value, reduce_ranks
 
 CALL = LogCall("validation_step", "x", None, True, False, True, False, True, "mean", True, False, False, None)
 
@@ -19,15 +20,29 @@ def by_rank(*values, monitor="", weighed=True, **logged):
     return columns.unpack([columns.pack({"x": RankValue(spec, value, weighed=weighed)}) for value in values])["x"]
 
 
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+@pytest.mark.parametrize(("reduction", "expected"), [("mean", 2.5), ("sum", 4), ("min", 1), ("max", 3)])
+def test_a_weight_of_zero_leaves_a_rank_out_of_any_reduction(array, reduction, expected):
+    assert reduce_ranks(reduction, array([1, math.nan, 3]), array([1.0, 0, 3])) == expected
+
+
+def test_a_tensor_is_reduced_in_its_own_precision():
+    large = torch.tensor([2**60 + 1, 2])
+    assert [reduce_ranks(reduction, large).item() for reduction in ("sum", "max")] == [2**60 + 3, 2**60 + 1]
+    halves = torch.ones(2, 3, dtype=torch.bfloat16)
+    mean = reduce_ranks("mean", halves, halves[:, :1])
+    assert (mean.dtype, mean.tolist()) == (torch.bfloat16, [1, 1, 1])
+
+
 def test_nan_and_infinity_come_through_as_on_one_process():
     for reduction in ("mean", "sum", "min", "max"):
-        assert math.isnan(merge(by_rank(1, math.nan, reduction=reduction), np.ones(2)))
-    assert math.isnan(merge(by_rank(math.inf, -math.inf, reduction="sum"), np.ones(2)))
+        assert math.isnan(epoch_value(by_rank(1, math.nan, reduction=reduction), np.ones(2)))
+    assert math.isnan(epoch_value(by_rank(math.inf, -math.inf, reduction="sum"), np.ones(2)))
 
 
 def test_without_any_samples_an_epoch_end_mean_is_plain():
     unweighed = by_rank(1, 3, weighed=False, hook="on_validation_epoch_end")
-    assert (merge(unweighed, np.zeros(2)), merge(unweighed, np.array([3, 1]))) == (2, 1.5)
+    assert (epoch_value(unweighed, np.zeros(2)), epoch_value(unweighed, np.array([3, 1]))) == (2, 1.5)
 
 
 def test_a_column_is_described_once_and_only_its_numbers_travel_after_that():

@@ -8,7 +8,7 @@ import pytest
 from lightning_ddp_guard.data.counting import ChecksumSample
 from lightning_ddp_guard.data.duplicates import overlapping
 from lightning_ddp_guard.data.loaders import LoaderSpec
-from lightning_ddp_guard.syncing.step_values import ABSENT, reduce_columns
+from lightning_ddp_guard.syncing.logged_values import ABSENT, reduce_columns
 from lightning_ddp_guard.training import rules
 from lightning_ddp_guard.training.pace import PaceJudge
 from lightning_ddp_guard.training.shares import FULL, FirstBatch, Shares

@@ -13,10 +13,9 @@ from lightning_ddp_guard.evaluation.scoring import rules
 from lightning_ddp_guard.evaluation.scoring.script import Script, read_script
 from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.code_scan import uses_in_callers
+from lightning_ddp_guard.syncing.columns import ByRank
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
-from lightning_ddp_guard.syncing.metric_rules import unreduced_state
-from lightning_ddp_guard.syncing.reduction import ByRank
-from lightning_ddp_guard.syncing.rules import ActiveRanks, Coverage
+from lightning_ddp_guard.syncing.rules import ActiveRanks, Coverage, unreduced_state
 
 
 class ScoringAudit:

@@ -8,7 +8,7 @@ from lightning_ddp_guard.evaluation.scoring.operations import RATIO
 from lightning_ddp_guard.evaluation.scoring.script import Script
 from lightning_ddp_guard.evaluation.scoring.values import Logged, Source
 from lightning_ddp_guard.records import Finding, name_ranks, name_site
-from lightning_ddp_guard.syncing.reduction import ByRank
+from lightning_ddp_guard.syncing.columns import ByRank
 from lightning_ddp_guard.syncing.rules import (
     GATHER_FIRST,
     ActiveRanks,

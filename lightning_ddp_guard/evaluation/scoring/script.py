@@ -15,7 +15,7 @@ from lightning_ddp_guard.evaluation.scoring.flow import Flow
 from lightning_ddp_guard.evaluation.scoring.values import Form, Logged, Misuse, Source, Span, Value
 from lightning_ddp_guard.records import Location, Stage
 from lightning_ddp_guard.syncing.code_scan import reachable_uses, users_frames, uses_in_callers
-from lightning_ddp_guard.syncing.reduction import ValueSpec
+from lightning_ddp_guard.syncing.columns import ValueSpec
 from lightning_ddp_guard.syncing.uses import Use
 
 _BATCH = Value(Source.SHARE, is_batches=True)
