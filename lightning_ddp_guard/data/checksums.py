@@ -1,21 +1,63 @@
-"""Checksums of a few samples that are on the CPU anyway. They are the same in every process."""
+"""Checksums of a few samples that are on the CPU anyway, and whether they show two readers to get the same data.
 
+A checksum is the same in every process. A *reader* is one DataLoader worker of one rank. Data with few distinct values
+looks alike however it is split, so such data is accused only if it also comes in the same irregular order. A *copy* is
+a rank that is meant to read an earlier rank's data, as under tensor parallelism, and is never accused.
+"""
+
+import itertools
+import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.data.loaders import LoaderSpec
+
+Checksums = tuple[tuple[int, ...], ...]  # of a loader's first samples, for each of its workers
+Reader = tuple[int, int]  # the rank and the worker
+
 _MOST_ELEMENTS = 1 << 13  # of one sample: a larger one is read at intervals
 _MOST_FIELDS = 64
+_MOST_PER_BATCH = 32
 _PLAIN = (str, bytes, int, float, bool, type(None))
 
+_VARIED = 0.9  # the part of a reader's samples that must be distinct, and then shared, for the two to be duplicates
+_BEYOND_CHANCE = 16  # shared samples, where neither reader repeats one: real twins would turn up within a reader too
+_CHANCE = 1e-4
 
-class Unreadable(Exception):
+
+class UnreadableData(Exception):
     """The data is on a device, or of a type whose content could be learnt only by running the user's code."""
+
+
+class ChecksumSample:
+    """Checksums of a loader's first samples, for each of its workers. It stops for good at a batch it cannot read."""
+
+    def __init__(self, workers: int, most_batches: int, most: int) -> None:
+        self._by_worker: list[list[int]] = [[] for _ in range(max(1, workers))]
+        self._most_batches, self._most = most_batches, most
+        self._batches, self._is_open = 0, True
+
+    @property
+    def checksums(self) -> Checksums:
+        return tuple(map(tuple, self._by_worker))
+
+    def add(self, batch: Any) -> None:
+        if not self._is_open:
+            return
+        worker = self._batches % len(self._by_worker)  # a DataLoader asks its workers in turn
+        self._is_open = False  # unless this batch is wanted and can be read
+        if worker or (self._batches < self._most_batches and sum(map(len, self._by_worker)) < self._most):
+            with tolerating(Exception, when="taking the checksums of a batch"):
+                self._by_worker[worker] += batch_checksums(batch, _MOST_PER_BATCH)
+                self._batches, self._is_open = self._batches + 1, True
 
 
 def row_checksums(column: Any, most: int) -> list[int]:
@@ -73,13 +115,13 @@ def _fields(batch: Any) -> Iterator[Any]:
         for field in _values(batch):
             yield from _fields(field)
     else:
-        raise Unreadable
+        raise UnreadableData
 
 
 def _byte_rows(array: Any, most: int) -> Any:
     """The bytes of each of the first rows."""
     if isinstance(array, Tensor) and (not array.is_cpu or array.layout != torch.strided or array.is_nested):
-        raise Unreadable
+        raise UnreadableData
     rows = array[:most]
     if 0 in rows.shape:
         return [b""] * len(rows)
@@ -104,4 +146,71 @@ def _item_checksum(item: Any) -> int:
         return zlib.crc32(ascii(item).encode())
     if type(item) in (list, tuple, dict):
         return _combined(map(_item_checksum, list(_values(item))[:_MOST_FIELDS]))
-    raise Unreadable
+    raise UnreadableData
+
+
+def copies_among(shards: Sequence[Hashable]) -> frozenset[int]:
+    """The ranks that have the shard of an earlier rank."""
+    firsts = {shard: rank for rank, shard in reversed(list(enumerate(shards)))}
+    return frozenset(range(len(shards))) - set(firsts.values())
+
+
+def duplicate_ranks(
+    specs: Sequence[LoaderSpec], checksums: Sequence[Checksums], copies: Collection[int]
+) -> list[tuple[int, int]]:
+    """Pairs of ranks that read the same data. A rank is paired with itself if two of its workers did."""
+    pairs = []
+    first_with_shard: dict[tuple[int, int], int] = {}
+    for rank, spec in enumerate(specs):
+        if spec.sharding and spec.has_standard_split:
+            first = first_with_shard.setdefault((spec.sharding.rank, spec.sharding.replicas), rank)
+            if first != rank:
+                pairs.append((first, rank))
+    readers = {(rank, worker): each for rank, workers in enumerate(checksums) for worker, each in enumerate(workers)}
+    pairs += [(one, other) for (one, _), (other, _) in find_duplicates(readers)]
+    return [(one, other) for one, other in pairs if one not in copies and other not in copies]
+
+
+def find_duplicates(readers: Mapping[Reader, Sequence[int]]) -> list[tuple[Reader, Reader]]:
+    """Pairs of an earlier reader and a later one that repeats it. The work is linear in the readers."""
+    first_reader: dict[int, Reader] = {}
+    pairs = []
+    for reader, checksums in readers.items():
+        shared = Counter(first_reader[sample] for sample in set(checksums) if sample in first_reader)
+        pairs += [(other, reader) for other, count in shared.items() if _are_alike(readers[other], checksums, count)]
+        for sample in checksums:
+            first_reader.setdefault(sample, reader)
+    return pairs
+
+
+def overlapping(ranks: Mapping[int, Sequence[int]]) -> list[int]:
+    """The ranks that share samples, if all together they share too many for chance and none repeats one of its own.
+
+    Twins in the data would fall within a rank as they do across two, in proportion to the pairs of samples there are.
+    """
+    if any(len(set(checksums)) < len(checksums) for checksums in ranks.values()):
+        return []
+    seen = Counter(sample for checksums in ranks.values() for sample in checksums)
+    repeats, within = seen.total() - len(seen), sum(math.comb(len(checksums), 2) for checksums in ranks.values())
+    if repeats < _BEYOND_CHANCE or (1 - within / math.comb(seen.total(), 2)) ** repeats > _CHANCE:
+        return []
+    return [rank for rank, checksums in ranks.items() if any(seen[sample] > 1 for sample in checksums)]
+
+
+def _are_alike(one: Sequence[int], other: Sequence[int], shared: int) -> bool:
+    """``shared`` is how many distinct checksums the two have in common."""
+    if shared < 2:
+        return False
+    if len(one) == len(other) and shared >= max(3, _VARIED * len(one)):
+        return True
+    if shared >= _BEYOND_CHANCE and len(set(one)) == len(one) and len(set(other)) == len(other):
+        return True
+    return list(one) == list(other) and _is_irregular(one)
+
+
+def _is_irregular(checksums: Sequence[int]) -> bool:
+    """Whether data of few values, such as labels, is too disorderly to come out the same twice by sharding."""
+    runs = [value for value, _ in itertools.groupby(checksums)]
+    periodic = any(runs[period:] == runs[:-period] for period in range(1, len(runs) // 2 + 1))
+    lengths = [len(list(run)) for _, run in itertools.groupby(checksums)][1:-1]
+    return len(checksums) >= 12 and len(runs) > len(set(runs)) + 3 and not (periodic and len(set(lengths)) <= 2)

@@ -11,22 +11,49 @@ from torch.utils.data import ConcatDataset, Dataset, TensorDataset
 
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.compat.torch.data import wrapped_sampler
+from lightning_ddp_guard.data import rules
 from lightning_ddp_guard.data.checksums import row_checksums
-from lightning_ddp_guard.data.loaders import index_sampler
+from lightning_ddp_guard.data.loaders import LoaderSpec, index_sampler
+from lightning_ddp_guard.records import Finding, Stage
+from lightning_ddp_guard.syncing.exchange import exchange
 
-FEW_ROWS, MANY_ROWS = 16, 4096  # many are compared only if the ranks differ in the first few
+_FEW_ROWS, _MANY_ROWS = 16, 4096  # many are compared only if the ranks differ in the first few
 
 _TABLES = (Tensor, np.ndarray, list, tuple, range)  # exactly these: a subclass may load what it is asked for
 
 
-class Column(Struct, frozen=True):
+class DatasetColumn(Struct, frozen=True):
     """The first rows of a tensor, array or list that has one row for each sample."""
 
     checksums: tuple[int, ...]
     whole_numbers: bool = False  # indices or identifiers, as opposed to measurements or texts
 
 
-def read_columns(loader: Any, rows: int) -> dict[str, Column]:
+FirstRows = dict[int, dict[str, DatasetColumn]]  # by loader, and by the path to the column
+
+
+def first_rows(loaders: Sequence[Any], specs: Sequence[LoaderSpec]) -> FirstRows:
+    """What this rank sends of the datasets that its loaders share out, for ``compare_datasets``."""
+    return {n: _read_columns(loaders[n], _FEW_ROWS) for n, spec in enumerate(specs) if spec.is_sharded}
+
+
+def compare_datasets(
+    stage: Stage, loaders: Sequence[Any], specs: Sequence[Sequence[LoaderSpec]], rows: Sequence[FirstRows]
+) -> list[Finding]:
+    """The findings on datasets that differ. ``specs`` and ``rows`` are every rank's. This may be a collective."""
+    findings: list[Finding] = []
+    for n, by_rank in enumerate(zip(*specs, strict=False)):
+        if not all(spec.is_sharded for spec in by_rank):
+            continue
+        column = None
+        if any(theirs.get(n, {}) != rows[0].get(n, {}) for theirs in rows):
+            column = _differing_column(exchange("the datasets", _read_columns(loaders[n], _MANY_ROWS)))
+        name = rules.name_loader(stage, n, max(map(len, specs)))
+        findings += rules.datasets_differ(stage, name, by_rank, column)
+    return findings
+
+
+def _read_columns(loader: Any, rows: int) -> dict[str, DatasetColumn]:
     """The columns that decide which sample an index stands for, in a loader with a ``DistributedSampler``."""
     sampler, columns = index_sampler(loader), {}
     sources = {"dataset": getattr(loader, "dataset", sampler.dataset), "sampler": wrapped_sampler(sampler)}
@@ -35,7 +62,8 @@ def read_columns(loader: Any, rows: int) -> dict[str, Column]:
         with tolerating(Exception, when="looking into a dataset"):
             for name, table in _tables(source, root):
                 with tolerating(Exception, when=f"reading {name}"):
-                    columns[name] = Column(tuple(row_checksums(table, rows)), _holds_whole_numbers(table[:FEW_ROWS]))
+                    checksums = tuple(row_checksums(table, rows))
+                    columns[name] = DatasetColumn(checksums, _holds_whole_numbers(table[:_FEW_ROWS]))
     return columns
 
 
@@ -61,7 +89,7 @@ def _holds_whole_numbers(rows: Any) -> bool:
     return all(isinstance(row, int | float) and float(row).is_integer() for row in rows)
 
 
-def differing_column(everyone: Sequence[Mapping[str, Column]]) -> tuple[str, list[int]] | None:
+def _differing_column(everyone: Sequence[Mapping[str, DatasetColumn]]) -> tuple[str, list[int]] | None:
     """A column that shows some ranks to hold another dataset than rank 0, and those ranks."""
     for name, ours in everyone[0].items():
         if ranks := [rank for rank, theirs in enumerate(everyone) if name in theirs and _differ(ours, theirs[name])]:
@@ -69,7 +97,7 @@ def differing_column(everyone: Sequence[Mapping[str, Column]]) -> tuple[str, lis
     return None
 
 
-def _differ(one: Column, other: Column) -> bool:
+def _differ(one: DatasetColumn, other: DatasetColumn) -> bool:
     """Columns of few values may be counters. Ones with no row in common may be noise, or paths on a local disk."""
     if one.checksums == other.checksums:
         return False

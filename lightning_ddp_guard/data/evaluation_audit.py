@@ -1,34 +1,42 @@
 """Follow the data of each evaluation pass: agree on the padding before it, count during it, and judge after it."""
 
-import math
+import inspect
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct, field
+from torch.utils.data import DataLoader
 
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
+from lightning_ddp_guard.compat.torch.data import count_stream_items
 from lightning_ddp_guard.data import datasets, rules
-from lightning_ddp_guard.data.counting import BatchCounter, LoaderCounts
-from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader
+from lightning_ddp_guard.data.checksums import ChecksumSample, batch_size, copies_among
+from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader, shard_of
 from lightning_ddp_guard.data.padding import PaddingMode, PaddingPlan, reasons_to_keep
 from lightning_ddp_guard.data.requirements import Reason, Requirements, requirements_of_code
+from lightning_ddp_guard.data.rules import LoaderCounts
 from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
 from lightning_ddp_guard.syncing.replicas import ReplicaSample, replicas_differ, sample_replica
 from lightning_ddp_guard.syncing.reporter import Reporter
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
 T = TypeVar("T")
+
+_MOST_BATCHES, _MOST_CHECKSUMS = 64, 256  # bounds of the sample in which duplicates are sought
 
 
 @dataclass
 class AuditContext:
     """ValSyncCheck's options for one Trainer call, and how its ranks share out the data."""
 
-    trainer: Any
+    trainer: "pl.Trainer"
     repairing: bool
     padding: PaddingMode
     reporter: Reporter
@@ -37,17 +45,14 @@ class AuditContext:
     def __post_init__(self) -> None:
         self.loops = Loops(self.trainer)
         self.distributed = is_distributed(self.trainer)
-        sampler = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {}
-        self._shard = sampler.get("rank")
+        self._shard, shards = shard_of(self.trainer)
         self.copies: frozenset[int] = frozenset()  # ranks that are meant to read an earlier rank's data
-        if self.distributed and sampler.get("num_replicas", math.inf) < self.trainer.world_size:
+        if self.distributed and shards < self.trainer.world_size:
             self.copies = self.find_copies(None)
 
     def find_copies(self, data: Hashable) -> frozenset[int]:
         """The ranks that have both the data-parallel rank and the ``data`` of an earlier one. It is a collective."""
-        everyone = exchange("the data-parallel ranks", (self._shard, data))
-        firsts = {theirs: rank for rank, theirs in reversed(list(enumerate(everyone)))}
-        return frozenset(range(len(everyone))) - set(firsts.values())
+        return copies_among(exchange("the data-parallel ranks", (self._shard, data)))
 
     def exchange(self, name: str, mine: T) -> list[T]:
         """Each rank's object, also on one device."""
@@ -83,12 +88,15 @@ class _StartMessage(Struct, frozen=True):
     new_loaders: bool
     resuming: bool
     requirements: Requirements
-    columns: dict[int, dict[str, datasets.Column]]  # by loader: the first rows of its dataset
+    first_rows: datasets.FirstRows
     replica: ReplicaSample | None
 
 
 class DataAudit:
-    """One pass's data. Making one is a collective, after which every rank knows the loaders of all."""
+    """Audits the data of one evaluation pass, and withholds its padding.
+
+    Making one is a collective, after which every rank knows the loaders of all.
+    """
 
     def __init__(self, state: AuditContext, history: History) -> None:
         self._state, self._history = state, history
@@ -115,13 +123,9 @@ class DataAudit:
     def report_start(self) -> None:
         """Report replicas and datasets that differ between the ranks. This may be a collective."""
         self._early = list(replicas_differ([start.replica for start in self._starts]))
-        for n, specs in enumerate(self._everyone):
-            if len(specs) > 1 and all(spec.is_sharded for spec in specs) and not self._history.compared:
-                column = None
-                if any(start.columns.get(n, {}) != self._starts[0].columns.get(n, {}) for start in self._starts):
-                    mine = datasets.read_columns(self._loaders[n], datasets.MANY_ROWS)
-                    column = datasets.differing_column(self._state.exchange("the datasets", mine))
-                self._early += rules.datasets_differ(self._name(n), specs, column)
+        if self._state.distributed and not self._history.compared:
+            specs, rows = [start.specs for start in self._starts], [start.first_rows for start in self._starts]
+            self._early += datasets.compare_datasets(self.stage, self._loaders, specs, rows)
         self._history.compared = True
         self._state.reporter.findings(self.stage, self._early)
 
@@ -154,7 +158,12 @@ class DataAudit:
 
     def expected_counts(self) -> list[list[LoaderCounts]]:
         """Every rank's, for a pass in which not all take part, so that the real ones cannot be exchanged."""
-        return [[_expected(spec) for spec in start.specs] for start in self._starts]
+
+        def expected(spec: LoaderSpec) -> LoaderCounts:
+            batches = int(min(spec.length or 0, spec.limit))
+            return LoaderCounts(batches, (spec.size or 0) if batches else 0)
+
+        return [list(map(expected, start.specs)) for start in self._starts]
 
     def conclude(self, counts: Sequence[list[LoaderCounts]]) -> None:
         """Put every rank's counts together, remember them for the next pass, and report."""
@@ -162,8 +171,8 @@ class DataAudit:
         by_loader = list(zip_longest(*counts, fillvalue=LoaderCounts(0, 0)))
         for n, specs in enumerate(self._everyone):
             earlier = history.sizes.get(n), history.sanity_batches.pop(n, 0)
-            kept = self.padding.kept[n]
-            read = rules.LoaderPass(self._name(n), specs, by_loader[n], state.repairing, kept, *earlier, state.copies)
+            name, kept = rules.name_loader(self.stage, n, len(self._everyone)), self.padding.kept[n]
+            read = rules.LoaderPass(name, specs, by_loader[n], state.repairing, kept, *earlier, state.copies)
             self.passes.append(read)
             if self.sanity:
                 history.sanity_batches[n] = sum(read.batches)
@@ -183,11 +192,6 @@ class DataAudit:
         passes = [read for n, read in enumerate(self.passes) if loader in (n, None)]
         return {rank for read in passes for rank, batches in enumerate(read.batches) if batches}
 
-    def _name(self, n: int) -> str:
-        if len(self._everyone) > 1:
-            return f"{self.stage} loader {n}"
-        return f"the {self.stage} loader"
-
     def _may_repeat(self, spec: LoaderSpec) -> bool:
         """Whether two ranks or two workers could read the same data, in a way that only checksums would show."""
         return not self.sanity and ((self._state.distributed and not spec.has_standard_split) or spec.workers > 1)
@@ -199,14 +203,13 @@ class DataAudit:
         padded = any(spec.reaches_padding for spec in self._specs)
         if padded and state.repairing and state.padding is not PaddingMode.KEEP and not self.sanity:
             if history.requirements_of_code is None:
-                module = trainer.lightning_module
-                history.requirements_of_code = requirements_of_code(module, trainer.callbacks, self.stage)
+                module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
+                history.requirements_of_code = requirements_of_code(module, callbacks, self.stage)
             requirements |= history.requirements_of_code
         compare = state.distributed and (new_loaders or not history.compared)
-        sharded = [n for n, spec in enumerate(self._specs) if compare and spec.is_sharded]
-        columns = {n: datasets.read_columns(self._loaders[n], datasets.FEW_ROWS) for n in sharded}
+        rows = datasets.first_rows(self._loaders, self._specs) if compare else {}
         replica = None if self.sanity else state.sample_replica()
-        return _StartMessage(self._specs, new_loaders, state.loops.resuming, requirements, columns, replica)
+        return _StartMessage(self._specs, new_loaders, state.loops.resuming, requirements, rows, replica)
 
     def _plan_padding(self) -> PaddingPlan:
         state, loaders, requirements = self._state, len(self._everyone), Requirements()
@@ -222,7 +225,73 @@ class DataAudit:
         return PaddingPlan(self._everyone, kept, requirements, self.separate)
 
 
-def _expected(spec: LoaderSpec) -> LoaderCounts:
-    if batches := int(min(spec.length or 0, spec.limit)):
-        return LoaderCounts(batches, spec.size or 0)
-    return LoaderCounts(0, 0)
+class BatchCounter:
+    """Counts one loader's batches as they go by. ``seek_duplicates`` also takes checksums of the first few."""
+
+    def __init__(self, spec: LoaderSpec, seek_duplicates: bool) -> None:
+        self._spec = spec
+        self._batches, self._samples, self._counted = 0, 0, True
+        self._sample = ChecksumSample(spec.workers, _MOST_BATCHES if seek_duplicates else 0, _MOST_CHECKSUMS)
+        self._taken: Callable[[], int | None] = lambda: None  # the samples that the loader took from its stream
+        self._index_counts: list[int] = []  # for each batch
+
+    def count_stream(self, patches: Patches, loader: Any, *, warn: bool) -> None:
+        """Also count what ``drop_last`` drops from a stream, if the loader reads it in this process."""
+        if self._spec.stream and self._spec.drop_last and not self._spec.workers and type(loader) is DataLoader:
+            self._taken = count_stream_items(patches, loader.dataset, warn=warn)
+
+    def count_indices(self, patches: Patches, loader: Any) -> None:
+        """Also count the indices from a sampler that splits in its own way. Its ``len`` may count batches."""
+        spec = self._spec
+        if spec.dataset_size is None or spec.batch_size is not None or spec.own_loop or spec.has_standard_split:
+            return
+        is_batcher = loader.batch_sampler is not None
+        sampler = loader.batch_sampler if is_batcher else loader.sampler
+
+        def size(item: Any) -> int:
+            if isinstance(item, slice):
+                return len(range(spec.dataset_size or 0)[item])
+            is_array = getattr(item, "ndim", 0) > 0
+            if isinstance(item, list | range) or is_array or (is_batcher and isinstance(item, Sized)):
+                return len(item)
+            return 1
+
+        def counted(items: Iterator[Any]) -> Iterator[Any]:
+            """A ``__len__`` may run through the sampler too, so each run has a count of its own."""
+            counts: list[int] = []
+            for item in items:
+                counts.append(size(item))
+                if len(counts) >= len(self._index_counts):
+                    self._index_counts = counts
+                yield item
+
+        if type(sampler) in (list, tuple):
+            self._index_counts = list(map(size, sampler))
+        elif inspect.isfunction(getattr(type(sampler), "__iter__", None)):
+            patches.intercept(sampler, "__iter__", lambda proceed: counted(proceed()))
+
+    def add(self, batch: Any) -> None:
+        full = self._spec.batch_size
+        if self._spec.stream or full is None:  # otherwise the sampler tells the size of each batch
+            size = batch_size(batch)
+            if not self._batches:
+                self._counted = size is not None and size == full
+            if size is None or (full and size > full):
+                size = full or 1
+            self._samples += size
+        self._sample.add(batch)
+        self._batches += 1
+
+    def counts(self, withheld: bool) -> LoaderCounts:
+        """The result, once the batches have ended. ``withheld`` says that this rank's padding was."""
+        spec, samples, dropped = self._spec, self._samples, None
+        if not spec.stream and spec.batch_size is not None:
+            samples = self._batches * spec.batch_size
+            if spec.size is not None:
+                samples = spec.size - 1 if withheld else min(samples, spec.size)
+        if spec.batch_size and (taken := self._taken()) is not None:
+            dropped = taken % spec.batch_size
+        indices = None
+        if sizes := self._index_counts[: self._batches]:
+            indices = sum(sizes), max(sizes)
+        return LoaderCounts(self._batches, samples, self._sample.checksums, dropped, self._counted, indices)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
@@ -15,6 +15,9 @@ from lightning_ddp_guard.compat.torch.data import (
     unwrapped_batcher,
     workers_inside,
 )
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Sharding:
 
 @dataclass(frozen=True)
 class LoaderSpec:
-    """One loader on one rank."""
+    """The length, batching and sharding of one loader on one rank."""
 
     length: int | None  # in batches
     limit: float  # the most batches that the pass will take
@@ -75,6 +78,12 @@ class LoaderSpec:
     def reaches_padding(self) -> bool:
         """Whether the pass would score a repeated sample on this rank."""
         return self.sharding is not None and self.sharding.padded and not self.limited and not self.remainder
+
+
+def shard_of(trainer: "pl.Trainer") -> tuple[int, int]:
+    """This rank's data-parallel rank, and how many there are. Under tensor parallelism several ranks have the same."""
+    sampler = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    return sampler.get("rank", trainer.global_rank), sampler.get("num_replicas", trainer.world_size)
 
 
 def batcher_of(loader: Any) -> Any:

@@ -5,7 +5,7 @@ There are two sources: the collectives that were seen in earlier passes, and the
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 from torchmetrics import Metric
@@ -14,6 +14,9 @@ from lightning_ddp_guard.compat.torch.metrics import has_unreduced_list, metrics
 from lightning_ddp_guard.records import STRATEGY_CALLERS, Call, Caller, Location
 from lightning_ddp_guard.syncing.code_scan import reachable_uses, uses_in_callers
 from lightning_ddp_guard.syncing.uses import GATHERS_OF_EQUAL_SHAPES, Use
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _SCRIPTS_OWN = (Caller.DIRECT, Caller.LOG, Caller.MODULE_ALL_GATHER, *STRATEGY_CALLERS)
 _WAITING = ("barrier", "monitored_barrier", "broadcast", "broadcast_object_list", "reduce_boolean_decision")
@@ -25,9 +28,9 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_a
 
 
 class Reason(Struct, frozen=True):
-    """Why the padding has to stay."""
+    """Why the ranks must keep equal batches or steps, so that the padding stays or no rank goes on alone."""
 
-    text: str  # completes "the padding stayed because ..."
+    text: str  # completes "... because"
     location: Location | None = None
 
 
@@ -51,7 +54,7 @@ def requirements_of_call(call: Call, in_step: bool) -> Requirements:
     return Requirements(equal_steps=reason if in_step else None)
 
 
-def requirements_of_code(module: Any, callbacks: Sequence[object], stage: str) -> Requirements:
+def requirements_of_code(module: "pl.LightningModule", callbacks: Sequence[object], stage: str) -> Requirements:
     """What the code of this stage's hooks says. ``stage`` is ``validation`` or ``test``."""
 
     def uses(*hooks: str, later: bool = True) -> list[Use]:

@@ -1,19 +1,31 @@
-"""The findings on one loader's pass: pure functions of every rank's spec and counts.
+"""The findings on the data of both kinds of loop: pure functions of every rank's specs, counts and checksums.
 
-Each rule yields at most one finding. To add one, write its function and list it in ``audit``.
+Each rule yields at most one finding. To add one on evaluation, write its function and list it in ``audit``.
 """
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
-from lightning_ddp_guard.data.counting import LoaderCounts
-from lightning_ddp_guard.data.duplicates import find_copies
+from msgspec import Struct
+
+from lightning_ddp_guard.data.checksums import Checksums, duplicate_ranks, overlapping
 from lightning_ddp_guard.data.loaders import LoaderSpec
 from lightning_ddp_guard.data.requirements import Reason
-from lightning_ddp_guard.records import Finding, align, group_by, name_ranks
+from lightning_ddp_guard.records import Finding, Stage, align, group_by, name_ranks
 
 _MOST_ROWS = 8
+
+
+class LoaderCounts(Struct, frozen=True):
+    """What one loader gave one rank."""
+
+    batches: int
+    samples: int
+    checksums: Checksums = ()
+    dropped: int | None = None  # by a stream's drop_last, where they could be counted
+    counted: bool = True  # false if `samples` is a guess from the shapes of the batches
+    indices: tuple[int, int] | None = None  # that a sampler of the user's own gave: in all, and in the largest batch
 
 
 @dataclass
@@ -49,18 +61,28 @@ class LoaderPass:
         stated = {rank: spec.size for rank, spec in enumerate(self.specs) if spec.size is not None and not spec.stream}
         return sum(stated.get(rank, self.samples[rank]) for rank in self.counted)
 
+    @cached_property
+    def duplicates(self) -> list[tuple[int, int]]:
+        return duplicate_ranks(self.specs, [counts.checksums for counts in self.counts], self.copies)
+
     @property
     def is_split(self) -> bool:
         """Whether several ranks had data, and not the same."""
         counts = [self.counts[rank] for rank in self.counted if self.batches[rank]]
-        is_copied = any(one != other for one, other in _copies(self) if not {one, other} & set(self.copies))
-        return len(counts) > 1 and not is_copied and (self.specs[0].is_sharded or len(set(counts)) > 1)
+        is_repeated = any(one != other for one, other in self.duplicates)
+        return len(counts) > 1 and not is_repeated and (self.specs[0].is_sharded or len(set(counts)) > 1)
 
     def stock_batches(self, rank: int) -> int:
         """The rank's batches, had the padding stayed."""
         if self.specs[rank].reaches_padding and not self.kept:
             return self.specs[rank].length or 0
         return self.batches[rank]
+
+
+def name_loader(stage: Stage, index: int, count: int) -> str:
+    """What a finding calls one of the ``count`` loaders of a stage."""
+    kind = "training" if stage == Stage.TRAIN else stage
+    return f"{kind} loader {index}" if count > 1 else f"the {kind} loader"
 
 
 def audit(read: LoaderPass) -> Iterator[Finding]:
@@ -138,53 +160,43 @@ def _padding_finding(read: LoaderPass, repeats: int, size: int, kept: Reason, fi
 
 def same_data(read: LoaderPass) -> Iterator[Finding]:
     """Two ranks, or two workers of one rank, read the same data."""
-    if readers := repeating_readers(read):
-        summary = (
-            f"In {read.name}, {readers.who} read the same data: {read.total} samples were scored, counting repeats."
-        )
-        fix = f"Sums and counts come out too large. {readers.fix}"
-        yield Finding("duplicate-samples", summary, fix, ranks=readers.ranks)
+    if read.duplicates:
+        who, how, ranks = _name_readers(read.duplicates, read.specs)
+        summary = f"In {read.name}, {who} read the same data: {read.total} samples were scored, counting repeats."
+        yield Finding("duplicate-samples", summary, f"Sums and counts come out too large. {how}", ranks=ranks)
 
 
-class Readers(NamedTuple):
-    """Ranks or workers that read the same data."""
+def same_training_data(
+    specs: Sequence[LoaderSpec], checksums: Sequence[Checksums], copies: Collection[int]
+) -> Iterator[Finding]:
+    """Two ranks, or two workers of one rank, train on the same samples."""
+    shuffled = "If the ranks shuffle a list before they split it, they must do so with one seed."
+    if pairs := duplicate_ranks(specs, checksums, copies):
+        who, how, ranks = _name_readers(pairs, specs)
+        fix = f"Those samples count more than once in each epoch. {how} {shuffled}"
+        yield Finding("duplicate-samples", f"In training, {who} read the same data.", fix, ranks=ranks)
+    elif sharing := overlapping({rank: sum(each, ()) for rank, each in enumerate(checksums) if rank not in copies}):
+        summary = f"In training, {name_ranks(sharing)} read some of the same samples."
+        fix = f"Those count more than once in each epoch, and others may never. {shuffled}"
+        yield Finding("duplicate-samples", summary, fix, ranks=tuple(sharing))
 
-    who: str
-    fix: str
-    ranks: tuple[int, ...]
 
-
-def repeating_readers(read: LoaderPass) -> Readers | None:
-    pairs = [(one, other) for one, other in _copies(read) if one not in read.copies and other not in read.copies]
-    if not pairs:
-        return None
+def _name_readers(pairs: Sequence[tuple[int, int]], specs: Sequence[LoaderSpec]) -> tuple[str, str, tuple[int, ...]]:
+    """Who read the same data, how to split it between them, and their ranks."""
     ranks = sorted({rank for one, other in pairs if one != other for rank in (one, other)})
     with_workers = sorted({one for one, other in pairs if one == other})
     who, split_by = name_ranks(ranks), "rank (trainer.global_rank)"
     if with_workers:
-        workers = f"the {read.specs[with_workers[0]].workers} DataLoader workers"
+        workers = f"the {specs[with_workers[0]].workers} DataLoader workers"
         by_worker = "worker (get_worker_info())"
         if ranks:
             who, split_by = f"{who}, and {workers} of each,", f"{split_by} and by {by_worker}"
         else:
             who, split_by = workers, by_worker
     fix = "Leave use_distributed_sampler=True, or give each rank a DistributedSampler with its own rank."
-    if read.specs[0].stream:
+    if specs[0].stream:
         fix = f"Lightning does not shard a stream: split it by {split_by}."
-    return Readers(who, fix, tuple(ranks or with_workers))
-
-
-def _copies(read: LoaderPass) -> Iterator[tuple[int, int]]:
-    """Pairs of ranks that read the same data. A rank is paired with itself if two of its workers did."""
-    first_with_shard: dict[tuple[int, int], int] = {}
-    checksums = {}
-    for rank, (spec, counts) in enumerate(read.ranks):
-        checksums.update({(rank, worker): each for worker, each in enumerate(counts.checksums)})
-        if spec.is_sharded and spec.sharding and spec.sharding.standard:
-            first = first_with_shard.setdefault((spec.sharding.rank, spec.sharding.replicas), rank)
-            if first != rank:
-                yield first, rank
-    yield from ((one, other) for (one, _), (other, _) in find_copies(checksums))
+    return who, fix, tuple(ranks or with_workers)
 
 
 def dropped_samples(read: LoaderPass) -> Iterator[Finding]:
@@ -265,7 +277,9 @@ def shorter_than_promised(read: LoaderPass) -> Iterator[Finding]:
         return
 
 
-def datasets_differ(name: str, specs: Sequence[LoaderSpec], column: tuple[str, list[int]] | None) -> Iterator[Finding]:
+def datasets_differ(
+    stage: Stage, name: str, specs: Sequence[LoaderSpec], column: tuple[str, list[int]] | None
+) -> Iterator[Finding]:
     """``column`` is a column of the dataset in which some ranks differ from rank 0, and those ranks."""
     splits = [spec.sharding for spec in specs if spec.sharding]
     if ranks := [rank for rank, split in enumerate(splits) if split.size != splits[0].size]:
@@ -276,11 +290,15 @@ def datasets_differ(name: str, specs: Sequence[LoaderSpec], column: tuple[str, l
         how, ranks = f"{column[0]} on {name_ranks(column[1])} is not what rank 0 has", column[1]
     else:
         return
-    yield Finding(
-        "datasets-differ",
-        f"The ranks share out the dataset of {name} as if it were one, but {how}.",
+    harm = (
         "Some samples are scored twice, others never, and a split drawn per rank trains on validation samples. Seed "
-        "the split: random_split(..., generator=torch.Generator().manual_seed(0)). If each rank holds a shard of its "
-        "own, pass use_distributed_sampler=False.",
-        ranks=tuple(ranks),
+        "the split: random_split(..., generator=torch.Generator().manual_seed(0))."
     )
+    if stage == Stage.TRAIN:
+        harm = (
+            "Some samples are trained on twice in an epoch, and others never. Build and shuffle the dataset with one "
+            "seed on every rank."
+        )
+    summary = f"The ranks share out the dataset of {name} as if it were one, but {how}."
+    fix = f"{harm} If each rank holds a shard of its own, pass use_distributed_sampler=False."
+    yield Finding("datasets-differ", summary, fix, ranks=tuple(ranks))

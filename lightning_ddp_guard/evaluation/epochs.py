@@ -78,9 +78,9 @@ def sync_at_epoch_end(patches: Patches, loops: Loops, values: LoggedValueSync) -
     loops.before_monitoring_callbacks(patches, values.sync)
 
 
-def _validation_skipped(epoch: int, batches: int, due: float) -> Finding:
+def _validation_skipped(epoch: int, batches: int, due: float | None) -> Finding:
     """``due`` is the batch after which Lightning would have validated."""
-    expected = f", and validation was due after {due:g}" if math.isfinite(due) else ""
+    expected = f", and validation was due after {due:g}" if due is not None and math.isfinite(due) else ""
     return Finding(
         "validation-skipped",
         f"Epoch {epoch} did not validate: its training data ended after {batches} batches{expected}.",

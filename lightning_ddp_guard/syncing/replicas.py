@@ -17,7 +17,7 @@ _TOLERANCE = 1e-5  # of a parameter's magnitude: unlike devices may round an opt
 
 
 class ReplicaSample(Struct, frozen=True):
-    """What one rank sends to be compared."""
+    """The learning rates of one rank and a sample of its parameters, to be compared with rank 0's."""
 
     rates: tuple[float, ...]
     sums: dict[str, tuple[float, float]]  # of some elements of some parameters, and of their absolute values
@@ -51,15 +51,14 @@ def replicas_differ(replicas: Sequence[ReplicaSample | None]) -> Iterator[Findin
     first = replicas[0]
     if first is None:
         return
-    drifts = {rank: how for rank, other in enumerate(replicas) if other and (how := _drift(first, other))}
-    if not drifts:
+    drifted = {rank: other for rank, other in enumerate(replicas) if other and _drift(first, other)}
+    if not drifted:
         return
-    other = replicas[min(drifts)]
-    assert other is not None
+    other = drifted[min(drifted)]
     cause, location = _cause(first, other)
-    summary = f"The model on {name_ranks(drifts)} is no longer rank 0's: {drifts[min(drifts)]}."
+    summary = f"The model on {name_ranks(drifted)} is no longer rank 0's: {_drift(first, other)}."
     fix = f"Checkpoints hold rank 0's model alone. {cause}"
-    yield Finding("replicas-differ", summary, fix, ranks=tuple(drifts), location=location)
+    yield Finding("replicas-differ", summary, fix, ranks=tuple(drifted), location=location)
 
 
 def _drift(first: ReplicaSample, other: ReplicaSample) -> str:

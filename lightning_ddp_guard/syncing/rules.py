@@ -144,11 +144,8 @@ def unsynced_values(values: Iterable[ByRank], repairing: bool) -> Iterator[Findi
             groups[repaired].append(value)
     for repaired, group in groups.items():
         if group:
-            yield _unsynced_value(sorted(group, key=_urgency), repaired, repairing)
-
-
-def _urgency(value: ByRank) -> tuple[bool, bool]:
-    return not value.spec.monitor, not value.spec.from_end
+            group.sort(key=lambda value: (not value.spec.monitor, not value.spec.from_end))  # the most urgent first
+            yield _unsynced_value(group, repaired, repairing)
 
 
 def _unsynced_value(group: list[ByRank], repaired: bool, repairing: bool) -> Finding:

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_ddp_guard.data.checksums import Unreadable, batch_checksums, batch_size
-from lightning_ddp_guard.data.counting import BatchCounter
-from lightning_ddp_guard.data.duplicates import find_copies
+from lightning_ddp_guard.data.checksums import UnreadableData, batch_checksums, batch_size, find_duplicates
+from lightning_ddp_guard.data.evaluation_audit import BatchCounter
 from lightning_ddp_guard.data.loaders import LoaderSpec
 
 
@@ -19,16 +18,16 @@ def test_sharded_data_is_never_accused_however_few_its_values(seed):
         for arranged in (data, sorted(data), [n % min(values, 5) for n in range(len(data))]):
             if arranged == sorted(data) and values >= each:
                 continue  # neighbours that are equal do go to different ranks, and are the same data
-            assert not find_copies({rank: arranged[rank::ranks] for rank in range(ranks)})
-            assert not find_copies({rank: arranged[rank * each : (rank + 1) * each] for rank in range(ranks)})
+            assert not find_duplicates({rank: arranged[rank::ranks] for rank in range(ranks)})
+            assert not find_duplicates({rank: arranged[rank * each : (rank + 1) * each] for rank in range(ranks)})
 
 
 def test_copies_are_found_in_order_shuffled_and_among_labels():
     choose = random.Random(0)
     labels = [choose.randrange(2) for _ in range(40)]
-    assert find_copies({0: [1, 2, 3], 1: [4, 5, 6], 2: [3, 2, 1]}) == [(0, 2)]
-    assert find_copies({rank: choose.sample(range(2000), 256) for rank in range(2)}) == [(0, 1)]
-    assert find_copies({0: labels, 1: labels}) == [(0, 1)]
+    assert find_duplicates({0: [1, 2, 3], 1: [4, 5, 6], 2: [3, 2, 1]}) == [(0, 2)]
+    assert find_duplicates({rank: choose.sample(range(2000), 256) for rank in range(2)}) == [(0, 1)]
+    assert find_duplicates({0: labels, 1: labels}) == [(0, 1)]
 
 
 def test_a_sample_has_one_checksum_in_any_batch_and_every_field_counts():
@@ -41,7 +40,7 @@ def test_a_sample_has_one_checksum_in_any_batch_and_every_field_counts():
 
 
 def test_a_batch_that_cannot_be_read_whole_is_not_judged_by_a_part():
-    with pytest.raises(Unreadable):
+    with pytest.raises(UnreadableData):
         batch_checksums((torch.arange(4), torch.ones(4, device="meta")), 8)
     counter = BatchCounter(LoaderSpec(None, 9, stream=True), seek_duplicates=True)
     counter.add((torch.arange(4), object()))

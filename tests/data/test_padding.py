@@ -4,7 +4,7 @@ import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.data.counting import BatchCounter
+from lightning_ddp_guard.data.evaluation_audit import BatchCounter
 from lightning_ddp_guard.data.loaders import describe_loader
 from lightning_ddp_guard.data.padding import may_lose_a_step, withhold
 

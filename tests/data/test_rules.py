@@ -4,9 +4,8 @@ import math
 from dataclasses import replace
 
 from lightning_ddp_guard.data import rules
-from lightning_ddp_guard.data.counting import LoaderCounts
 from lightning_ddp_guard.data.loaders import LoaderSpec, Sharding
-from lightning_ddp_guard.data.rules import LoaderPass
+from lightning_ddp_guard.data.rules import LoaderCounts, LoaderPass
 
 STREAM = LoaderSpec(None, math.inf, batch_size=4, stream=True)
 

@@ -5,8 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from lightning_ddp_guard.data.counting import ChecksumSample
-from lightning_ddp_guard.data.duplicates import overlapping
+from lightning_ddp_guard.data.checksums import ChecksumSample, overlapping
 from lightning_ddp_guard.data.loaders import LoaderSpec
 from lightning_ddp_guard.syncing.logged_values import ABSENT, reduce_columns
 from lightning_ddp_guard.training import rules

@@ -73,7 +73,7 @@ class ScoringAudit:
         """Read the stage, and return the findings on metrics that no sync has shown to every rank."""
         trainer, mine = self._state.trainer, None
         if trainer.is_global_zero:
-            script = read_script(trainer.lightning_module, trainer.callbacks, stage, loaders)
+            script = read_script(trainer.lightning_module, trainer.callbacks, stage, loaders)  # type: ignore[attr-defined]
             mine = script, [*local_metrics(), *_computed_later(trainer.lightning_module)]
         self._scripts[stage], findings = self._state.exchange("the reading of the script", mine)[0] or (Script(), [])
         return findings
