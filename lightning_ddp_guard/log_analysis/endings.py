@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from lightning_ddp_guard.diagnosis.failures import Blame
-from lightning_ddp_guard.log_analysis import rows
-from lightning_ddp_guard.log_analysis.causes import Cause
-from lightning_ddp_guard.log_analysis.errors import Failure, Proof
+from lightning_ddp_guard.log_analysis.causes import RootCause
+from lightning_ddp_guard.log_analysis.errors import Proof, SeenFailure
 from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.log_analysis.suspects import Sides, take_sides
-from lightning_ddp_guard.log_analysis.verdict import Verdict
+from lightning_ddp_guard.log_analysis.verdict import Rows, Verdict, rows_of_ranks, rows_of_sides
 from lightning_ddp_guard.records import if_known, name_ranks
 
 _CONSEQUENCES = {
@@ -18,7 +17,7 @@ _CONSEQUENCES = {
 _HUNG_UP = "A rank that lost its connection was waiting for one that had raised, exited or been killed."
 
 
-def of_causes(evidence: Evidence, causes: Sequence[Cause]) -> list[Verdict]:
+def of_causes(evidence: Evidence, causes: Sequence[RootCause]) -> list[Verdict]:
     """A verdict for each cause. The timeouts and lost connections are told as the consequences of the first."""
     if not causes:
         return []
@@ -27,7 +26,9 @@ def of_causes(evidence: Evidence, causes: Sequence[Cause]) -> list[Verdict]:
     return [first, *(of_cause(evidence, cause) for cause in causes[1:])]
 
 
-def of_cause(evidence: Evidence, cause: Cause, sides: Sides | None = None, failed: set[int] | None = None) -> Verdict:
+def of_cause(
+    evidence: Evidence, cause: RootCause, sides: Sides | None = None, failed: set[int] | None = None
+) -> Verdict:
     """``sides`` are the ranks that waited because of it, and ``failed`` those that have a verdict of their own."""
     kind, failed = cause.kind, failed or set()
     suspects = _suspects(cause, sides)
@@ -44,7 +45,7 @@ def of_cause(evidence: Evidence, cause: Cause, sides: Sides | None = None, faile
     waiting: tuple[int, ...] = ()
     if sides:
         waiting = tuple(rank for rank in sides.waiting if rank not in failed)
-        table += rows.of_sides(sides, "no report", without=failed if cause.ranks else {*failed, *suspects})
+        table += rows_of_sides(sides, "no report", without=failed if cause.ranks else {*failed, *suspects})
         if kind is None or kind.blame != Blame.AWAITED:
             meaning.append(_CONSEQUENCES[sides.typical.timed_out])
     return Verdict(
@@ -65,19 +66,19 @@ def of_cause(evidence: Evidence, cause: Cause, sides: Sides | None = None, faile
 def rank_ended(evidence: Evidence) -> Verdict | None:
     """A rank exited or hung up on its peers, and the log does not say why."""
     sides, waits = take_sides(evidence), evidence.waits
-    exits = [(evidence.numbering.rank_of(each.failure.writer), each.failure) for each in evidence.exits.all]
+    exits = [(evidence.resolver.rank_of(each.failure.writer), each.failure) for each in evidence.exits.all]
     exits = [(rank, failure) for rank, failure in exits if rank not in waits]
     if sides:
         summary, meaning = "a rank went away while others were waiting for it", _HUNG_UP
         suspects, waiting, size, at = sides.suspects, sides.waiting, sides.size, sides.typical.at
-        table = rows.of_sides(sides, "silent")
+        table = rows_of_sides(sides, "silent")
     elif exits:
         rank, failure = next((pair for pair in exits if pair[0] is not None), exits[0])
         suspects, waiting, size, at = () if rank is None else (rank,), (), evidence.world_size, failure.at
         summary = f"{name_ranks(suspects, if_none='a process')} {failure.text}, and this log does not show why"
         meaning = "The launcher reports only the status. A process prints its own error before that."
-        printed = {evidence.numbering.rank_of(error.writer): error for error in evidence.errors.failures}
-        table = rows.of_ranks({rank: _quote(printed[rank]) for rank in suspects if rank in printed}, "printed")
+        printed = {evidence.resolver.rank_of(error.writer): error for error in evidence.errors.failures}
+        table = rows_of_ranks({rank: _quote(printed[rank]) for rank in suspects if rank in printed}, "printed")
     else:
         return None
     advice = [f"Read the last lines of {name_ranks(suspects, if_none='each rank')}, also in the other nodes' logs."]
@@ -85,7 +86,7 @@ def rank_ended(evidence: Evidence) -> Verdict | None:
     return Verdict("rank-ended", summary, [meaning], advice, cannot_tell, at.place, table, waiting, suspects, size)
 
 
-def _suspects(cause: Cause, sides: Sides | None) -> tuple[int, ...]:
+def _suspects(cause: RootCause, sides: Sides | None) -> tuple[int, ...]:
     blame = cause.kind.blame if cause.kind else Blame.RANK
     awaited = sides is not None and sides.typical.timed_out
     if blame == Blame.AWAITED and sides and awaited:
@@ -97,7 +98,7 @@ def _suspects(cause: Cause, sides: Sides | None) -> tuple[int, ...]:
     return tuple(sorted(cause.ranks))
 
 
-def _how_it_showed(cause: Cause, sides: Sides | None) -> str:
+def _how_it_showed(cause: RootCause, sides: Sides | None) -> str:
     """The verdict's ``kind``, by which scripts know a timeout or a failed rank whatever its cause."""
     if sides and sides.typical.timed_out:
         return f"{sides.typical.backend.lower()}-timeout"
@@ -107,23 +108,23 @@ def _how_it_showed(cause: Cause, sides: Sides | None) -> str:
     return "rank-ended" if raised else cause.kind.name
 
 
-def _rows(cause: Cause, suspects: Sequence[int]) -> rows.Rows:
+def _rows(cause: RootCause, suspects: Sequence[int]) -> Rows:
     """What the ranks reported, after the first message if that names none of them."""
     quotes = {rank: _quote(failure) for rank, failure in cause.ranks.items()}
     role = "suspect" if quotes.keys() <= set(suspects) else "failed"
     if cause.first in cause.ranks.values():
-        return rows.of_ranks(quotes, role)
+        return rows_of_ranks(quotes, role)
     if suspects and not quotes:
         return ((name_ranks(suspects), role, _quote(cause.first)),)
-    return (("", "reported", _quote(cause.first)), *rows.of_ranks(quotes, role))
+    return (("", "reported", _quote(cause.first)), *rows_of_ranks(quotes, role))
 
 
-def _quote(failure: Failure) -> str:
+def _quote(failure: SeenFailure) -> str:
     verb = "raised " if failure.raised else ""
     return verb + failure.text + if_known(" ({})", failure.site)
 
 
-def _unknowns(evidence: Evidence, cause: Cause, suspects: Sequence[int]) -> Iterator[str]:
+def _unknowns(evidence: Evidence, cause: RootCause, suspects: Sequence[int]) -> Iterator[str]:
     if not suspects and (cause.kind is None or cause.kind.blame == Blame.RANK):
         yield "Which rank it was."
     may_be_caught = cause.kind is None or cause.kind.survivable

@@ -1,21 +1,22 @@
-"""Put together the errors that processes printed, from the messages that the scanner found.
+"""Put together the errors that processes printed and how they ended, from the messages that the scanner found.
 
 An error starts with the last line of a traceback, or with the C++ runtime's last words. The lines that follow may say
 what kind it is, or show that it only follows from a peer's failure. A message of the table that belongs to no error is
 kept as a mention.
 """
 
+import itertools
 import os
 import re
 import textwrap
+from collections.abc import Iterator
 from enum import IntEnum, auto
 
 from msgspec import Struct, field, structs
 
-from lightning_ddp_guard.diagnosis.failures import KINDS, NAMED, Blame, FailureKind, Strength
+from lightning_ddp_guard.diagnosis.failures import KINDS, NAMED, Blame, FailureKind, Strength, recognise_exit, signal_of
 from lightning_ddp_guard.log_analysis.formats import Message
-from lightning_ddp_guard.log_analysis.scanning import Hit, starts_message
-from lightning_ddp_guard.log_analysis.timeline import Moment
+from lightning_ddp_guard.log_analysis.scanning import Hit, LogPosition, starts_message
 from lightning_ddp_guard.log_analysis.writers import Writer, subject_of, subjects_of, writer_of
 from lightning_ddp_guard.records.incident import MOST_RANKS
 
@@ -41,6 +42,13 @@ _WRAPPER = re.compile(r"Caught \w+ in (DataLoader worker|pin memory|replica)")
 # What an exchange of Python objects raises when it has received another collective's bytes.
 _GARBAGE = re.compile(r"UnpicklingError|EOFError|size calculation overflowed|negative dimension|allocate \d{4,}\S* GiB")
 
+_MOST_TASKS = 1024  # of one line of srun's
+# Linux's numbers, since a log may be read on another system.
+_SIGNALS = {"SIGHUP": 1, "SIGINT": 2, "SIGILL": 4, "SIGABRT": 6, "SIGBUS": 7, "SIGFPE": 8, "SIGKILL": 9, "SIGSEGV": 11}
+_NAMES = {number: name for name, number in _SIGNALS.items()}
+_SIGTERM = 15
+_ENDINGS = {"Aborted": -6, "Bus error": -7, "Killed": -9, "Out Of Memory": -9, "Segmentation fault": -11}
+
 
 class Proof(IntEnum):
     """How the log shows a failure. The higher, the surer it is that a process ended with it."""
@@ -51,7 +59,7 @@ class Proof(IntEnum):
     EXITED = auto()  # a launcher gives the status
 
 
-class Trace(Struct, frozen=True):
+class Traceback(Struct, frozen=True):
     """What a traceback has shown so far."""
 
     site: str = ""  # the innermost line of the user's code
@@ -63,13 +71,13 @@ class Trace(Struct, frozen=True):
     owners: tuple[Writer, ...] = ()  # whose it is, if a parent printed it
 
 
-class Failure(Struct, frozen=True):
-    """One error, mention or exit."""
+class SeenFailure(Struct, frozen=True):
+    """One error, mention of an error, or exit that a log shows."""
 
     kind: FailureKind | None
     writer: Writer
     proof: Proof
-    at: Moment
+    at: LogPosition
     text: str
     site: str = ""
     op: str = ""
@@ -90,18 +98,18 @@ class Failure(Struct, frozen=True):
 class Errors(Struct):
     """The errors of all processes. Of each kind, a process's first is kept, unless the job survived it."""
 
-    _kept: dict[tuple[str, Writer], list[Failure]] = field(default_factory=dict)
-    _traces: dict[Writer, Trace] = field(default_factory=dict)
-    _unfinished: dict[Writer, Failure] = field(default_factory=dict)  # more of their text may follow
+    _kept: dict[tuple[str, Writer], list[SeenFailure]] = field(default_factory=dict)
+    _traces: dict[Writer, Traceback] = field(default_factory=dict)
+    _unfinished: dict[Writer, SeenFailure] = field(default_factory=dict)  # more of their text may follow
     _last: Writer = Writer()  # of the latest error
     _announced: Hit | None = None  # the last message that says something of the next traceback
 
     @property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[SeenFailure]:
         return [failure for kept in self._kept.values() for failure in kept]
 
-    def trace_of(self, hit: Hit) -> Trace:
-        return self._traces.get(writer_of(hit), Trace())
+    def trace_of(self, hit: Hit) -> Traceback:
+        return self._traces.get(writer_of(hit), Traceback())
 
     def note(self, hit: Hit) -> None:
         if max(len(self._traces), len(self._unfinished)) > MOST_RANKS:
@@ -149,13 +157,13 @@ class Errors(Struct):
         self._finish(writer)
         if hit.lead.endswith("Original ") and self.trace_of(hit).open:
             return
-        trace = Trace(open=True, uncaught=hit.labels.rank is not None)  # torch labels what reaches its excepthook
+        trace = Traceback(open=True, uncaught=hit.labels.rank is not None)  # torch labels what reaches its excepthook
         if heading and hit.at.line - heading.at.line <= _HEADING_LINES:
             # torchrun's summary quotes the error of a script that has @record.
             if heading.kind == Message.RELAYED or (heading.kind == Message.EXIT and "traceback" in hit.lead):
-                trace = Trace(open=True, uncaught=True, owners=subjects_of(heading))
+                trace = Traceback(open=True, uncaught=True, owners=subjects_of(heading))
             elif heading.kind == Message.HARMLESS:
-                trace = Trace(open=True, harmless=True)
+                trace = Traceback(open=True, harmless=True)
         self._traces[writer] = trace
 
     def _exception(self, hit: Hit) -> None:
@@ -166,7 +174,7 @@ class Errors(Struct):
         if not trace.open:
             if not _NAME.fullmatch(hit.lead) or self._continued(hit) is not None:
                 return
-            trace = Trace()
+            trace = Traceback()
         self._traces[writer] = structs.replace(trace, open=False)
         proof = Proof.UNCAUGHT if trace.uncaught else Proof.LOGGED
         if trace.harmless:
@@ -174,14 +182,14 @@ class Errors(Struct):
         text = name[1] + hit.text
         kind = NAMED["mispaired-collectives"] if "_object" in trace.op and _GARBAGE.search(text) else None
         owner, *others = trace.owners or (writer,)
-        self._start(writer, Failure(kind, owner, proof, hit.at, text, trace.site, trace.op, also=tuple(others)))
+        self._start(writer, SeenFailure(kind, owner, proof, hit.at, text, trace.site, trace.op, also=tuple(others)))
 
     def _abort(self, hit: Hit) -> None:
         writer, text = writer_of(hit), hit.values["text"]
         if hit.text.startswith("what") and "Rank " in text:  # the watchdog's own words follow on the same line
             return
         follows = "CUDA error" not in text  # unless the table knows it
-        self._start(writer, Failure(None, writer, Proof.UNCAUGHT, hit.at, text, follows=follows))
+        self._start(writer, SeenFailure(None, writer, Proof.UNCAUGHT, hit.at, text, follows=follows))
 
     def _quote_reason(self, hit: Hit) -> None:
         """NCCL's own reason says more than the first line of its error. Where it has none, other output follows."""
@@ -205,7 +213,7 @@ class Errors(Struct):
         writer = writer_of(hit)
         if hit.labels.inherited or _SLURM.search(hit.lead) or kind.blame == Blame.OUTSIDE or "pid" in hit.values:
             writer = subject_of(hit)  # it speaks of another process, or of none
-        self._start(writer, Failure(kind, writer, Proof.MENTIONED, hit.at, words))
+        self._start(writer, SeenFailure(kind, writer, Proof.MENTIONED, hit.at, words))
 
     def _continued(self, hit: Hit) -> Writer | None:
         """The writer whose unfinished error this message is part of. The later lines of a C++ error have no label."""
@@ -220,7 +228,7 @@ class Errors(Struct):
             return None
         return writer if hit.at.line - error.at.line <= _MESSAGE_LINES else None
 
-    def _start(self, writer: Writer, error: Failure) -> None:
+    def _start(self, writer: Writer, error: SeenFailure) -> None:
         self._finish(writer)
         self._unfinished[writer], self._last = error, writer
 
@@ -235,7 +243,7 @@ class Errors(Struct):
         for owner in (error.writer, *error.also):
             self._keep(structs.replace(error, writer=owner, text=text, also=()))
 
-    def _keep(self, error: Failure) -> None:
+    def _keep(self, error: SeenFailure) -> None:
         key = (error.at.source, error.writer)
         if key not in self._kept and len(self._kept) > 2 * MOST_RANKS:
             return
@@ -247,24 +255,24 @@ class Errors(Struct):
         self._kept[key] = list(kept.values())
 
 
-def _sort(error: Failure) -> tuple[FailureKind | None, Proof, bool]:
+def _sort(error: SeenFailure) -> tuple[FailureKind | None, Proof, bool]:
     return error.kind, error.proof, error.follows
 
 
-def _is_superseded(old: Failure, new: Failure) -> bool:
+def _is_superseded(old: SeenFailure, new: SeenFailure) -> bool:
     """Whether the job survived the old error, and the new one is as telling."""
     survived = old.proof < Proof.UNCAUGHT and new.at.steps - old.at.steps >= WENT_ON
     return survived and new.proof >= old.proof and not new.follows and not old.is_stop
 
 
-def _named(error: Failure, kind: FailureKind, text: str) -> Failure:
+def _named(error: SeenFailure, kind: FailureKind, text: str) -> SeenFailure:
     """Of two kinds in one error, the table's first wins."""
     if error.kind and KINDS.index(error.kind) <= KINDS.index(kind):
         return error
     return structs.replace(error, kind=kind, text=text)
 
 
-def _with_frame(trace: Trace, frame: dict[str, str]) -> Trace:
+def _with_frame(trace: Traceback, frame: dict[str, str]) -> Traceback:
     file, function = frame["file"], frame["function"]
     name = os.path.basename(file.replace("\\", "/"))
     if name == "distributed_c10d.py":
@@ -274,3 +282,74 @@ def _with_frame(trace: Trace, frame: dict[str, str]) -> Trace:
     elif not _LIBRARY.search(file):
         trace = structs.replace(trace, site=f"{name}:{frame['line']}", op="")
     return structs.replace(trace, open=True, stage=_LOOPS.get(name, trace.stage))
+
+
+class Exit(Struct, frozen=True):
+    """One process that failed."""
+
+    failure: SeenFailure
+    status: int
+    first: bool  # its launcher names it as the first, so the launcher did not stop it
+
+
+class Exits(Struct):
+    """How processes ended, by their launchers' first report on each.
+
+    Once one process has failed, a launcher stops the rest with SIGTERM and then SIGKILL. Those endings are left out.
+    """
+
+    _kept: dict[Writer, Exit] = field(default_factory=dict)
+    _stopping: set[str] = field(default_factory=set)  # logs whose launcher has begun to stop processes
+
+    @property
+    def all(self) -> list[Exit]:
+        return list(self._kept.values())
+
+    @property
+    def any(self) -> bool:
+        return bool(self._kept)
+
+    def is_first(self, failure: SeenFailure) -> bool:
+        return self._kept[failure.writer].first
+
+    def note(self, hit: Hit) -> None:
+        if hit.kind in (Message.FIRST_EXIT, Message.EXIT, Message.SRUN_EXIT):
+            self._exit(hit)
+        if hit.kind in (Message.FIRST_EXIT, Message.STOPPING) or (hit.failure and hit.failure.blame == Blame.OUTSIDE):
+            self._stopping.add(hit.at.source)
+
+    def _exit(self, hit: Hit) -> None:
+        status, first = _status(hit.values), hit.kind == Message.FIRST_EXIT
+        signal, kind = signal_of(status), recognise_exit(status)
+        text = f"ended by {_NAMES.get(signal, f'signal {signal}')}" if signal else f"exited with status {status}"
+        for_memory = hit.values.get("ending") == "Out Of Memory"
+        if kind is NAMED["killed"] and hit.at.source in self._stopping and not (first or for_memory):
+            return
+        if status == 0 or signal in (_SIGTERM, _SIGNALS["SIGINT"], _SIGNALS["SIGHUP"]):
+            return
+        for writer in itertools.islice(_subjects(hit), _MOST_TASKS):
+            if len(self._kept) < MOST_RANKS:
+                failure = SeenFailure(kind, writer, Proof.EXITED, hit.at, text)
+                self._kept.setdefault(writer, Exit(failure, status, first))
+
+
+def _subjects(hit: Hit) -> Iterator[Writer]:
+    if hit.kind == Message.SRUN_EXIT:
+        for tasks in filter(None, hit.values["tasks"].split(",")):
+            ends = [int(end[:9]) for end in tasks.split("-") if end] or [0]
+            yield from (Writer(srun_task=task) for task in range(ends[0], ends[-1] + 1))
+    elif hit.text.startswith("Child"):  # Lightning puts the child's rank where the writer's would stand
+        yield structs.replace(subject_of(hit), rank=hit.labels.rank)
+    else:
+        yield subject_of(hit)
+
+
+def _status(values: dict[str, str]) -> int:
+    """A status as Python gives it, from any launcher's words."""
+    if "signal" in values:
+        return -_SIGNALS.get(values["signal"], _SIGTERM)
+    if "sig" in values:
+        return -int(values["sig"])
+    if "code" in values:
+        return int(values["code"])
+    return _ENDINGS.get(values["ending"]) or int(values["ending"].split()[-1])

@@ -6,12 +6,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field, structs
 
-from lightning_ddp_guard.log_analysis.errors import WENT_ON, Errors
-from lightning_ddp_guard.log_analysis.exits import Exits
+from lightning_ddp_guard.log_analysis.errors import WENT_ON, Errors, Exits
 from lightning_ddp_guard.log_analysis.formats import Message
-from lightning_ddp_guard.log_analysis.scanning import Hit, Scanner
-from lightning_ddp_guard.log_analysis.timeline import Moment
-from lightning_ddp_guard.log_analysis.writers import Numbering, as_rank, writer_of
+from lightning_ddp_guard.log_analysis.scanning import Hit, LogPosition, Scanner
+from lightning_ddp_guard.log_analysis.writers import RankResolver, as_rank, writer_of
 from lightning_ddp_guard.records.incident import MOST_RANKS
 
 SET_UP = "its first collective"  # in which NCCL waits for the first rank of the group to set it up
@@ -24,7 +22,7 @@ class Wait(Struct, frozen=True):
     """One rank's report that a collective did not end."""
 
     backend: str
-    at: Moment
+    at: LogPosition
     op: str = ""
     seq: int | None = None
     numel_in: int | None = None
@@ -73,7 +71,7 @@ class Evidence(Struct):
     late: set[int] = field(default_factory=set)  # named by monitored_barrier
     errors: Errors = field(default_factory=Errors)
     exits: Exits = field(default_factory=Exits)
-    numbering: Numbering = field(default_factory=Numbering)
+    resolver: RankResolver = field(default_factory=RankResolver)
     restarted: set[str] = field(default_factory=set)  # logs in which the job started again after a timeout
 
     def read(self, source: str, blocks: Iterable[str]) -> None:
@@ -88,8 +86,8 @@ class Evidence(Struct):
         self.ranks |= scanner.ranks
         self.steps[source] = scanner.progress.steps
         self.lines[source] = scanner.lines
-        if self.numbering.locals_are_ranks:
-            self.numbering.note_extent({*self.ranks, *self.waits}, self.world_size, len(self.sources))
+        if self.resolver.locals_are_ranks:
+            self.resolver.note_extent({*self.ranks, *self.waits}, self.world_size, len(self.sources))
 
     def first(self, *kinds: Message) -> Hit | None:
         """The first message of the first of these kinds that was seen."""
@@ -100,11 +98,11 @@ class Evidence(Struct):
         seen = [kind for kind in kinds if kind in self.latest]
         return self.first(*(kind for kind in seen if not self.went_on(self.latest[kind].at)))
 
-    def went_on(self, at: Moment, steps: int = WENT_ON) -> bool:
+    def went_on(self, at: LogPosition, steps: int = WENT_ON) -> bool:
         """Whether the job took further steps after this, or came to a good end."""
         return self.steps[at.source] - at.steps >= steps or self.finished_after(at)
 
-    def finished_after(self, at: Moment) -> bool:
+    def finished_after(self, at: LogPosition) -> bool:
         if (end := self.latest.get(Message.FINISHED)) is None:
             return False
         if end.at.source == at.source:
@@ -122,7 +120,7 @@ class Evidence(Struct):
         return [*self.waits.values(), *filter(None, [self.nameless])]
 
     @property
-    def first_timeouts(self) -> list[Moment]:
+    def first_timeouts(self) -> list[LogPosition]:
         """Where each log first reports a timeout."""
         moments = sorted((wait.at for wait in self.reports if wait.timed_out), key=lambda at: -at.line)
         return list({at.source: at for at in moments}.values())
@@ -142,7 +140,7 @@ class Evidence(Struct):
             kept.append(hit)
 
     def _note(self, hit: Hit) -> None:
-        self.numbering.note(hit)
+        self.resolver.note(hit)
         self.errors.note(hit)
         self.exits.note(hit)
         if hit.kind in _EXPLAINED:
@@ -152,7 +150,7 @@ class Evidence(Struct):
 
     def _writer(self, hit: Hit) -> int | None:
         """The best word on who wrote a message: torch's label, the message itself, then the launcher's label."""
-        return self.numbering.rank_of(writer_of(hit))
+        return self.resolver.rank_of(writer_of(hit))
 
     def _wait(self, hit: Hit, wait: Wait) -> None:
         """Keep a rank's first report, but a timeout over a lost connection."""

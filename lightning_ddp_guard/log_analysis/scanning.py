@@ -2,6 +2,8 @@
 
 Colour codes are removed, and each line is split into its prefixes (timestamps, launchers' labels) and its body. The
 bodies are searched as one text, so that a message is found however it was wrapped. The prefixes say who wrote it.
+
+A job that catches an error may print it just as a dying one does. What tells them apart is the progress that follows.
 """
 
 import re
@@ -14,7 +16,6 @@ from msgspec import Struct
 
 from lightning_ddp_guard.diagnosis.failures import FailureKind, Template
 from lightning_ddp_guard.log_analysis.formats import FORMATS, Format, Message
-from lightning_ddp_guard.log_analysis.timeline import Moment, Progress, clock_of
 
 _CONTEXT = 24  # lines kept on both sides of a block's edge: more than any wrapped message takes
 _NARROWEST = 40  # no terminal wraps a shorter line
@@ -43,6 +44,65 @@ _MESSAGE_START = re.compile(
     r"|Exception raised from"
 )
 
+MOST_STEPS = 20  # progress is counted this far after each message, which spares the lines of a healthy stretch
+_SKEW_S = 5  # between the clocks of two nodes
+_PROGRESS = re.compile(
+    r"\d(?:/[\d?]{1,12}|it) \[|(?:step|iter|iteration|epoch)\W{1,6}\d|loss\W{1,6}\d{1,9}\.\d\d", re.I
+)
+_BAR_TIMES = re.compile(r"\[\d{1,3}:\d\d[\d:]{0,4}[<,\]].*")
+# torch's own stamp, `[E311 04:10:52` or `W0311 04:10:52`. Other stamps may be in another time zone.
+_TORCH_STAMP = re.compile(r"\b[EWIF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
+
+
+class LogPosition(Struct, frozen=True):
+    """A place in the logs."""
+
+    source: str
+    line: int
+    steps: int  # lines of progress that were counted before it in its file
+    clock: int | None  # in seconds, for comparison only
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}:{self.line}"
+
+    def before(self, other: "LogPosition") -> bool:
+        """Whether the log shows that this came first. Across files, only the clocks can."""
+        if self.clock is not None and other.clock is not None and abs(self.clock - other.clock) > _SKEW_S:
+            return self.clock < other.clock
+        return self.source == other.source and self.line < other.line
+
+
+class Progress:
+    """Counts the lines of one file that show a step being taken."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self._limit = MOST_STEPS
+        self._last = ""
+
+    def mark(self) -> int:
+        """The count so far. The steps that follow are counted too."""
+        self._limit = self.steps + MOST_STEPS
+        return self.steps
+
+    def read(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            if self.steps >= self._limit:
+                return
+            # A bar that is drawn again with only a new time has not moved.
+            if _PROGRESS.search(line) and (shown := _BAR_TIMES.sub("", line)) != self._last:
+                self.steps += 1
+                self._last = shown
+
+
+def clock_of(text: str) -> int | None:
+    """The time in torch's stamp, if the text has one."""
+    if (stamp := _TORCH_STAMP.search(text)) is None:
+        return None
+    month, day, hour, minute, second = map(int, stamp.groups())
+    return (((month * 31 + day) * 24 + hour) * 60 + minute) * 60 + second
+
 
 class Labels(Struct, frozen=True):
     """What a line's prefixes say of its writer."""
@@ -54,11 +114,11 @@ class Labels(Struct, frozen=True):
 
 
 class Hit(Struct, frozen=True):
-    """One known message."""
+    """One known message, as it was found in a log."""
 
     kind: Message
     values: dict[str, str]
-    at: Moment
+    at: LogPosition
     text: str  # as matched, on one line
     lead: str  # what precedes it on its line, after the prefixes
     trail: str  # and what follows it
@@ -71,7 +131,7 @@ class Hit(Struct, frozen=True):
 
 
 class Scanner:
-    """Reads one file. ``ranks`` are those whose label it has seen so far."""
+    """Finds the known messages in one file. ``ranks`` are those whose label it has seen so far."""
 
     def __init__(self, source: str) -> None:
         self.ranks: set[int] = set()
@@ -133,7 +193,7 @@ class Scanner:
             read = index
             lead = text[max(starts[index], match.start() - _QUOTED) : match.start()]
             trail = text[match.end() : match.end() + _QUOTED].partition("\n")[0]
-            at = Moment(self._source, self._number + numbers[index], self.progress.mark(), clock_of(lead))
+            at = LogPosition(self._source, self._number + numbers[index], self.progress.mark(), clock_of(lead))
             labels, quoted = _labels(self._lines, index, lead, match[0]), " ".join(match[0].split())
             yield Hit(known.kind, known.template.values(match), at, quoted, lead, trail, labels, known.failure)
         self.progress.read(bodies[read:last])

@@ -57,7 +57,7 @@ def take_sides(evidence: Evidence) -> Sides | None:
     at_least = max({*evidence.ranks, *waits, *evidence.progress}, default=-1) + 1
     size, subgroup = _extent(evidence, typical, at_least)
     absent = set(range(size or at_least)).difference(waiting, proved)
-    printed = {evidence.numbering.rank_of(error.writer): error.text for error in evidence.errors.failures}
+    printed = {evidence.resolver.rank_of(error.writer): error.text for error in evidence.errors.failures}
     spoke = {rank: printed[rank] for rank in sorted(absent) if rank in printed}
     silent = tuple(sorted(absent.difference(spoke)))
     # With a report that names no rank, any silent rank may be its writer.

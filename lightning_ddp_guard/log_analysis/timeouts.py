@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.diagnosis.failures import NAMED, FailureKind
-from lightning_ddp_guard.log_analysis import rows
 from lightning_ddp_guard.log_analysis.evidence import SET_UP, Evidence, Wait
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.suspects import PAIRED, SHARDED, Sides, take_sides
-from lightning_ddp_guard.log_analysis.verdict import Verdict
+from lightning_ddp_guard.log_analysis.verdict import Verdict, rows_of_sides
 from lightning_ddp_guard.records import join_known, name_ranks, plural
 
 _EARLY = 10  # collectives, about as many as starting DDP takes
@@ -41,7 +40,7 @@ def timeout(evidence: Evidence) -> Verdict | None:
         advice,
         cannot_tell=list(_unknowns(evidence, sides, cause)),
         seen_at=(evidence.first(Message.NCCL_TIMEOUT, Message.GLOO_TIMEOUT) or sides.typical).at.place,
-        rows=rows.of_sides(sides, "silent" if by_silence else "no report"),
+        rows=rows_of_sides(sides, "silent" if by_silence else "no report"),
         waiting=sides.waiting,
         suspects=sides.suspects,
         world_size=sides.size,

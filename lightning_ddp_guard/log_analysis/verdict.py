@@ -1,6 +1,15 @@
-"""What is concluded from a log. ``reporting`` turns it into text or a page."""
+"""What is concluded from a log, and its table, in which ranks of which the log says the same share a row."""
+
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
+
+from lightning_ddp_guard.log_analysis.evidence import Wait
+from lightning_ddp_guard.log_analysis.suspects import Sides
+from lightning_ddp_guard.records import group_by, if_known, join_known, name_ranks
+
+Rows = tuple[tuple[str, ...], ...]
+_MOST_ROWS = 12
 
 
 class Verdict(Struct, frozen=True):
@@ -12,8 +21,41 @@ class Verdict(Struct, frozen=True):
     advice: list[str]
     cannot_tell: list[str]
     seen_at: str  # "train.log:118"
-    rows: tuple[tuple[str, ...], ...] = ()
+    rows: Rows = ()
     waiting: tuple[int, ...] = ()
     suspects: tuple[int, ...] = ()
     world_size: int | None = None
     cause: str | None = None  # a name from the table of failure kinds
+
+
+def rows_of_sides(sides: Sides, silence: str, without: Collection[int] = ()) -> Rows:
+    """The proved suspects, the ranks that waited (the largest group first), and the silent ones."""
+    proved = {rank: proof for rank, proof in sides.proved.items() if rank not in without}
+    spoke = {rank: text for rank, text in sides.spoke.items() if rank not in without}
+    alike = group_by((rank for rank in sides.waits if rank not in without), lambda rank: _cells(sides.waits[rank]))
+    waited = [(name_ranks(ranks), *cells) for cells, ranks in sorted(alike.items(), key=lambda pair: -len(pair[1]))]
+    if blocked := sides.blocked.difference(without):
+        waited.append((name_ranks(blocked), "waiting", "in a collective when told of the timeout"))
+    rows = (*rows_of_ranks(proved, "suspect"), *rows_of_ranks(spoke, "printed"), *_capped(waited))
+    if silent := set(sides.silent).difference(without):
+        return (*rows, (name_ranks(silent), silence))
+    return rows
+
+
+def rows_of_ranks(texts: dict[int, str], role: str) -> Rows:
+    alike = group_by(sorted(texts), lambda rank: texts[rank])
+    return _capped([(name_ranks(ranks), role, text) for text, ranks in alike.items()])
+
+
+def _capped(rows: Sequence[tuple[str, ...]]) -> Rows:
+    if len(rows) <= _MOST_ROWS:
+        return tuple(rows)
+    return (*rows[:_MOST_ROWS], (f"and {len(rows) - _MOST_ROWS} more",))
+
+
+def _cells(wait: Wait) -> tuple[str, str]:
+    sizes = ""
+    if wait.numel_in is not None and wait.numel_out is not None:
+        sizes = f"{wait.numel_in:,} in, {wait.numel_out:,} out"
+    call = join_known(wait.op, if_known("number {}", wait.seq), sizes, wait.site)
+    return "timed out" if wait.timed_out else "lost its peer", call

@@ -23,8 +23,8 @@ class Writer(Struct, frozen=True):
     pid: int | None = None
 
 
-class Numbering(Struct):
-    """What the logs have shown of the launchers' numbers."""
+class RankResolver(Struct):
+    """Tells a ``Writer``'s rank, from what the logs have shown of the launchers' numbers."""
 
     pids: dict[int, int] = field(default_factory=dict)  # pid: rank
     labels_are_ranks: bool = True

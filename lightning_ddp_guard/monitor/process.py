@@ -14,7 +14,7 @@ import torch.distributed as dist
 from lightning_ddp_guard._errors import GuardError, warn_user
 from lightning_ddp_guard.compat.processes import before_joining_threads
 from lightning_ddp_guard.compat.torch import c10d, groups
-from lightning_ddp_guard.diagnosis.rules.absence import never_met
+from lightning_ddp_guard.diagnosis.rules.departure import never_met
 from lightning_ddp_guard.monitor.node import CallState, Node, Topic, joining
 from lightning_ddp_guard.monitor.node.failures import failure_of, require_descriptors
 from lightning_ddp_guard.monitor.shutdown.leaving import leave

@@ -8,7 +8,7 @@ from msgspec import Struct
 from lightning_ddp_guard._errors import tolerating, warn_user
 from lightning_ddp_guard.compat.lightning.strategy import Kind as StrategyKind
 from lightning_ddp_guard.compat.lightning.strategy import kind_of
-from lightning_ddp_guard.diagnosis.rules.repeats import place_of
+from lightning_ddp_guard.diagnosis.rules import place_of
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Incident, Kind, Stage, decode
 from lightning_ddp_guard.reporting import remote

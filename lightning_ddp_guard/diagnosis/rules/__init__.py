@@ -4,9 +4,10 @@ A rule is a function that returns an incident or None. The first to speak wins, 
 a mismatch before the abort that it leads to, a rank's own exception before the lost connections of its peers.
 """
 
+from dataclasses import replace
+
 from lightning_ddp_guard.diagnosis.rules import departure, mismatch, stall, subgroups, training
 from lightning_ddp_guard.diagnosis.rules.evidence import States
-from lightning_ddp_guard.diagnosis.rules.repeats import with_repeat
 from lightning_ddp_guard.records import Incident, Status
 
 _RULES = (
@@ -31,5 +32,25 @@ def diagnose(states: States) -> Incident | None:
         return departure.died(states)
     for rule in _RULES:
         if incident := rule(states):
-            return with_repeat(incident)
+            return _with_repeat(incident)
     return None
+
+
+def place_of(incident: Incident) -> str:
+    """Equal for the same kind of fault at the same batch. Empty if the batch is unknown."""
+    culprit = next((state for state in incident.ranks if state.rank in incident.culprits), None)
+    if culprit is None or culprit.epoch is None:
+        return ""
+    return f"{incident.kind} in {incident.stage}, epoch {culprit.epoch}, batch {culprit.batch}"
+
+
+def _with_repeat(incident: Incident) -> Incident:
+    """A fault that comes back at the same place after a resume is no bad luck, and a restart will not cure it."""
+    run, place = next(filter(None, (state.facts.last_fault for state in incident.ranks)), ("", ""))
+    if not place or place != place_of(incident):
+        return incident
+    advice = (
+        f"This is a repeat: the run {run} stopped in the same way at the same batch, and this one resumed it. Look at "
+        "that batch's data and code, since another restart is likely to stop here too."
+    )
+    return replace(incident, summary=f"{incident.summary}, again", advice=f"{incident.advice}\n{advice}", repeats=run)

@@ -1,4 +1,4 @@
-"""Ranks that raised or died.
+"""Ranks that raised, died, or never started the guard.
 
 When one rank goes, its peers soon get errors from the backend too. Those are marked ``link_error`` and count as
 waiting, so that the blame stays with the rank that went first.
@@ -114,3 +114,13 @@ def cut_off(states: States) -> Incident | None:
     summary = f"{who(silent)} {verb} gone: no heartbeat, and rank {witness.rank} lost its connection"
     advice = f"Read the log of {host}: the process was killed, or the node or its link is down."
     return blame(Kind.RANK_LOST, silent, states, summary, advice)
+
+
+def never_met(ranks: list[int]) -> Incident:
+    """Ranks of the process group that never started the guard. ``ranks`` is empty if this rank cannot tell which."""
+    summary = f"{wording.name_ranks(ranks, if_none='some ranks')} never started the guard"
+    advice = (
+        "Every rank must make the same Trainer calls, or enter guard(), and DDP_GUARD_DISABLE must be set on all ranks "
+        "or on none."
+    )
+    return Incident(Kind.STARTUP, ranks, Stage.STARTUP, summary, advice)
