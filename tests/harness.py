@@ -1,8 +1,8 @@
 """Run a function on real ranks, fast.
 
-Ranks are forked from a server that has already imported torch and Lightning, and find the variables that a launcher
-would have set. They are always reaped, and a rank that ends with a thread, patch or signal handler of the guard still
-in place fails the test.
+Ranks are forked from a server that has already imported torch, Lightning and the package, and find the variables that
+a launcher would have set. They are always reaped, and a rank that ends with a thread, patch or signal handler of the
+guard still in place fails the test.
 
     def job(size):                          # top level, so that the ranks can import it
         return trainer().validate(...)      # anything that pickles
@@ -39,7 +39,6 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 # Ranks cannot use CUDA if the server has. With this, an import that asks whether there is a GPU does not start it.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-_PRELOAD = ["torch", "torch._dynamo", "lightning.pytorch", "torchmetrics", "pytest", "tests.harness"]
 _PATCHABLE = (
     "torch.distributed",
     "torch.utils.data",
@@ -50,7 +49,7 @@ _PATCHABLE = (
     "lightning_fabric.",
 )
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(_PRELOAD)
+_context.set_forkserver_preload(["tests.preload"])
 
 
 @dataclass
@@ -285,10 +284,10 @@ def leaks():
     """Threads of the guard, and functions of the guard in torch, Lightning, torchmetrics or a signal handler."""
     found = [thread.name for thread in threading.enumerate() if thread.name.startswith("ddp-guard")]
     found += [f"signal {number}" for number in signal.valid_signals() if _is_ours(signal.getsignal(number))]
-    for name, module in list(sys.modules.items()):
-        if name.startswith(_PATCHABLE):
-            owners = [module, *(value for value in vars(module).values() if issubclass(type(value), type))]
-            found += [f"{owner}.{key}" for owner in owners for key, value in vars(owner).items() if _is_ours(value)]
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PATCHABLE)]
+    classes = {id(each): each for module in modules for each in vars(module).values() if issubclass(type(each), type)}
+    for owner in (*modules, *classes.values()):
+        found += [f"{owner}.{key}" for key, value in vars(owner).items() if _is_ours(value)]
     return found
 
 
@@ -296,4 +295,4 @@ def _is_ours(value):
     function = value.fget if type(value) is property else value
     if issubclass(type(function), wrapt.FunctionWrapper):
         return True  # nothing else here uses wrapt
-    return type(function) is type(_is_ours) and f"{os.sep}lightning_ddp_guard{os.sep}" in function.__code__.co_filename
+    return type(function) is type(_is_ours) and "/lightning_ddp_guard/" in function.__code__.co_filename
