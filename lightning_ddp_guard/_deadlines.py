@@ -74,7 +74,7 @@ class Timing:
     linger_on_backend_error: float = 8.0  # the fault is then somebody else's, and takes longer to find
     linger_to_rescue: float = 30.0  # once it has raised, its device may be the only one that stays free
     stacks: float = 2.0  # for halted ranks to publish their stacks, and silent ones to dump theirs
-    write: float = 5.0  # for the disk to take a report, or a listener an incident
+    write: float = 5.0  # for the disk to take a report, or the outlets an event
     task: float = 12.0  # for one step of the report, whatever it is made of
     optimizer_step: float = 5.0  # for a step that is under way to end, before a rescue
     device: float = 4.0  # for a device to complete one more collective, before it counts as blocked

@@ -1,7 +1,7 @@
 """The one error, the one warning class, and where the guard's own errors go when it carries on.
 
-Those go to the standard logger ``lightning_ddp_guard``, at DEBUG and with their tracebacks. A higher level would reach
-the user's handlers unasked, and Sentry would turn the records into events.
+Those go to the standard logger ``lightning_ddp_guard``, at DEBUG and with their tracebacks. The higher levels are for
+the job's events (``reporting/events.py``).
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lightning_ddp_guard.records.incident import Incident
 
 log = logging.getLogger("lightning_ddp_guard")
+log.addHandler(logging.NullHandler())  # or logging.lastResort would print each event a second time
 
 
 class GuardError(RuntimeError):

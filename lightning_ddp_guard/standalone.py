@@ -23,8 +23,8 @@ from lightning_ddp_guard._settings import Settings, disabled
 from lightning_ddp_guard.compat.lightning.trainer import wrap_trainer_calls
 from lightning_ddp_guard.compat.torch import groups
 from lightning_ddp_guard.monitor.guard import Config, Guard, Section
-from lightning_ddp_guard.offline import go_offline, incidents
-from lightning_ddp_guard.reporting import folder
+from lightning_ddp_guard.offline import go_offline
+from lightning_ddp_guard.reporting import folder, sentry
 from lightning_ddp_guard.strategies import hooks
 
 _NO_GROUP = "guard() needs the process group: enter it after init_process_group() or Fabric.launch()."
@@ -121,7 +121,7 @@ class _Block:
 
     def _start_guard(self, sections: tuple[Section, ...] = ()) -> None:
         report_dir = folder.report_dir(self._settings.report_dir)
-        self._guard = Guard.start(Config(self._settings, self._limit, report_dir, incidents.report_incident))
+        self._guard = Guard.start(Config(self._settings, self._limit, report_dir))
         if self._guard is not None:
             for section in sections:
                 self._guard.enter_section(section)
@@ -135,8 +135,8 @@ class _Block:
         try:
             running.close(error, is_noted=error is self._trainers_error)
         finally:
-            if incident := running.incident:
-                incidents.mute_echoes(GuardError(incident))
+            if running.incident:
+                sentry.mute_echoes()
 
     def _run_trainer(self, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
         """A Trainer on one device may be one rank's own affair, so it runs under the block's guard."""

@@ -60,6 +60,7 @@ class Outcome:
     outputs: list  # stdout and stderr per rank
     incident: dict | None
     reports: list  # the files left in report_dir, relative to it
+    events: list  # the lines of every events.jsonl there
 
     @property
     def output(self):
@@ -209,6 +210,7 @@ def _collect(codes, folder, scratch):
         [log.read_text(errors="replace") if log.exists() else "" for log in logs],
         json.loads(path.read_text()) if path else None,
         sorted(str(path.relative_to(reports)) for path in reports.rglob("*")),
+        [json.loads(line) for each in sorted(reports.glob("*/events.jsonl")) for line in each.read_text().splitlines()],
     )
 
 

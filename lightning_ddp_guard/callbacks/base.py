@@ -4,12 +4,14 @@ from collections.abc import Collection, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import not_one_of
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard._settings import disabled, parse_switch
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning.trees import in_each_tree
 from lightning_ddp_guard.records import CODES
+from lightning_ddp_guard.reporting import events
 from lightning_ddp_guard.syncing.reporter import Reporter
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class Check(_Base):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _undo_entries(trainer)
+        events.flush(TIMING.tidy)  # with no guard nobody else would, and a spawned rank runs no exit handlers
 
     def _is_in_charge(self, trainer: Any, kind: type) -> bool:
         """Of several callbacks of one kind, the first does the work."""

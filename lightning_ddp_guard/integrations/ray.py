@@ -89,6 +89,7 @@ def _stop(worker_group: Any, publisher: Publisher, fault: Incident) -> NoReturn:
     """The workers have no store yet, so the controller has them report."""
     incident = stamp(fault, folder.new_run_name())
     worker_group.execute(_report, publisher, incident)
+    publisher.report(incident, for_node=False, for_job=True)
     raise GuardError(incident)
 
 
@@ -117,7 +118,7 @@ def _serve_master_port(port: int) -> None:
 
 
 def _report(publisher: Publisher, incident: Incident) -> None:
-    publisher.report(incident, for_node=first_on_node(incident.run))
+    publisher.report(incident, for_node=first_on_node(incident.run), for_job=False)
 
 
 @contextlib.contextmanager

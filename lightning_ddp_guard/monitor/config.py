@@ -8,7 +8,6 @@ from msgspec import Struct, field
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
-from lightning_ddp_guard.records import Incident
 
 
 class Rescue(Protocol):
@@ -34,7 +33,6 @@ class Config(Struct, frozen=True):
     settings: Settings
     default_limit: float  # of the stages for which the user has set none
     report_dir: str
-    listener: Callable[[Incident], None] | None = None  # told once for the job
     rescue: Rescue | None = None
     rescue_limit: float = TIMING.rescue
     callsites: Callsites = field(default_factory=Callsites)

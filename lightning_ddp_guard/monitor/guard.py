@@ -69,6 +69,7 @@ class Guard:
         self.main_devices: frozenset[str] | None = None  # their types, if the world group has a second backend
         self.patches = Patches()  # undone by `close`
         self.counts = node.me.memory.counts  # for the caller to keep up to date
+        self.run_folder = os.path.join(config.report_dir, node.run)
         self.facts = Facts()  # changed by `note`
         self._node, self._main, self._callsites = node, node.me.memory.main, config.callsites
         self._failure = ""  # to start the watchdog, without which the rest still serves its callers

@@ -47,7 +47,9 @@ def find_node(patience: float, report_dir: str, device: str | None) -> tuple[Nod
         backend = groups.MainBackend(int) if world is None else groups.main_backend(world, device)
         node = _lone_node() if world is None or world.size() == 1 else _node_of(world, patience)
     except joining.Absent as absent:
-        raise GuardError(publish(never_met(absent.ranks), report_dir, write=bool(absent.ranks))) from None
+        is_rank_zero = bool(absent.ranks)  # no other rank can tell who is missing
+        incident = publish(never_met(absent.ranks), report_dir, show=True, write=is_rank_zero, announce=is_rank_zero)
+        raise GuardError(incident) from None
     except joining.Unguarded as unguarded:
         go_unguarded(str(unguarded))
         return None

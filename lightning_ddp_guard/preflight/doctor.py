@@ -23,7 +23,8 @@ from lightning_ddp_guard.preflight.records import GPU_CHECK, Check, CheckStatus,
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
 from lightning_ddp_guard.preflight.rollcall.verdicts import by_host, name_hosts
-from lightning_ddp_guard.records import Incident, group_by, name_ranks
+from lightning_ddp_guard.records import Incident, JobEvent, group_by, name_ranks
+from lightning_ddp_guard.reporting.terminal import say
 
 
 class Request(Struct, frozen=True):
@@ -76,12 +77,16 @@ class Doctor(Publisher):
                 self._show_once()
         return False
 
-    def report(self, incident: Incident, *, for_node: bool) -> Incident:
+    def report(self, incident: Incident, *, for_node: bool, for_job: bool) -> Incident:
         rows = [f"{name_ranks(row.ranks)}: {', '.join(filter(None, row.cells))}" for row in incident.rows[:8]]
         self._add(CheckStatus.FAIL, "\n".join([incident.summary, *rows]), incident.advice)
         if self._call.coordinator or (for_node and not self._call.ordered_to_stop):
             self._show_once()
         return incident
+
+    def emit(self, event: JobEvent, *, for_node: bool, for_job: bool) -> None:
+        if for_node:
+            say(event.message)
 
     def warn(self, text: str) -> None:
         self._job_checks.append(Check("versions", CheckStatus.WARN, text))

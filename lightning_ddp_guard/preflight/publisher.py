@@ -8,9 +8,11 @@ import sys
 from dataclasses import dataclass
 
 from lightning_ddp_guard._errors import warn_user
-from lightning_ddp_guard.records import Incident
+from lightning_ddp_guard.records import Incident, JobEvent
 from lightning_ddp_guard.records.wording import printable
-from lightning_ddp_guard.reporting.publishing import Listener, publish
+from lightning_ddp_guard.reporting import events
+from lightning_ddp_guard.reporting.folder import next_run_folder
+from lightning_ddp_guard.reporting.publishing import publish
 
 _held: dict[tuple[int, str], socket.socket] = {}
 
@@ -43,12 +45,14 @@ def release(topic: str) -> None:
 class Publisher:
     """The output of a start-up in a training job. ``ddp-guard doctor`` has a subclass that fills a table."""
 
-    report_dir: str = ""
-    listener: Listener | None = None
+    report_dir: str
 
-    def report(self, incident: Incident, *, for_node: bool) -> Incident:
+    def report(self, incident: Incident, *, for_node: bool, for_job: bool) -> Incident:
         """Print and write the incident if ``for_node``. Every node writes the report, since they may share no disk."""
-        return publish(incident, self.report_dir, show=for_node, write=for_node)
+        return publish(incident, self.report_dir, show=for_node, write=for_node, announce=for_job)
+
+    def emit(self, event: JobEvent, *, for_node: bool, for_job: bool) -> None:
+        events.emit(event, next_run_folder(self.report_dir), show=for_node, announce=for_job)
 
     def warn(self, text: str) -> None:
         warn_user(printable(text))

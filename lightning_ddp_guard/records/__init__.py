@@ -7,13 +7,14 @@ child processes, which may be another Python with no msgspec.
 
 from lightning_ddp_guard.records.codec import decode, encode
 from lightning_ddp_guard.records.findings import CODES, Finding
-from lightning_ddp_guard.records.incident import Incident, Location, Row, Snapshot
+from lightning_ddp_guard.records.incident import Incident, JobEvent, Location, Row, Snapshot
 from lightning_ddp_guard.records.names import (
     SECOND_BACKEND,
     STAGES,
     STRATEGY_CALLERS,
     Caller,
     Checking,
+    EventKind,
     Kind,
     Name,
     Stage,

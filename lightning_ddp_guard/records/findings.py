@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from lightning_ddp_guard._errors import warn_user
 from lightning_ddp_guard.records.incident import Location
 from lightning_ddp_guard.records.wording import if_known, name_site, printable
 
@@ -55,7 +54,3 @@ class Finding:
         ending = f"{self.verdict}. {self.fix}"
         lines = [f"[ddp-guard:{self.code}] {self.summary}{place}", *self.detail.splitlines(), ending]
         return printable("\n  ".join(lines))
-
-    def warn(self) -> None:
-        """Give the finding. The caller sees to it that this happens once per run, on rank 0."""
-        warn_user(str(self))

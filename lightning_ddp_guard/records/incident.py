@@ -1,8 +1,10 @@
-"""The verdict on a fault. Its fields are the format of ``incident.json``: add to them, never change them."""
+"""What a run's folder holds. The fields of ``Incident`` and ``Snapshot`` are stored: add to them, never change them."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lightning_ddp_guard.records.names import Kind
+from lightning_ddp_guard.records.names import EventKind, Kind
 from lightning_ddp_guard.records.state import RankState
 
 FORMAT = 1
@@ -56,3 +58,20 @@ class Snapshot:
     period: float  # seconds between refreshes: a snapshot several periods old is of a job that has ended
     ranks: tuple[RankState, ...]
     format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class JobEvent:
+    """Something that the job's owner should hear of."""
+
+    kind: EventKind
+    summary: str  # one line
+    message: str  # as the terminal shows it
+    details: Mapping[str, object]  # the further fields of its line in events.jsonl
+    incident: Incident | None = None  # for a stall, the one that it would be at its limit
+    folder: str = ""  # the run's
+    may_repeat: bool = False  # another process may announce it too
+
+    @property
+    def run(self) -> str:
+        return os.path.basename(self.folder)

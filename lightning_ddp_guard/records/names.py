@@ -23,6 +23,16 @@ class StoredName(Name):
         return unknown
 
 
+class EventKind(Name):
+    """The field ``event`` in ``events.jsonl``."""
+
+    FINDING = "finding"
+    STALL = "stall"
+    STALL_CLEARED = "stall-cleared"
+    INCIDENT = "incident"
+    RESUMED = "resumed"
+
+
 class Kind(StoredName):
     """What sort of fault an incident is."""
 

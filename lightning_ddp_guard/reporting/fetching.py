@@ -10,7 +10,7 @@ from typing import Any
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.records.opening import Unreadable
 from lightning_ddp_guard.reporting import remote
-from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR, INCIDENT_FILE, STATUS_FILE
+from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR, EVENTS_FILE, INCIDENT_FILE, STATUS_FILE
 
 _MOST_RUNS = 20  # the newest, by their names
 
@@ -45,7 +45,8 @@ def _copy(files: Any, path: str, local: str) -> None:
     os.makedirs(local)
     if files.isdir(f"{path}/{DEFAULT_REPORT_DIR}"):  # a Trainer's folder, which may hold much else
         path, local = f"{path}/{DEFAULT_REPORT_DIR}", os.path.join(local, DEFAULT_REPORT_DIR)
-    names = [name.removeprefix(f"{path}/") for name in files.find(path, maxdepth=2) if _is_report(name)]
+    names = [name.removeprefix(f"{path}/") for name in files.find(path, maxdepth=2)]
+    names = list(filter(_is_report, names)) or [name for name in names if os.path.basename(name) == EVENTS_FILE]
     newest = sorted({os.path.dirname(name) for name in names} - {os.pardir})[-_MOST_RUNS:]
     wanted = [f"{path}/{name}" for name in names if os.path.dirname(name) in newest]
     for name, data in (files.cat(wanted, on_error="omit") if wanted else {}).items():  # a node may just have ended

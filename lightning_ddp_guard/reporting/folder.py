@@ -1,4 +1,4 @@
-"""The run's folder: ``<report_dir>/<run>/`` with ``incident.json``, ``rescue.ckpt`` and ``status-<node>.json``."""
+"""The run's folder: ``<report_dir>/<run>/`` with the incident, the events, the rescue and the status snapshots."""
 
 import contextlib
 import os
@@ -10,10 +10,13 @@ from pathlib import Path
 from lightning_ddp_guard.records import encode
 from lightning_ddp_guard.reporting.remote import is_url
 
+EVENTS_FILE = "events.jsonl"
 INCIDENT_FILE = "incident.json"
 RESCUE_FILE = "rescue.ckpt"
 STATUS_FILE = "status-{node}.json"
 DEFAULT_REPORT_DIR = "ddp_guard"
+
+_next_run: dict[int, str] = {}  # by process: a forked child starts runs of its own
 
 
 def report_dir(chosen: str | None, root: str | os.PathLike[str] | None = None) -> str:
@@ -26,7 +29,13 @@ def report_dir(chosen: str | None, root: str | os.PathLike[str] | None = None) -
 
 def new_run_name() -> str:
     """Return a name such as ``20261225-103102-4f2a``."""
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    return _next_run.pop(os.getpid(), "") or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def next_run_folder(report_dir: str) -> str:
+    """For events that come before a run has a name, or with no guard. This process's next run takes the folder over."""
+    _next_run[os.getpid()] = run = new_run_name()
+    return os.path.join(report_dir, run)
 
 
 @contextlib.contextmanager

@@ -1,21 +1,18 @@
-"""Telling the user of an incident: the message, the file and the listeners. No step may block or break the next."""
+"""Completing an incident and writing its report. No step may block or break the next."""
 
 import dataclasses
 import functools
 import linecache
 import os
-from collections.abc import Callable
 from datetime import datetime
 
 from lightning_ddp_guard._deadlines import TIMING, within
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.records import Frame, Incident
-from lightning_ddp_guard.reporting import remote
+from lightning_ddp_guard.reporting import events, remote
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, new_run_name, write_record
-from lightning_ddp_guard.reporting.message import render, render_ending
+from lightning_ddp_guard.reporting.message import render_ending
 from lightning_ddp_guard.reporting.terminal import say
-
-Listener = Callable[[Incident], None]
 
 
 def stamp(incident: Incident, run: str) -> Incident:
@@ -46,25 +43,16 @@ def save(incident: Incident, report_dir: str) -> str | None:
     return url
 
 
-def notify(incident: Incident, listener: Listener | None) -> None:
-    """Pass the incident on, as to Sentry. A listener that raises or hangs is left behind."""
-    if listener is not None:
-        with tolerating(Exception, when="passing an incident on"):
-            within(TIMING.write, lambda: listener(incident))
-
-
-def publish(
-    incident: Incident, report_dir: str, *, show: bool = True, write: bool = True, listener: Listener | None = None
-) -> Incident:
-    """Report an incident that no watchdog is there to handle, as at start-up. ``listener`` is told if ``write``."""
+def publish(incident: Incident, report_dir: str, *, show: bool, write: bool, announce: bool) -> Incident:
+    """Report an incident that no watchdog is there to handle, as at start-up. ``events.emit`` explains the flags."""
     incident = stamp(incident, incident.run or new_run_name())
-    if show:
-        say(f"\n{render(incident)}")
+    folder = os.path.join(report_dir, incident.run)
+    events.emit(events.of_incident(incident), folder, show=show, announce=announce, may_repeat=True)
     if write:
-        folder = save(incident, report_dir)
-        notify(incident, listener)
+        written_to = save(incident, report_dir)
         if show:
-            say(render_ending(incident, folder))
+            say(render_ending(incident, written_to))
+    events.flush()
     return incident
 
 

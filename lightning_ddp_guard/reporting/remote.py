@@ -51,7 +51,7 @@ def write_bytes(url: str, data: bytes, seconds: float = TIMING.remote) -> None:
     """Raises OSError."""
 
     def write(files: Any, path: str) -> None:
-        _make_parent(files, path)
+        make_parent(files, path)
         files.pipe_file(path, data)
 
     request(url, write, seconds)
@@ -64,7 +64,7 @@ def upload(local: str, url: str, most_seconds: float) -> None:
     def put(files: Any, root: str) -> None:
         for source in sources:
             target = root + str(source).removeprefix(str(Path(local)))
-            _make_parent(files, target)
+            make_parent(files, target)
             files.put_file(str(source), target)
 
     request(url, put, min(most_seconds, time_for(sum(source.stat().st_size for source in sources))))
@@ -87,7 +87,7 @@ def discard(local: str, twin: str) -> None:
                 folder.rmdir()
 
 
-def _make_parent(files: Any, path: str) -> None:
+def make_parent(files: Any, path: str) -> None:
     """An object store has no folders, and would take this for a request to create the bucket."""
     if not files.async_impl:
         files.makedirs(os.path.dirname(path), exist_ok=True)

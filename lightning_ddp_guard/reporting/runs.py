@@ -14,7 +14,7 @@ from msgspec import Struct, field, structs
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.records import Incident, Snapshot, reading
 from lightning_ddp_guard.records.opening import Source, Unreadable, opened
-from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR, INCIDENT_FILE, STATUS_FILE
+from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR, EVENTS_FILE, INCIDENT_FILE, STATUS_FILE
 from lightning_ddp_guard.reporting.overview import Overview, RunState, summarize
 
 _MOST_LOOKED_AT = 20  # older runs that are opened in search of a running one
@@ -75,6 +75,9 @@ def find_runs(folder: Path) -> list[Path]:
                 return sorted(runs, key=_started, reverse=True)
     except OSError as error:
         raise Unreadable(f"{error.filename or folder} cannot be read: {error.strerror}.") from None
+    for pattern in (EVENTS_FILE, f"*/{EVENTS_FILE}", f"{DEFAULT_REPORT_DIR}/*/{EVENTS_FILE}"):
+        if newest := max(folder.glob(pattern), default=None):
+            raise Unreadable(f"{folder} holds no incident and no running job. The last run's events are in {newest}.")
     nothing = f"{folder} holds no incident and no running job; a healthy run leaves nothing behind."
     for logs in ("*.log", "*.out", "*.err"):
         if any(folder.glob(logs)):

@@ -11,7 +11,7 @@ from lightning_ddp_guard.compat.lightning.strategy import kind_of
 from lightning_ddp_guard.diagnosis.rules import place_of
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Incident, Kind, Stage, decode
-from lightning_ddp_guard.reporting import remote
+from lightning_ddp_guard.reporting import events, remote
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, RESCUE_FILE
 from lightning_ddp_guard.reporting.publishing import shown
 from lightning_ddp_guard.reporting.terminal import say
@@ -47,13 +47,14 @@ class Finder(Struct, frozen=True):
         if entry := choice.entry:
             step, epoch, *_ = entry.progress
             why = "the furthest sound checkpoint of this job's unfinished run"
-            self._say(f"resuming from {shown(entry.path)} (epoch {epoch}, step {step}), {why}.")
+            self._emit_resumed(entry.path, f"(epoch {epoch}, step {step}), {why}")
             return self._loadable(entry)
         if all(self._from_each_node("the last checkpoint", lambda: _is_unclaimed(lightnings)).values()):
-            self._say(f"resuming from {shown(str(lightnings))} as Lightning would: it was saved without resume=True.")
+            self._emit_resumed(str(lightnings), "as Lightning would: it was saved without resume=True")
             return lightnings
         if self.trainer.is_global_zero:
-            self._say(f"starting afresh: {why_afresh(self.traits, pages, self.ledger.pages('*')[0])}.{self._hint()}")
+            why = why_afresh(self.traits, pages, self.ledger.pages("*")[0])
+            say(f"ddp-guard: starting afresh: {why}.{self._hint()}")
         return None
 
     def _from_each_node(self, what: str, look: Any) -> dict[int, Any]:
@@ -82,14 +83,15 @@ class Finder(Struct, frozen=True):
         """A rescue from before ``resume=True`` was set says nothing of its job."""
         with tolerating(OSError, when="looking for a rescue that no ledger lists"):
             runs = remote.request(self.report_dir, lambda fs, at: fs.ls(at, detail=False))
-            latest = max(os.path.basename(run) for run in ["", *runs] if not run.endswith((FOLDER, "telemetry")))
+            others = (FOLDER, "telemetry", self.guard.run)
+            latest = max(os.path.basename(run) for run in ["", *runs] if not run.endswith(others))
             if files.is_unclaimed(path := os.path.join(self.report_dir, latest, RESCUE_FILE)):
                 return f" {shown(path)} was saved without resume=True: to go on from it, pass it as ckpt_path."
         return ""
 
-    def _say(self, text: str) -> None:
+    def _emit_resumed(self, path: str, how: str) -> None:
         if self.trainer.is_global_zero:
-            say(f"ddp-guard: {text}")
+            events.emit(events.of_resume(path, f"resuming from {shown(path)} {how}."), self.guard.run_folder)
 
 
 def _is_unclaimed(path: str | None) -> bool:

@@ -16,7 +16,6 @@ from lightning_ddp_guard.compat.lightning import position
 from lightning_ddp_guard.compat.lightning import strategy as private
 from lightning_ddp_guard.compat.lightning.trainer import constructor_arguments
 from lightning_ddp_guard.monitor.limits import backstop
-from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.strategies.call import TrainerCall, run_guarded
@@ -37,7 +36,7 @@ class Adapter:
         # The user's `timeout` becomes the limit of stages that have none, and the backend's own comes after it.
         self.default_limit = private.timeout_of(strategy).total_seconds()
         private.set_timeout(strategy, timedelta(seconds=backstop(settings, self.default_limit, Stage.STARTUP)))
-        self._startup = StartupChecks(strategy, settings, self.default_limit, incidents.report_incident)
+        self._startup = StartupChecks(strategy, settings, self.default_limit)
         self._offline = OfflineMode(settings)
 
     def look_for_trainer(self) -> None:

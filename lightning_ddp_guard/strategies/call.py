@@ -14,7 +14,6 @@ from lightning_ddp_guard.compat.lightning import checkpoint, position, results
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of, launches_workers
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
-from lightning_ddp_guard.offline import incidents
 from lightning_ddp_guard.records import Checking, Stage
 from lightning_ddp_guard.resuming.rescue import JointRescue, Rescue
 from lightning_ddp_guard.resuming.resumer import Resumer
@@ -59,9 +58,9 @@ class TrainerCall:
 
         root = run_guarded.__code__  # the user's code above it makes no collective
         callsites = Callsites(root, trainer.lightning_module)
-        listener, device = incidents.report_incident, trainer.strategy.root_device.type
+        device = trainer.strategy.root_device.type
         on_halt = self._leave_states if resumes else None
-        config = Config(settings, default_limit, report_dir, listener, rescue, rescue_limit, callsites, on_halt, device)
+        config = Config(settings, default_limit, report_dir, rescue, rescue_limit, callsites, on_halt, device)
         self.trainer, self.guard = trainer, Guard.start(config)
         if self.guard is None:
             return

@@ -16,7 +16,7 @@ from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning import strategy as private
 from lightning_ddp_guard.compat.lightning.trees import GUARDED, stock_class_of
 from lightning_ddp_guard.compat.torch.groups import STOCK_TIMEOUT
-from lightning_ddp_guard.offline import incidents
+from lightning_ddp_guard.reporting import sentry
 from lightning_ddp_guard.strategies.adapter import Adapter
 from lightning_ddp_guard.strategies.call import TrainerCall
 from lightning_ddp_guard.strategies.tensor_order import check_tensor_order
@@ -127,8 +127,8 @@ class Hooks(_Base):
                 call.witness.end_backward()
 
     def on_exception(self, exception: BaseException) -> None:
-        if self._guard_adapter is not None:
-            incidents.mute_echoes(exception)
+        if self._guard_adapter is not None and sentry.is_echo(exception):
+            sentry.mute_echoes()
         super().on_exception(exception)
 
     def teardown(self) -> None:

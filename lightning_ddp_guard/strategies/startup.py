@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard._errors import GuardError
+from lightning_ddp_guard._errors import GuardError, warn_user
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning import cluster
 from lightning_ddp_guard.compat.lightning.strategy import STARTUP_CHECKS, backend_of, launches_workers
@@ -28,16 +28,18 @@ from lightning_ddp_guard.preflight.records import GPU_CHECK, Check, CheckStatus,
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
 from lightning_ddp_guard.records import Incident, Stage
-from lightning_ddp_guard.reporting.publishing import Listener
+from lightning_ddp_guard.records.wording import printable
+from lightning_ddp_guard.reporting.events import emit_finding
+from lightning_ddp_guard.reporting.folder import next_run_folder
 
 _STORELESS = ("mpi", "fake")  # backends that meet without a store, and so have no roll call
 
 
 class StartupChecks:
-    """One strategy's checks, and pickled with it. ``listener`` is told of an incident once for the job."""
+    """One strategy's checks, and pickled with it."""
 
-    def __init__(self, strategy: Any, settings: Settings, default_limit: float, listener: Listener) -> None:
-        self._strategy, self._settings, self._listener = strategy, settings, listener
+    def __init__(self, strategy: Any, settings: Settings, default_limit: float) -> None:
+        self._strategy, self._settings = strategy, settings
         self._limit = settings.limit(Stage.STARTUP) or default_limit
         self._available = self._awaits_launch = STARTUP_CHECKS.is_available(strategy)
         self._environment_chosen = strategy.cluster_environment is not None
@@ -52,7 +54,7 @@ class StartupChecks:
         if "SUBMITIT_EXECUTOR" in os.environ and not self._environment_chosen:
             incident = launcher.tasks_per_node_unset(os.environ)
             if incident and not number(os.environ, "SLURM_LOCALID"):
-                Publisher().warn(f"{incident.summary}. {incident.advice}")
+                warn_user(printable(f"{incident.summary}. {incident.advice}"))
 
     def trainer_being_built(self, arguments: Mapping[str, Any], report_dir: str) -> None:
         """In the Trainer's constructor, which was given ``arguments``."""
@@ -85,7 +87,7 @@ class StartupChecks:
                 patience = TIMING.startup_grace if plan.num_nodes > 1 else TIMING.lone_grace
             self._roll_call(_launched_as(incident), report_dir).withdraw(incident, patience)
         if (finding := launcher.ignored(plan, os.environ)) and strategy.global_rank == 0:
-            finding.warn()
+            emit_finding(finding, next_run_folder(report_dir))
 
     @contextlib.contextmanager
     def setting_up_device(self, report_dir: str) -> Iterator[None]:
@@ -107,7 +109,7 @@ class StartupChecks:
                 self._confine_late()
             elif self._available and dist.is_available():
                 self._strategy.set_world_ranks()
-                self._find_idle_gpus()
+                self._find_idle_gpus(report_dir)
                 if (place := self._placement()).backend not in _STORELESS:
                     call = checks.enter_context(self._roll_call(place, report_dir))
                     call.run()
@@ -135,14 +137,14 @@ class StartupChecks:
 
     def _roll_call(self, place: Placement, report_dir: str) -> RollCall:
         checks = [Check(GPU_CHECK, CheckStatus.WARN, *self._gpu_cause)] if self._gpu_cause else []
-        return RollCall(place, Publisher(report_dir, self._listener), self._settings.warn_after, self._limit, checks)
+        return RollCall(place, Publisher(report_dir), self._settings.warn_after, self._limit, checks)
 
     def _confine_late(self) -> None:
         chosen = self._settings.port_range
         if chosen and not ports.is_confined(chosen):
             ports.confine(chosen)
             if self._strategy.global_rank == 0:
-                Publisher().warn(
+                warn_user(
                     f"The process group was made before the Trainer call, so port_range {ports.name_range(chosen)} "
                     "covers only the listeners that open from now on. Under Ray, pass it to GuardedTorchConfig."
                 )
@@ -158,7 +160,8 @@ class StartupChecks:
             return
         self._gpu_cause = cause = gpus.diagnose(gpus.examine(), os.environ)
         if cause:
-            Publisher().warn(f"ddp-guard: on {socket.gethostname()} {expectation}, but {cause.summary}. {cause.fix}")
+            text = f"ddp-guard: on {socket.gethostname()} {expectation}, but {cause.summary}. {cause.fix}"
+            warn_user(printable(text))
 
     def _blame_gpus(self, error: Exception) -> Incident | None:
         on_gpu = any(device.type == "cuda" for device in self._strategy.parallel_devices or ())
@@ -166,7 +169,7 @@ class StartupChecks:
             return None
         return gpus.blame(error, self._strategy.global_rank)
 
-    def _find_idle_gpus(self) -> None:
+    def _find_idle_gpus(self, report_dir: str) -> None:
         # Under another launcher, such as Ray, the node's other GPUs are not this Trainer's to use.
         if self._strategy.global_rank != 0 or self._launcher() is cluster.Launcher.OTHER:
             return
@@ -177,7 +180,7 @@ class StartupChecks:
         if given and on_cpu and not torch.cuda.device_count():
             self._gpu_cause = cause = self._gpu_cause or gpus.diagnose(gpus.examine(), os.environ)
         if finding := gpus.unused(given, 0 if on_cpu else self._strategy.num_processes, cause):
-            finding.warn()
+            emit_finding(finding, next_run_folder(report_dir))
 
 
 def _launched_as(incident: Incident) -> Placement:

@@ -9,6 +9,7 @@ from typing import Any
 from lightning_ddp_guard.compat.lightning.strategy import names_paired_by_ddp
 from lightning_ddp_guard.records import Finding, name_ranks
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
+from lightning_ddp_guard.syncing.reporter import emit_finding
 
 _NAME = "the order of the parameters and buffers"
 
@@ -22,7 +23,7 @@ def check_tensor_order(trainer: Any) -> None:
     if ranks := reordered_ranks(digests):
         everyone = exchange(_NAME, mine if trainer.global_rank == ranks[0] else [])
         if trainer.is_global_zero:
-            tensors_swapped(mine, everyone[ranks[0]], ranks).warn()
+            emit_finding(tensors_swapped(mine, everyone[ranks[0]], ranks), trainer)
 
 
 def reordered_ranks(digests: Sequence[tuple[bytes, bytes]]) -> list[int]:

@@ -1,20 +1,34 @@
-"""Where findings go: into ``callback.report``, into a warning on rank 0, or, if strict, into an incident."""
+"""Where findings go: into ``callback.report``, into the stream of events, and, if strict, into an incident."""
 
 from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Finding, Incident, Kind, Stage
 from lightning_ddp_guard.records.findings import NOT_REPAIRED, VERDICTS
-from lightning_ddp_guard.reporting.folder import report_dir
+from lightning_ddp_guard.reporting import events
+from lightning_ddp_guard.reporting.folder import next_run_folder, report_dir
 from lightning_ddp_guard.reporting.publishing import publish
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 _LISTED = ("code", "summary", "fix", "repaired", "ranks", "location")  # the fields of a finding in the report
 _MOST_LISTED = 50  # a run that never validates would otherwise list every epoch's findings
+
+
+def emit_finding(finding: Finding, trainer: "Trainer") -> None:
+    """On rank 0, with or without a guard."""
+    guard = Guard.running
+    events.emit_finding(finding, guard.run_folder if guard else next_run_folder(_unguarded_report_dir(trainer)))
+
+
+def _unguarded_report_dir(trainer: "Trainer") -> str:
+    return report_dir(Settings.read().report_dir, trainer.default_root_dir)
 
 
 @dataclass
@@ -24,7 +38,7 @@ class Reporter:
     Users save and compare ``callback.report``, so it holds plain values only, and no enums.
     """
 
-    trainer: Any
+    trainer: "Trainer"
     ignore: Container[str]
     strict: bool
     callback: Any
@@ -44,7 +58,7 @@ class Reporter:
             gravity = VERDICTS.index(finding.verdict)
             if gravity > self._given.get(finding.code, -1) and self.trainer.is_global_zero:
                 self._given[finding.code] = gravity
-                finding.warn()
+                emit_finding(finding, self.trainer)
         for finding in findings:
             if self.strict and finding.verdict == NOT_REPAIRED:
                 self._stop(stage, finding)
@@ -69,8 +83,8 @@ class Reporter:
         )
         if guard := Guard.current():
             guard.stop(incident)
-        folder = report_dir(Settings.read().report_dir, trainer.default_root_dir)
-        incident = publish(incident, folder, show=trainer.local_rank == 0, write=trainer.is_global_zero)
+        folder, is_first = _unguarded_report_dir(trainer), trainer.is_global_zero
+        incident = publish(incident, folder, show=trainer.local_rank == 0, write=is_first, announce=is_first)
         if is_distributed(trainer):
             exchange("the report", None)  # a launcher kills rank 0 as soon as another rank has ended
         raise GuardError(incident)

@@ -1,5 +1,6 @@
 """One Guard in this process, with no process group."""
 
+import dataclasses
 import json
 import os
 import threading
@@ -12,6 +13,7 @@ from lightning_ddp_guard.monitor.guard import Config, Guard
 from lightning_ddp_guard.records.incident import Incident
 from lightning_ddp_guard.records.names import Kind
 from lightning_ddp_guard.records.state import RankState
+from lightning_ddp_guard.reporting import events
 
 
 class Owner:
@@ -26,8 +28,8 @@ class Checkpoint:
         return True
 
 
-def start(folder, **outlets):
-    return Guard.start(Config(Settings(), 1800, str(folder), **outlets))
+def start(folder, **options):
+    return Guard.start(Config(Settings(), 1800, str(folder), **options))
 
 
 def test_close_takes_away_its_threads_patches_and_files(tmp_path):
@@ -54,9 +56,9 @@ def test_a_signal_with_no_fault_makes_the_guard_stand_aside(tmp_path):
     assert (guard.incident, guard.is_halted()) == (None, False)
 
 
-def stopped(folder, save, **outlets):
+def stopped(folder, save, **options):
     """Stop a job whose one rank can rescue, and return what it raised and what it wrote."""
-    guard = start(folder, rescue=Checkpoint(save), **outlets)
+    guard = start(folder, rescue=Checkpoint(save), **options)
     incident = Incident(Kind.FINDING, [0], "validation", "wrong", "mend it", ranks=(RankState(0, can_rescue=True),))
     with pytest.raises(GuardError) as raised:
         guard.stop(incident)
@@ -64,18 +66,19 @@ def stopped(folder, save, **outlets):
     return raised.value.incident, json.loads(next(folder.glob("*/incident.json")).read_text())
 
 
-def test_the_report_is_on_disk_before_the_rescue_begins_and_the_listener_hears_once(tmp_path, capsys):
+def test_the_report_is_on_disk_before_the_rescue_begins_and_an_outlet_hears_once(tmp_path, capsys, monkeypatch):
     heard = []
+    monkeypatch.setattr(events, "OUTLETS", [*events.OUTLETS, heard.append])
 
     def save(run):
         (tmp_path / run / "rescue.ckpt").write_text(str(len(list(tmp_path.glob("*/incident.json")))))
         return "Training state saved."
 
-    incident, written = stopped(tmp_path, save, listener=heard.append)
+    incident, written = stopped(tmp_path, save)
     assert next(tmp_path.glob("*/rescue.ckpt")).read_text() == "1"
     assert written["rescue"] == incident.rescue
     assert incident.rescue.startswith("Training state saved")
-    assert heard == [incident]
+    assert [event.incident for event in heard] == [dataclasses.replace(incident, rescue="")]
     assert capsys.readouterr().err.count("ddp-guard: wrong") == 1
 
 

@@ -33,7 +33,7 @@ JOB = """
     import sentry_sdk
     from lightning_ddp_guard.records.incident import Incident
     from lightning_ddp_guard.records.incident import Location
-    from lightning_ddp_guard.offline.incidents import report_incident
+    from lightning_ddp_guard.reporting import events
 
     def rank(number):
         for step in range(5):
@@ -43,7 +43,8 @@ JOB = """
     with multiprocessing.get_context("fork").Pool(4) as pool:
         pool.map(rank, range(4))
     for culprit, line in ((0, 41), (1, 41), (1, 50)):
-        report_incident(Incident("stall", [culprit], "data", f"rank {culprit} is stuck", "", Location("a.py", line)))
+        incident = Incident("stall", [culprit], "data", f"rank {culprit} is stuck", "", Location("a.py", line))
+        events.emit(events.of_incident(incident), "run", show=False)
 """
 _server = None
 

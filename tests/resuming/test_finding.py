@@ -38,9 +38,11 @@ def test_another_job_starts_afresh_and_so_does_this_one_once_it_has_finished(bro
 def test_a_truncated_rescue_is_passed_over(broken):
     (rescue,) = broken.glob("reports/*/rescue.ckpt")
     os.truncate(rescue, rescue.stat().st_size // 2)
-    output = run_ranks(jobs.fit, folder=broken).output
-    assert output.count("rescue.ckpt is truncated or damaged") == 1
-    assert "resuming from checkpoints/epoch=0-step=3.ckpt" in output
+    outcome = run_ranks(jobs.fit, folder=broken)
+    assert outcome.output.count("rescue.ckpt is truncated or damaged") == 1
+    assert outcome.output.count("resuming from checkpoints/epoch=0-step=3.ckpt") == 1
+    (resumed,) = [event for event in outcome.events if event["event"] == "resumed"]
+    assert resumed["checkpoint"] == str(broken / "checkpoints" / "epoch=0-step=3.ckpt")
 
 
 def with_stock(path):

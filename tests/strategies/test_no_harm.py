@@ -126,7 +126,7 @@ def test_a_long_stall_is_explained_and_cleared_and_waiting_counts_against_nobody
     assert outcome.values == [12, 12]
     assert outcome.output.count("rank 0 has made no progress in stage report") == 1
     assert outcome.output.count("the stall has cleared") == 1
-    assert outcome.reports == []
+    assert [name.partition("/")[2] for name in outcome.reports] == ["", "events.jsonl"]
 
 
 def two_epochs(*args):

@@ -22,9 +22,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_ddp_guard import GuardedDDP, GuardError, GuardWarning
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.preflight.checks import gpus
-from lightning_ddp_guard.preflight.rollcall import waits
 from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
+from lightning_ddp_guard.reporting import events
 from tests.harness import guard_lines, run_ranks, trainer
 from tests.preflight.parts import needs_helper, unused_range
 
@@ -115,7 +115,8 @@ def test_an_absent_rank_is_named_on_every_node_in_a_warning_and_then_at_the_limi
     for node in (outcome.outputs[0] + outcome.outputs[1], outcome.outputs[2]):
         assert node.count("ddp-guard: warning: ") == 1
         assert node.count("ddp-guard: rank 3 (node1) has not joined") == 1
-    assert len(outcome.reports) == 2
+    assert [Path(name).name for name in outcome.reports] == [incident["run"], "events.jsonl", "incident.json"]
+    assert [event["event"] for event in outcome.events] == ["stall", "incident"]
     assert "recvValue failed" not in outcome.output
 
 
@@ -129,8 +130,8 @@ def test_an_absent_rank_0_is_named_by_a_survivor():
 
 
 def late_with_another_torch():
-    say = waits.say
-    waits.say = lambda text: (say(text), Path("warned").touch())
+    say = events.say
+    events.say = lambda text: (say(text), Path("warned").touch())
     if rank():
         wait_for("warned")
         torch.__version__ = "2.4.0"

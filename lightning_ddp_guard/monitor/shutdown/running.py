@@ -20,9 +20,9 @@ from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
-from lightning_ddp_guard.reporting import publishing
+from lightning_ddp_guard.reporting import events, publishing
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE
-from lightning_ddp_guard.reporting.message import render, render_ending
+from lightning_ddp_guard.reporting.message import render_ending
 from lightning_ddp_guard.reporting.terminal import say
 
 _NO_RESCUE = "No rescue checkpoint"
@@ -62,7 +62,7 @@ class Shutdown:
             Action.COLLECT_STACKS: self._collect_stacks,
             Action.PRINT: self._print,
             Action.WRITE_REPORT: self._write_report,
-            Action.POST_WRITTEN: lambda: self._post(Topic.WRITTEN, True),
+            Action.POST_WRITTEN: self._post_written,
             Action.SAVE_CHECKPOINT: self._save_checkpoint,
             Action.POST_RESCUED: self._post_rescued,
             Action.FINISH_REPORT: self._finish_report,
@@ -109,16 +109,16 @@ class Shutdown:
             forward(node, exchange, self._forwarded)
         self._stop = self._stop or node.notice(Topic.STOP, Stop)
         store_lost = exchange is not None and exchange.lost
-        events: dict[Event, object] = dict.fromkeys(self.told, True)
-        events[Event.FAULT] = self.verdict
-        events[Event.ALL_ENDED] = self._all_ended
-        events[Event.SIGNAL] = self.is_signalled or Event.SIGNAL in events
-        events[Event.PEER_DEAD] = events[Event.SIGNAL] and node.has_lost_a_peer()
-        events[Event.MAY_RESCUE] = me.memory.counts.can_rescue and me.memory.watchdog.in_flight != UNSET
-        events[Event.NO_STORE] = node.store is None or store_lost
+        holding: dict[Event, object] = dict.fromkeys(self.told, True)
+        holding[Event.FAULT] = self.verdict
+        holding[Event.ALL_ENDED] = self._all_ended
+        holding[Event.SIGNAL] = self.is_signalled or Event.SIGNAL in holding
+        holding[Event.PEER_DEAD] = holding[Event.SIGNAL] and node.has_lost_a_peer()
+        holding[Event.MAY_RESCUE] = me.memory.counts.can_rescue and me.memory.watchdog.in_flight != UNSET
+        holding[Event.NO_STORE] = node.store is None or store_lost
         if (stop := self._stop) is None:
-            return events
-        return events | {
+            return holding
+        return holding | {
             Event.STOP: True,
             Event.WRITTEN: node.notice(Topic.WRITTEN, bool),
             Event.RESCUED: node.notice(Topic.RESCUED, str),
@@ -170,8 +170,22 @@ class Shutdown:
 
     def _print(self) -> None:
         if not self._node.notice(Topic.PRINTED, bool):
-            say("\n" + render(self._known_incident()))
+            self._emit(show=True, announce=self._reports())
             self._post(Topic.PRINTED, True)
+
+    def _emit(self, *, show: bool, announce: bool) -> None:
+        """It comes before the rescue, which a launcher may cut short. Nodes that have lost the store all report."""
+        event = events.of_incident(self._known_incident())
+        events.emit(event, self._run_folder, show=show, announce=announce, may_repeat=True)
+
+    def _announce_in_reporters_place(self) -> None:
+        """A reporter that got as far as writing the report has announced the incident."""
+        if not self._reports() and not self._node.notice(Topic.WRITTEN, bool):
+            self._emit(show=False, announce=True)
+
+    def _post_written(self) -> None:
+        self._announce_in_reporters_place()
+        self._post(Topic.WRITTEN, True)
 
     def _write_report(self) -> None:
         self.verdict = stacks.with_late_stacks(self._known_incident(), self._node)
@@ -198,15 +212,15 @@ class Shutdown:
     def _finish_report(self) -> None:
         """A rank that stands in for a lost reporter knows less, so it writes only if there is no report."""
         incident, report_dir = self._final_incident(), self._config.report_dir
+        self._announce_in_reporters_place()
         if self._reports():
             if self._folder and incident != self.verdict:
                 self._folder = publishing.save(incident, report_dir)
         elif os.path.exists(os.path.join(self._run_folder, INCIDENT_FILE)):
             self._folder = publishing.shown(self._run_folder)
-            return
         else:
             self._folder = publishing.save(incident, report_dir)
-        publishing.notify(incident, self._config.listener)
+        events.flush()
 
     def _print_ending(self) -> None:
         end = self._node.notice(Topic.END, End) or End(None)

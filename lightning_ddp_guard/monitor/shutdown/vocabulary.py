@@ -91,12 +91,12 @@ class Action(Enum):
     CLAIM = auto()  # offer this rank's verdict to the job, unless another's is there
     HALT = auto()  # take the first verdict as the job's, and have the ranks of this node start nothing new
     COLLECT_STACKS = auto()
-    PRINT = auto()  # the message, unless this node has printed it
+    PRINT = auto()  # the message, unless this node has printed it. The reporter also announces it to the outlets
     WRITE_REPORT = auto()
     POST_WRITTEN = auto()  # also by a rank that stands in for a lost reporter: the rescuer is to wait no longer
     SAVE_CHECKPOINT = auto()
     POST_RESCUED = auto()
-    FINISH_REPORT = auto()  # see that it is on disk, with the rescue's outcome, and pass it to the listener
+    FINISH_REPORT = auto()  # see that it is on disk, with the rescue's outcome, and that the outlets are done
     POST_END = auto()
     PRINT_ENDING = auto()
     KILL_SILENT = auto()  # the ranks of this node that can neither raise nor exit by themselves

@@ -21,8 +21,8 @@ _ENDED = (Status.FAILED, Status.LEFT, Status.INTERRUPTED)
 class Judge:
     """Only the watchdog of a node leader uses it. ``exchange`` is None where the job has one node."""
 
-    def __init__(self, node: Node, liveness: Liveness, states: States, settings: Settings) -> None:
-        self.warning = StallWarning(node, liveness, settings.warn_after)
+    def __init__(self, node: Node, liveness: Liveness, states: States, settings: Settings, run_folder: str) -> None:
+        self.warning = StallWarning(node, liveness, settings.warn_after, run_folder)
         self.all_ended = False  # by the last look, every rank has raised or returned
         self._node, self._liveness, self._states, self._settings = node, liveness, states, settings
         # A job whose steps are simply slow is looked at less and less often, the more so the more a look costs.
@@ -102,7 +102,7 @@ class Judge:
                 exchange.post(_RELEASE, (below, opening.unseen), overwrite=True)
         self._wants_detail = not in_full and self.warning.is_due(states)
         if not self._wants_detail:
-            self.warning.consider(states)
+            self.warning.consider(states, exchange)
         return None
 
     def _open_gates(self, below: int, unseen: bool) -> None:

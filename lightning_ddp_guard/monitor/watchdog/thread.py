@@ -17,6 +17,7 @@ from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
 from lightning_ddp_guard.monitor.watchdog import board, heartbeat, judge, snapshots, states
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
+from lightning_ddp_guard.reporting import events
 from lightning_ddp_guard.reporting.terminal import say
 
 _JUDGING = (Phase.WATCHING, Phase.DOUBTING, Phase.LINGERING)
@@ -46,7 +47,8 @@ class Watchdog:
         self._liveness = liveness = Liveness(node)
         self._states = states.States(node, liveness, config)
         self._heartbeat = heartbeat.Heartbeat(node, liveness, recorder, config.callsites)
-        self._judge = judge.Judge(node, liveness, self._states, config.settings)
+        run_folder = os.path.join(config.report_dir, node.run)
+        self._judge = judge.Judge(node, liveness, self._states, config.settings, run_folder)
         self._snapshots = snapshots.Snapshots(node, liveness, self._states, config.report_dir)
         self.shutdown = Shutdown(node, liveness, config, self._leaders_exchange)
         self._relay: Relay | None = None
@@ -100,7 +102,8 @@ class Watchdog:
             helper.task.finished(wait=TIMING.tidy)
         main.watched = False
         if self.shutdown.incident is None and main.state == CallState.CLOSED:
-            self._judge.warning.check_cleared(finished=True)
+            self._judge.warning.check_cleared(None, finished=True)
+        events.flush(TIMING.tidy)
         self._snapshots.close(keep=main.state == CallState.INTERRUPTED)
         fence()  # of two ranks that leave together, at least one must see that it is the last
         if self._node.store is not None and not any(rank.has_watchdog for rank in self._node.ranks):
@@ -165,7 +168,7 @@ class Watchdog:
         if shutdown.is_signalled and shutdown.phase is Phase.STANDING_ASIDE:
             self._pass_on_sigterm()
         if shutdown.phase in _JUDGING:
-            self._judge.warning.check_cleared()
+            self._judge.warning.check_cleared(self._exchange)
         if shutdown.phase in _JUDGING and self._liveness.leads():
             shutdown.verdict = self.proposal or self._judge.consider(self._leaders_exchange())
             if shutdown.verdict is None:

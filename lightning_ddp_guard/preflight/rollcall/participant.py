@@ -49,7 +49,7 @@ class RollCall:
         self.place, self._publisher = place, publisher
         self.client = StoreClient("ddp_guard/rollcall")
         self.rendezvous = Rendezvous(self.client)
-        self.waits = Waits(place, self.client, warn_after, limit)
+        self.waits = Waits(place, self.client, publisher, warn_after, limit)
         where = socket.gethostname(), os.getpid(), interfaces.namespace_id()
         me = Member(self.rendezvous.token, place.rank, place.world_size, *where)
         self.me = structs.replace(me, backend=place.backend, versions=versions.in_use(), checks=tuple(checks))
@@ -130,12 +130,12 @@ class RollCall:
         raise GuardError(fault)
 
     def stop(
-        self, fault: Incident, patience: float, returned: Callable[[], bool] = lambda: True, may_notify: bool = True
+        self, fault: Incident, patience: float, returned: Callable[[], bool] = lambda: True, may_announce: bool = True
     ) -> Incident:
         """Stop the job together with the other ranks, and return its verdict. ``Shutdown`` explains the arguments."""
         fault = dataclasses.replace(fault, ranks=fault.ranks or states(self.members))
         for_node = self.me.fault is None and first_on_node(f"incident {self.place.master}")
-        shutdown = Shutdown(self.rendezvous, self.coordinator, self._publisher, fault, patience, for_node, may_notify)
+        shutdown = Shutdown(self.rendezvous, self.coordinator, self._publisher, fault, patience, for_node, may_announce)
         return shutdown.run(returned)
 
     def _end_roll_call(self, fault: Incident, patience: float) -> Incident:
@@ -144,7 +144,7 @@ class RollCall:
         elif self.coordinator is None:
             self.client.disconnect()
         # Where rank 0 cannot be heard, rank 1 speaks for the job.
-        verdict = self.stop(fault, patience, may_notify=self.place.rank <= 1)
+        verdict = self.stop(fault, patience, may_announce=self.place.rank <= 1)
         if self.ordered_to_stop and self._server:  # the other rank 0, which coordinates, may be using this store
             time.sleep(TIMING.hang_up / 2)
         return verdict

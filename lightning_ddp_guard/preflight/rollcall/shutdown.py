@@ -26,7 +26,7 @@ from lightning_ddp_guard.preflight.records import Topic
 from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting.folder import new_run_name
-from lightning_ddp_guard.reporting.publishing import notify, stamp
+from lightning_ddp_guard.reporting.publishing import stamp
 from lightning_ddp_guard.reporting.terminal import flush, say
 from lightning_ddp_guard.store.client import StoreError
 from lightning_ddp_guard.store.rendezvous import Rendezvous
@@ -39,10 +39,10 @@ class Shutdown:
     rendezvous: Rendezvous
     coordinator: Coordinator | None  # on rank 0
     publisher: Publisher
-    incident: Incident  # one that has a run is some process's verdict already, and has reached the listener there
+    incident: Incident  # one that has a run is some process's verdict already, and has been announced there
     patience: float  # for the others to acknowledge, and for the store to answer
     for_node: bool  # this process prints and writes for its node
-    may_notify: bool  # it may pass a verdict of its own to the listener
+    may_announce: bool  # it may give a verdict of its own to the job's outlets
 
     def __post_init__(self) -> None:
         self._events = {Event.FAULT, Event.LEADS_NODE, Event.END}
@@ -58,7 +58,6 @@ class Shutdown:
         actions = {
             Action.CLAIM: self._claim,
             Action.PRINT: self._report,
-            Action.FINISH_REPORT: self._notify,
             Action.PRINT_ENDING: self._acknowledge,
             Action.POST_OVER: self._leave_store,
             Action.EXIT: _exit,
@@ -97,18 +96,16 @@ class Shutdown:
     def _report(self) -> None:
         if self._reporting_took is None:
             self._reporting_took, start = 0, now()
-            self.incident = self.publisher.report(self.incident, for_node=self.for_node)
+            # With no store to pick one process for the job, one on each node speaks for it.
+            speaks = Event.REPORTS in self._events or (self.for_node and Event.STOP not in self._events)
+            for_job = speaks and self._is_new and self.may_announce
+            self.incident = self.publisher.report(self.incident, for_node=self.for_node, for_job=for_job)
             self._reporting_took = now() - start
 
     def _acknowledge(self) -> None:
-        """It comes after the listener, since from here on the job may be killed at any moment."""
+        """It comes after the outlets, since from here on the job may be killed at any moment."""
         with self._using_store():
             self.rendezvous.post(Topic.PRINTED, self.rendezvous.token)
-
-    def _notify(self) -> None:
-        """Runs on a thread of the executor's. With no store to pick one process for the job, one per node does it."""
-        if self._is_new and self.may_notify and (Event.REPORTS in self._events or self.for_node):
-            notify(self.incident, self.publisher.listener)
 
     def _leave_store(self) -> None:
         """Rank 0 goes last: torch logs a C++ stack for each call that a closing store cuts short."""

@@ -17,18 +17,21 @@ from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
 
 
 class Job(Publisher):
-    """Keeps what the processes of one attempt report, and what they pass to the listener."""
+    """Keeps what the processes of one attempt report, and what they announce for the job."""
 
     def __init__(self, port, size, limit=60):
         self.port, self.size, self.limit = port, size, limit
         self.reported, self.heard = [], []
         self.has_reported = threading.Event()
-        super().__init__(listener=self.heard.append)
+        self.announce = self.heard.append
+        super().__init__("")
 
-    def report(self, incident, *, for_node):
+    def report(self, incident, *, for_node, for_job):
         if for_node:
             self.reported.append(incident)
             self.has_reported.set()
+        if for_job:
+            self.announce(incident)
         return incident
 
     def attempt(self, ranks, part=RollCall.run):
@@ -114,9 +117,9 @@ def test_ranks_that_all_fail_in_init_process_group_agree_on_one_verdict(port):
     job.assert_one_verdict(nodes=4)
 
 
-def test_rank_0_stays_until_another_ranks_listener_is_done(port):
+def test_rank_0_stays_until_another_rank_has_announced_its_verdict(port):
     job, started, order = Job(port, 2), threading.Barrier(2), []
-    job.listener = lambda incident: (time.sleep(0.2), order.append("listener"))
+    job.announce = lambda incident: (time.sleep(0.2), order.append("announced"))
 
     def part(call):
         call.run()
@@ -127,7 +130,7 @@ def test_rank_0_stays_until_another_ranks_listener_is_done(port):
         order.append("left")
 
     job.attempt([0, 1], part)
-    assert order == ["listener", "left", "left"]
+    assert order == ["announced", "left", "left"]
 
 
 def test_an_error_that_nobody_can_explain_stays_the_scripts(port):
@@ -142,7 +145,7 @@ def test_an_error_that_nobody_can_explain_stays_the_scripts(port):
     assert job.reported == job.heard == []
 
 
-def test_without_rank_0_every_node_reports_and_rank_1_tells_the_listener(port):
+def test_without_rank_0_every_node_reports_and_rank_1_announces(port):
     job = Job(port, 3, limit=0.1)
     assert job.attempt([1, 2]) == [[0], [0]]
     assert (len(job.reported), [state.rank for incident in job.heard for state in incident.ranks]) == (2, [1])

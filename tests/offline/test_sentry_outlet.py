@@ -1,8 +1,8 @@
 import dataclasses
 
-from lightning_ddp_guard.offline.incidents import to_event
 from lightning_ddp_guard.records.incident import Incident, Location
 from lightning_ddp_guard.records.state import Frame, RankState
+from lightning_ddp_guard.reporting.sentry import to_event
 from tests.offline.island import Attempts
 from tests.offline.sentry_server import events
 from tests.offline.test_routing import with_a_server
@@ -12,17 +12,16 @@ RANKS = (RankState(0, stack=STACK[:1]), RankState(1, stack=STACK))
 INCIDENT = Incident("mismatch", [1], "validation", "rank 1 is alone", "Fix it.", Location(STACK[1].file, 41), RANKS)
 
 REPORT = """
-    import os, sys, threading
+    import os, sys
     from lightning_ddp_guard import GuardError
     from lightning_ddp_guard import go_offline
     from lightning_ddp_guard.records.incident import Incident
-    from lightning_ddp_guard.offline.incidents import mute_echoes
-    from lightning_ddp_guard.offline.incidents import report_incident
+    from lightning_ddp_guard.reporting.sentry import mute_echoes
+    from lightning_ddp_guard.reporting import events
     {setup}
     incident = Incident("stall", [1], "data", "rank 1 is stuck", "Look.")
-    thread = threading.Thread(target=report_incident, args=(incident,))
-    thread.start()
-    thread.join()
+    events.emit(events.of_incident(incident), "run", show=False)
+    events.flush(60)
     {ending}
 """
 
@@ -53,7 +52,7 @@ def test_the_event_is_delivered_before_a_hard_exit(island, tmp_path):
 def test_offline_it_is_spooled_and_the_guard_error_adds_no_second_event(island, tmp_path, spool):
     source = REPORT.format(
         setup="go_offline(); import sentry_sdk; sentry_sdk.init('https://key@a.test/1')",
-        ending="mute_echoes(error := GuardError(incident)); sentry_sdk.capture_exception(KeyError()); raise error",
+        ending="mute_echoes(); sentry_sdk.capture_exception(KeyError()); raise GuardError(incident)",
     )
     run = island.python(source, tmp_path, check=False)
     assert [event["exception"]["values"][0]["type"] for event in events(spool)] == ["ddp-guard stall", "KeyError"]
@@ -70,3 +69,15 @@ def test_nothing_is_sent_unless_the_user_set_up_sentry(island, tmp_path):
     for setup, ending in cases.items():
         run = island.python(REPORT.format(setup=setup, ending=ending), tmp_path, {"SENTRY_DSN": "https://k@b.test/1"})
         assert (run.attempts, run.err) == (Attempts(), "")
+
+
+def test_sentrys_logging_integration_adds_no_second_event_and_keeps_the_others_as_breadcrumbs(island, tmp_path, spool):
+    setup = (
+        "go_offline(); import logging, sentry_sdk; from sentry_sdk.integrations.logging import LoggingIntegration; "
+        "sentry_sdk.init('https://key@a.test/1', integrations=[LoggingIntegration(event_level=logging.ERROR)]); "
+        "events.emit(events.of_cleared_stall([1], 70), 'run'); events.flush(60)"
+    )
+    island.python(REPORT.format(setup=setup, ending="logging.error('their own')"), tmp_path)
+    ours, theirs = events(spool)
+    assert (ours["message"], theirs["logentry"]["message"]) == ("rank 1 is stuck", "their own")
+    assert "the stall has cleared" in ours["breadcrumbs"]["values"][0]["message"]

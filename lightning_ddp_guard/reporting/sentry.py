@@ -1,36 +1,46 @@
-"""An incident as one event in the user's own Sentry project. The guard has no DSN, and never imports sentry_sdk.
+"""The outlet to the user's own Sentry project. The guard has no DSN, and never imports sentry_sdk.
 
-Every rank of a stopped job raises a ``GuardError``, and Sentry would report each. Those are the incident's echoes.
+An incident becomes one Sentry event. The other events are no errors, so they go with it as its breadcrumbs.
+Sentry would also report each rank's ``GuardError``, and the incident's log record. Those are the incident's *echoes*.
 """
 
+import collections
 import os
 import sys
 from collections.abc import Mapping
+from datetime import datetime, timezone
 from typing import Any
+from urllib.parse import urlsplit
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat import sentry
-from lightning_ddp_guard.offline.hosts import spared
-from lightning_ddp_guard.records import Frame, Incident, wording
+from lightning_ddp_guard.records import EventKind, Frame, Incident, JobEvent, wording
 from lightning_ddp_guard.reporting.message import render
 
 # Old releases of wandb bind the global client to their own project. That is not the user setting up Sentry.
 _VENDORS = ("o151352.ingest.sentry.io",)
 
+# Sentry would keep a breadcrumb with the thread that adds it, and an outlet's thread ends at once.
+_breadcrumbs: collections.deque[dict[str, object]] = collections.deque(maxlen=20)
 
-def report_incident(incident: Incident) -> None:
-    """Capture the incident, if the user has set up Sentry, and flush: the process may end right after."""
+
+def to_sentry(event: JobEvent) -> None:
+    """Capture an incident, if the user has set up Sentry, and flush: the process may end right after."""
+    if event.kind is not EventKind.INCIDENT or event.incident is None:
+        crumb = {"category": f"ddp-guard.{event.kind}", "level": "warning", "message": event.summary}
+        _breadcrumbs.append({**crumb, "timestamp": datetime.now(timezone.utc)})
+        return
     options = sentry.global_options()
-    if options is not None and not spared(str(options["dsn"]), _VENDORS):
+    if options is not None and urlsplit(str(options["dsn"])).hostname not in _VENDORS:
         sdk = sys.modules["sentry_sdk"]
-        sdk.capture_event(to_event(incident))
+        sdk.capture_event(to_event(event.incident) | {"breadcrumbs": {"values": list(_breadcrumbs)}})
         sdk.flush(timeout=TIMING.sentry_flush)
 
 
-def mute_echoes(error: BaseException) -> None:
-    """Call on every rank with the error that ends it, or Sentry reports each rank's ``GuardError`` on top."""
-    if _is_echo(error) and sentry.global_options() is not None:
+def mute_echoes() -> None:
+    """Call on every rank of a job that is being stopped."""
+    if sentry.global_options() is not None:
         sentry.filter_events(_unless_echo)
 
 
@@ -67,12 +77,14 @@ def _frame(frame: Frame) -> dict[str, Any]:
     return {**where, "function": frame.function or "?", "context_line": frame.code, "in_app": frame.user}
 
 
-def _is_echo(error: BaseException | None) -> bool:
+def is_echo(error: BaseException | None) -> bool:
     # torch.multiprocessing raises a spawned rank's error in the parent as text.
     relayed = type(error).__name__ == "ProcessRaisedException" and f"{GuardError.__module__}.GuardError: " in str(error)
     return relayed or isinstance(error, GuardError)
 
 
 def _unless_echo(event: dict[str, Any], hint: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    _, error, _ = (hint or {}).get("exc_info") or (None, None, None)
-    return None if _is_echo(error) else event
+    hint = hint or {}
+    _, error, _ = hint.get("exc_info") or (None, None, None)
+    is_logged_incident = getattr(hint.get("log_record"), "ddp_guard_event", None) == EventKind.INCIDENT
+    return None if is_logged_incident or is_echo(error) else event
