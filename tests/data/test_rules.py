@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from lightning_ddp_guard.data import rules
+from lightning_ddp_guard.data.checksums import copies_among
 from lightning_ddp_guard.data.loaders import LoaderSpec, Sharding
 from lightning_ddp_guard.data.rules import LoaderCounts, LoaderPass
 
@@ -33,3 +34,10 @@ def test_ranks_with_one_shard_read_the_same_data_unless_the_model_is_split_betwe
     read = LoaderPass("the loader", specs, [LoaderCounts(1, 4)] * 4)
     assert next(rules.same_data(read)).ranks == (0, 1, 2, 3)
     assert not list(rules.same_data(replace(read, copies={1, 3})))
+
+
+def test_in_training_too_a_copy_may_read_an_earlier_ranks_data():
+    checksums = [((1, 2, 3),), ((1, 2, 3),), ((4, 5, 6),), ((4, 5, 6),)]
+    (finding,) = rules.same_training_data([STREAM] * 4, checksums, copies_among([0, 1, 2, 2]))
+    assert finding.ranks == (0, 1) and finding.summary.startswith("In training")
+    assert not list(rules.same_training_data([STREAM] * 4, checksums, copies_among([0, 0, 1, 1])))
