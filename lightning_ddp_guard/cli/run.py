@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from lightning_ddp_guard import injection
+from lightning_ddp_guard import boot
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.cli.child import end_as, run_child
 from lightning_ddp_guard.cli.ending import refuse
@@ -30,7 +30,7 @@ def run(command: tuple[str, ...], resume: bool, offline: bool, train_check: bool
     """
     if not os.path.exists(command[0]) and shutil.which(command[0]) is None:
         refuse(f"command not found: {command[0]!r}", 127)
-    switches = {"DDP_GUARD_RESUME": resume, injection.TRAIN_CHECK: train_check, injection.NO_VAL_CHECK: no_val_check}
+    switches = {"DDP_GUARD_RESUME": resume, boot.TRAIN_CHECK: train_check, boot.NO_VAL_CHECK: no_val_check}
     os.environ.update({name: "1" for name, is_on in switches.items() if is_on})
     try:
         Settings.read()
@@ -38,10 +38,9 @@ def run(command: tuple[str, ...], resume: bool, offline: bool, train_check: bool
             go_offline()
     except ValueError as error:
         refuse(error, 2)
-    paths = [injection.BOOT, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
+    boot.put_on_python_path()
     with tempfile.TemporaryDirectory(prefix=".ddp-guard-run-", dir=_seen_by(command)) as receipts:
-        receipts = os.environ.setdefault(injection.RECEIPTS, receipts)  # an outer `run` keeps its own
+        receipts = os.environ.setdefault(boot.RECEIPTS, receipts)  # an outer `run` keeps its own
         try:
             status = run_child(command)
         except OSError as error:

@@ -10,20 +10,16 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from lightning_ddp_guard.boot import OFFLINE_MODE, put_on_python_path
 from lightning_ddp_guard.compat.processes import send_to_children
 from lightning_ddp_guard.offline.mode import Mode
 from lightning_ddp_guard.offline.switches.services import SWITCHES
 
-_VARIABLE = "_DDP_GUARD_OFFLINE_MODE"
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-
 
 def export(mode: Mode) -> None:
     """Put ``mode`` into this process's environment."""
-    os.environ[_VARIABLE] = json.dumps(mode._asdict())
-    path = os.environ.get("PYTHONPATH", "")
-    if _BOOT not in path.split(os.pathsep):
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, path]))
+    os.environ[OFFLINE_MODE] = json.dumps(mode._asdict())
+    put_on_python_path()
 
 
 def inherited() -> Mode | None:
@@ -32,7 +28,7 @@ def inherited() -> Mode | None:
     ``records.codec`` cannot serve here, since the child may lack msgspec.
     """
     try:
-        fields = json.loads(os.environ[_VARIABLE])
+        fields = json.loads(os.environ[OFFLINE_MODE])
         mode = Mode(**{name: fields[name] for name in Mode._fields if name in fields})
         return mode._replace(keep_online=tuple(mode.keep_online), ours=tuple(mode.ours))
     except (KeyError, ValueError, TypeError):
@@ -41,7 +37,7 @@ def inherited() -> Mode | None:
 
 def cover_multiprocessing(resume: Callable[[], None]) -> None:
     """Have each process that multiprocessing starts take this one's switches and call ``resume``."""
-    send_to_children(_VARIABLE, _ResumeOnUnpickle(resume))
+    send_to_children(OFFLINE_MODE, _ResumeOnUnpickle(resume))
 
 
 class _ResumeOnUnpickle(NamedTuple):
@@ -50,7 +46,7 @@ class _ResumeOnUnpickle(NamedTuple):
     resume: Callable[[], None]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        variables = {name: os.environ[name] for name in (_VARIABLE, *SWITCHES) if name in os.environ}
+        variables = {name: os.environ[name] for name in (OFFLINE_MODE, *SWITCHES) if name in os.environ}
         return _unpickle, (variables, self.resume)
 
 

@@ -8,7 +8,7 @@ import pytest
 from lightning_ddp_guard import go_offline
 from lightning_ddp_guard.offline import activation
 from lightning_ddp_guard.offline.switches.services import SWITCHES
-from tests.offline.island import Attempts
+from tests.offline.island import ROOT, Attempts, write_script
 
 SHOW = "import json, os; print(json.dumps(dict(os.environ)))"
 
@@ -126,3 +126,20 @@ def test_a_bad_argument_is_named_and_changes_nothing(arguments, message):
         go_offline(**arguments)
     go_offline(False)
     assert (dict(os.environ), activation.current()) == (before, None)
+
+
+def test_run_and_offline_mode_share_one_sitecustomize_and_each_acts_only_if_asked(island, tmp_path):
+    source = """
+        import os, sys
+        watched = sum(type(finder).__name__ == "ImportWatch" for finder in sys.meta_path)
+        print(os.environ["PYTHONPATH"].count("boot"), "lightning_ddp_guard.offline.activation" in sys.modules, watched)
+    """
+    script = [sys.executable, write_script(source, tmp_path)]
+
+    def under(*words):
+        command = [sys.executable, "-m", "lightning_ddp_guard.cli", *words, "--", *script]
+        return island.run(command, tmp_path, {"PYTHONPATH": str(ROOT)}).out.split()
+
+    run, offline, both = under("run"), under("offline"), under("run", "--offline")
+    assert [run[:2], offline[:2], both[:2]] == [["1", "False"], ["1", "True"], ["1", "True"]]
+    assert int(run[2]) == int(offline[2]) == int(both[2]) - 1

@@ -1,20 +1,24 @@
-"""Gives each Trainer of this process a guarded strategy and the callbacks, unless it has them."""
+"""``ddp-guard run`` in one process: gives each Trainer a guarded strategy and the callbacks, unless it has them.
+
+``boot/sitecustomize.py`` calls ``guard_trainers`` once the process has imported Lightning.
+"""
 
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard._settings import Settings, disabled
+from lightning_ddp_guard.boot import NO_VAL_CHECK, RECEIPTS, TRAIN_CHECK
 from lightning_ddp_guard.callbacks import TrainSyncCheck, ValSyncCheck
 from lightning_ddp_guard.compat.lightning import trainer as private
-from lightning_ddp_guard.injection import NO_VAL_CHECK, RECEIPTS, TRAIN_CHECK
 from lightning_ddp_guard.reporting.terminal import say
 from lightning_ddp_guard.strategies import hooks
 
 
-def guard_trainers(tree: Any) -> None:
+def guard_trainers(tree: ModuleType) -> None:
     """``tree`` is ``lightning.pytorch`` or ``pytorch_lightning``. The patches last as long as the process."""
     patches = Patches()
     if not private.wrap_every_trainer(patches, tree.__name__, choose=_choose_strategy, call=_call_trainer):
