@@ -61,12 +61,12 @@ class Timing:
 
     # The store
     store_connect: float = 10.0
-    store_poll: float = 0.2  # between a node's reads of the board; grows
+    store_poll: float = 0.2  # between a node's reads of the mailbox; grows
     store_idle_poll: float = 1.0  # under idle(), and after an error
     store_lost: float = 4.0  # without an answer
-    briefing: float = 2.0  # between the states that a node publishes unasked; grows
-    survey: float = 1.5  # for the nodes to answer a survey
-    survey_abandoned: float = 6.0  # after this, another node may start a survey of its own
+    node_summary: float = 2.0  # between the states that a node publishes unasked; grows
+    state_poll: float = 1.5  # for the nodes to answer a poll
+    state_poll_abandoned: float = 6.0  # after this, another node may start a poll of its own
 
     # Stopping a job, in the order of the phases that they end
     doubt: float = 10.0  # for a verdict, when a signal follows the death of a peer

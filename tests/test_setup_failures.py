@@ -17,7 +17,7 @@ from lightning_ddp_guard import GuardedDDP, guard
 from lightning_ddp_guard.compat.torch import groups
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.monitor.node import joining
-from lightning_ddp_guard.monitor.watchdog import judge
+from lightning_ddp_guard.monitor.watchdog import fault_detector
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
 from lightning_ddp_guard.preflight.rollcall import verdicts
 from tests.harness import leaks, run_ranks, trainer
@@ -100,7 +100,7 @@ PLACES = {
     "memory": (mmap, "mmap", NO_FILES),
     "placement": (joining, "group_by", BUG),
     "pipe": (os, "pipe", NO_FILES),
-    "constructor": (judge, "Judge", BUG),
+    "constructor": (fault_detector, "FaultDetector", BUG),
     "trap": (faulthandler, "register", BUG),
     "crash dump": (faulthandler, "enable", BUG),
     "last patch": (groups, "all_groups", BUG),

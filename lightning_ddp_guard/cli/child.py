@@ -1,8 +1,8 @@
 """Runs a command as a child that gets each signal once, and ends this process as the child ended.
 
 A signal for this process alone must be passed on. One for the whole job, as from Ctrl-C or SLURM, has reached the child
-already, and a second would cut its clean-up short. The two look alike from here, so an idle *witness* process beside
-the child says whether it has had the signal too.
+already, and a second would cut its clean-up short. The two look alike from here, so an idle *sibling* of the
+child says whether it has had the signal too.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import NoReturn
 
 _PASSED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")  # by name: Windows imports this too
 # It inherits them blocked. For each number that it reads, it answers whether that signal has come.
-_WITNESS = """
+_SIBLING = """
 import signal, sys
 for line in sys.stdin:
     print(int(signal.sigtimedwait([int(line)], 0.1) is not None), flush=True)
@@ -26,11 +26,11 @@ def run_child(command: Sequence[str]) -> int:
     sys.stdout.flush()
     awaited = {signal.Signals[name] for name in (*_PASSED, "SIGCHLD")}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    arguments, pipe = [sys.executable, "-I", "-S", "-c", _WITNESS], subprocess.PIPE
-    with subprocess.Popen(arguments, stdin=pipe, stdout=pipe, text=True, bufsize=1) as witness:
+    arguments, pipe = [sys.executable, "-I", "-S", "-c", _SIBLING], subprocess.PIPE
+    with subprocess.Popen(arguments, stdin=pipe, stdout=pipe, text=True, bufsize=1) as sibling:
         child = subprocess.Popen(command, close_fds=False, preexec_fn=lambda: _unblock(mask))
         while child.poll() is None:
-            if (number := signal.sigwait(awaited)) != signal.SIGCHLD and not _has_had(witness, number):
+            if (number := signal.sigwait(awaited)) != signal.SIGCHLD and not _has_had(sibling, number):
                 child.send_signal(number)
     return child.returncode
 
@@ -48,10 +48,10 @@ def _unblock(mask: set[int | signal.Signals]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _has_had(witness: "subprocess.Popen[str]", number: int) -> bool:
-    assert witness.stdin is not None
-    assert witness.stdout is not None
-    if witness.poll() is not None:
+def _has_had(sibling: "subprocess.Popen[str]", number: int) -> bool:
+    assert sibling.stdin is not None
+    assert sibling.stdout is not None
+    if sibling.poll() is not None:
         return False
-    witness.stdin.write(f"{int(number)}\n")
-    return witness.stdout.readline().strip() == "1"
+    sibling.stdin.write(f"{int(number)}\n")
+    return sibling.stdout.readline().strip() == "1"

@@ -6,7 +6,7 @@ import click
 
 from lightning_ddp_guard._durations import parse_duration
 from lightning_ddp_guard._settings import parse_port_range
-from lightning_ddp_guard.preflight.records import Check, CheckStatus
+from lightning_ddp_guard.preflight.records import CheckResult, CheckStatus
 from lightning_ddp_guard.preflight.rollcall.verdicts import name_hosts
 from lightning_ddp_guard.records import codec, tables
 from lightning_ddp_guard.reporting.terminal import show
@@ -34,28 +34,28 @@ def doctor(
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 
-    from lightning_ddp_guard.preflight.doctor import Doctor, Request  # only this command needs torch
+    from lightning_ddp_guard.preflight.doctor import Doctor, DoctorOptions  # only this command needs torch
 
     # gloo reports its connections on standard output, which must hold the result alone.
     with os.fdopen(os.dup(1), "w") as out:
         os.dup2(2, 1)
 
-        def report(checks: list[Check]) -> None:
+        def report(checks: list[CheckResult]) -> None:
             show(_json(checks) if as_json else _table(checks), out)
 
         try:
-            passed = Doctor(Request(seconds, ports, gpu, devices, num_nodes), report).run()
+            passed = Doctor(DoctorOptions(seconds, ports, gpu, devices, num_nodes), report).run()
         finally:
             os.dup2(out.fileno(), 1)
     raise click.exceptions.Exit(0 if passed else 1)
 
 
-def _json(checks: list[Check]) -> str:
+def _json(checks: list[CheckResult]) -> str:
     passed = all(check.status is not CheckStatus.FAIL for check in checks)
     return codec.encode({"format": 1, "ok": passed, "checks": checks})
 
 
-def _table(checks: list[Check]) -> str:
+def _table(checks: list[CheckResult]) -> str:
     rows = [("check", "result", "hosts", "detail")]
     for check in checks:
         first, *more = check.detail.split("\n")

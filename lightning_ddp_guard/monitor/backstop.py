@@ -16,7 +16,10 @@ from lightning_ddp_guard.monitor.limits import FOREVER_S
 
 
 class Backstop:
-    """The main thread uses it. Any thread may make a group."""
+    """Keeps the timeouts of the process groups behind the guard's limits.
+
+    The main thread uses it. Any thread may make a group.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -40,12 +43,12 @@ class Backstop:
         while self._own_timeouts:
             groups.set_timeout(*self._own_timeouts.popitem())
 
-    def _take_over(self, group: Any) -> None:
+    def _take_over(self, group: dist.ProcessGroup) -> None:
         if own := groups.timeout_of(group):
             self._own_timeouts.setdefault(group, own)
             self._apply(group)
 
-    def _apply(self, group: Any) -> None:
+    def _apply(self, group: dist.ProcessGroup) -> None:
         timeout = timedelta(seconds=FOREVER_S if self.is_lifted else self.seconds)
         own = self._own_timeouts[group]
         # A backend counts suspended time, so its timeout is never cut: unless a start-up with no limit left it endless.

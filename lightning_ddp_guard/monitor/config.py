@@ -10,7 +10,7 @@ from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 
 
-class Rescue(Protocol):
+class SupportsRescue(Protocol):
     def is_wanted(self) -> bool:
         """Whether there is training to lose. The watchdog asks."""
 
@@ -22,7 +22,7 @@ class Rescue(Protocol):
 
 
 @runtime_checkable
-class JointRescue(Rescue, Protocol):
+class SupportsJointRescue(SupportsRescue, Protocol):
     """For a sharded model: every rank calls ``save``, which makes collectives."""
 
     def last_checkpoint(self) -> str:
@@ -33,7 +33,7 @@ class Config(Struct, frozen=True):
     settings: Settings
     default_limit: float  # of the stages for which the user has set none
     report_dir: str
-    rescue: Rescue | None = None
+    rescue: SupportsRescue | None = None
     rescue_limit: float = TIMING.rescue
     callsites: Callsites = field(default_factory=Callsites)
     on_halt: Callable[[], None] | None = None  # runs on every rank that can, on a thread of its own

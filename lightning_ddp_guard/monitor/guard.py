@@ -45,7 +45,7 @@ from lightning_ddp_guard.monitor.node.sigterm import SigtermTrap
 from lightning_ddp_guard.monitor.position import Position, Section
 from lightning_ddp_guard.monitor.shutdown.leaving import leave
 from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
-from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
+from lightning_ddp_guard.monitor.shutdown.vocabulary import StopEvent, StopPhase
 from lightning_ddp_guard.monitor.watchdog.thread import Watchdog, stand_down
 from lightning_ddp_guard.records import Call, Facts, Incident, Stage
 
@@ -245,8 +245,8 @@ class Guard:
 
     def interrupt(self) -> bool:
         """A signal asks the job to end. Returns whether the guard stands aside: it does unless a fault came first."""
-        self._watchdog.tell(Event.SIGNAL)
-        undecided = (Phase.WATCHING, Phase.DOUBTING, Phase.LINGERING, Phase.CLAIMING)
+        self._watchdog.tell(StopEvent.SIGNAL)
+        undecided = (StopPhase.WATCHING, StopPhase.DOUBTING, StopPhase.LINGERING, StopPhase.CLAIMING)
         for _ in polling(TIMING.doubt + TIMING.echo):
             if self._watchdog.shutdown.phase not in undecided or self._watchdog.done:
                 break
@@ -349,7 +349,7 @@ class Guard:
             failure = Failure.of(error, node.generation, is_echo, self._callsites.of_error(error))
             node.me.memory.write_notice(Topic.FAILURE, failure)
             main.state = CallState.FAILED
-            self._watchdog.tell(Event.BACKEND_ERROR if is_echo else Event.RAISED)
+            self._watchdog.tell(StopEvent.BACKEND_ERROR if is_echo else StopEvent.RAISED)
 
 
 # A forked child is no rank. It starts with SIGTERM blocked, so that it has let go before a handler of ours can run.

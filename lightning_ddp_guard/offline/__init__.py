@@ -15,7 +15,7 @@ from typing import Literal
 
 from lightning_ddp_guard._settings import disabled
 from lightning_ddp_guard.offline import activation
-from lightning_ddp_guard.offline.mode import Request
+from lightning_ddp_guard.offline.mode import OfflineRequest
 
 
 def go_offline(
@@ -41,6 +41,6 @@ def go_offline(
 
     """
     if not disabled():
-        request = Request.read(offline, sentry, keep_online, report_dir, spool_mb)
+        request = OfflineRequest.read(offline, sentry, keep_online, report_dir, spool_mb)
         if request.offline:
             activation.activate(request)

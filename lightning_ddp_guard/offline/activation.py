@@ -17,10 +17,10 @@ from lightning_ddp_guard._imports import Action, ImportWatch
 from lightning_ddp_guard._settings import disabled
 from lightning_ddp_guard.compat import sentry
 from lightning_ddp_guard.offline import children, hosts, summary
-from lightning_ddp_guard.offline.mode import Mode, Request, SentryPolicy, merge, spool_of
+from lightning_ddp_guard.offline.mode import Mode, OfflineRequest, SentryPolicy, merge, spool_of
 from lightning_ddp_guard.offline.probe import probe
 from lightning_ddp_guard.offline.switches import wandb_runs
-from lightning_ddp_guard.offline.switches.plan import Plan, needs_verdict, plan
+from lightning_ddp_guard.offline.switches.plan import SwitchPlan, needs_verdict, plan
 from lightning_ddp_guard.offline.switches.services import SERVICES
 
 _mode: Mode | None = None
@@ -32,7 +32,7 @@ def current() -> Mode | None:
     return _mode
 
 
-def activate(request: Request) -> None:
+def activate(request: OfflineRequest) -> None:
     """Set the switches, route Sentry, and print the summary unless this process or its parent already has."""
     earlier = _mode or children.inherited()
     asked = merge(earlier, request, os.environ.get("DDP_GUARD_REPORT_DIR", "").strip())
@@ -60,7 +60,7 @@ def follow(report_dir: str, *, chosen: bool) -> None:
         _say_if_moved(earlier, mode)
 
 
-def _enter(mode: Mode) -> Plan:
+def _enter(mode: Mode) -> SwitchPlan:
     outcome = _set_switches(mode)
     if _watch not in sys.meta_path:
         sys.meta_path.insert(0, _watch)
@@ -73,7 +73,7 @@ def _enter(mode: Mode) -> Plan:
     return outcome
 
 
-def _set_switches(mode: Mode) -> Plan:
+def _set_switches(mode: Mode) -> SwitchPlan:
     """Bring the environment in line with ``mode``, after probing the servers that have no verdict yet."""
     if mode.host != (host := os.uname().nodename):
         mode = mode._replace(host=host, verdicts={})

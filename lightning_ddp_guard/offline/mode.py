@@ -1,7 +1,7 @@
 """What offline mode was asked to do, and what it does in this process.
 
-Each call of ``go_offline`` and each ``GuardedDDP(offline=...)`` is a ``Request``. Requests merge into the process's one
-``Mode``, which child processes inherit.
+Each call of ``go_offline`` and each ``GuardedDDP(offline=...)`` is an ``OfflineRequest``. They merge into the
+process's one ``Mode``, which child processes inherit.
 """
 
 import math
@@ -25,7 +25,7 @@ class SentryPolicy(Name):
     DROP = "drop"
 
 
-class Request(NamedTuple):
+class OfflineRequest(NamedTuple):
     """The arguments of one ``go_offline`` call, checked. None keeps what an earlier call chose."""
 
     offline: bool | Literal["auto"] = True
@@ -38,7 +38,7 @@ class Request(NamedTuple):
     @classmethod
     def read(
         cls, offline: object, sentry: object, keep_online: Iterable[str] | None, report_dir: object, spool_mb: object
-    ) -> "Request":
+    ) -> "OfflineRequest":
         """Check the arguments as the user gave them. Raises ValueError."""
         settings = Settings.read(offline=offline, report_dir=report_dir)
         hosts = None if keep_online is None else parse_hosts(keep_online)
@@ -73,7 +73,7 @@ def spool_of(report_dir: str | None) -> str | None:
     return os.path.abspath(os.path.expanduser(os.path.join(report_dir, SPOOL_NAME)))
 
 
-def merge(earlier: Mode | None, request: Request, default_report_dir: str | None) -> Mode:
+def merge(earlier: Mode | None, request: OfflineRequest, default_report_dir: str | None) -> Mode:
     """The mode after ``request``. Once forced offline, a process does not go back to ``"auto"``."""
     mode = earlier or Mode(spool_of(default_report_dir) or os.path.join(report_dir(None), SPOOL_NAME), auto=True)
     if folder := spool_of(request.report_dir):

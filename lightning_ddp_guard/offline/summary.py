@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from itertools import zip_longest
 
 from lightning_ddp_guard.offline.mode import SentryPolicy
-from lightning_ddp_guard.offline.switches.plan import Plan
+from lightning_ddp_guard.offline.switches.plan import SwitchPlan
 from lightning_ddp_guard.offline.switches.services import SERVICES
 from lightning_ddp_guard.records import align
 from lightning_ddp_guard.reporting.terminal import say
@@ -16,7 +16,7 @@ REMEDY = "Call go_offline() at the top of the script, or start it with: ddp-guar
 _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK")
 
 
-def summarise(plan: Plan, installed: Container[str], running: Iterable[str] = ()) -> str:
+def summarise(plan: SwitchPlan, installed: Container[str], running: Iterable[str] = ()) -> str:
     """The table of what ``plan`` did. ``running`` names the runs that had already started online.
 
     To stay short, it gives upload commands only for the libraries whose modules are ``installed``.

@@ -19,7 +19,15 @@ from lightning_ddp_guard.preflight.checks import gpus, launcher, versions
 from lightning_ddp_guard.preflight.checks.launcher import number
 from lightning_ddp_guard.preflight.network import interfaces, ports
 from lightning_ddp_guard.preflight.publisher import Publisher
-from lightning_ddp_guard.preflight.records import GPU_CHECK, Check, CheckStatus, Library, Placement, PortRange, Problem
+from lightning_ddp_guard.preflight.records import (
+    GPU_CHECK,
+    CheckResult,
+    CheckStatus,
+    Library,
+    Placement,
+    PortRange,
+    Problem,
+)
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
 from lightning_ddp_guard.preflight.rollcall.verdicts import by_host, name_hosts
@@ -27,7 +35,7 @@ from lightning_ddp_guard.records import Incident, JobEvent, group_by, name_ranks
 from lightning_ddp_guard.reporting.terminal import say
 
 
-class Request(Struct, frozen=True):
+class DoctorOptions(Struct, frozen=True):
     """What the job will ask for. None stands for whatever the launcher or the machine offers."""
 
     timeout: float
@@ -44,16 +52,16 @@ class Doctor(Publisher):
     launchers end the rest once one has failed.
     """
 
-    def __init__(self, request: Request, show: Callable[[list[Check]], None]) -> None:
+    def __init__(self, request: DoctorOptions, show: Callable[[list[CheckResult]], None]) -> None:
         gpu = _gpu(request)
         place = _placement(request, Library.NCCL if gpu.status is CheckStatus.OK else Library.GLOO)
         port_range = _port_range(place)
-        own = [Check("versions", CheckStatus.OK, versions.in_use()), _launcher(request, place), gpu, port_range]
+        own = [CheckResult("versions", CheckStatus.OK, versions.in_use()), _launcher(request, place), gpu, port_range]
         if port_range.status is CheckStatus.FAIL:
             place = structs.replace(place, port_range=None)  # so that the other checks can run
         self._call = RollCall(place, self, TIMING.doctor_warning, request.timeout, own)
-        self._show: Callable[[list[Check]], None] | None = show
-        self._job_checks: list[Check] = []
+        self._show: Callable[[list[CheckResult]], None] | None = show
+        self._job_checks: list[CheckResult] = []
         self._step = "roll call"
 
     def run(self) -> bool:
@@ -89,11 +97,11 @@ class Doctor(Publisher):
             say(event.message)
 
     def warn(self, text: str) -> None:
-        self._job_checks.append(Check("versions", CheckStatus.WARN, text))
+        self._job_checks.append(CheckResult("versions", CheckStatus.WARN, text))
 
     def _add(self, status: CheckStatus, detail: str, fix: str = "") -> None:
         """Record the outcome of the step that is under way."""
-        self._job_checks.append(Check(self._step, status, detail, fix))
+        self._job_checks.append(CheckResult(self._step, status, detail, fix))
 
     def _add_roll_call(self) -> None:
         coordinator, place = self._call.coordinator, self._call.place
@@ -134,7 +142,7 @@ class Doctor(Publisher):
         finally:
             dist.destroy_process_group()
 
-    def _checks(self) -> list[Check]:
+    def _checks(self) -> list[CheckResult]:
         members = sorted(self._call.members, key=lambda member: member.rank)
         return merge((member.host, check) for member in members for check in member.checks) + self._job_checks
 
@@ -147,14 +155,14 @@ class Doctor(Publisher):
             show(self._checks())
 
 
-def merge(checks: Iterable[tuple[str, Check]]) -> list[Check]:
+def merge(checks: Iterable[tuple[str, CheckResult]]) -> list[CheckResult]:
     """From each host's checks: one line for the hosts that say the same, and the lines of one name together."""
     alike = group_by(checks, lambda pair: pair[1])
     lines = [structs.replace(check, hosts=tuple(dict(pairs))) for check, pairs in alike.items()]
     return [line for named in group_by(lines, lambda line: line.name).values() for line in named]
 
 
-def _placement(request: Request, backend: Library) -> Placement:
+def _placement(request: DoctorOptions, backend: Library) -> Placement:
     """Where this process stands, read from the launcher's variables as Lightning would."""
     environ = os.environ
     if launcher.detect(environ) is Launcher.SLURM and "SLURM_PROCID" in environ:
@@ -172,49 +180,49 @@ def _placement(request: Request, backend: Library) -> Placement:
     return Placement(rank, size, address, port, str(backend), per_node, request.port_range)
 
 
-def _launcher(request: Request, place: Placement) -> Check:
+def _launcher(request: DoctorOptions, place: Placement) -> CheckResult:
     kind = launcher.detect(os.environ)
     devices = request.devices or place.per_node
-    plan = launcher.Plan(kind, devices, request.num_nodes or max(1, place.world_size // place.per_node))
+    plan = launcher.LaunchPlan(kind, devices, request.num_nodes or max(1, place.world_size // place.per_node))
     if fault := launcher.tasks_per_node_unset(os.environ) or launcher.contradiction(plan, os.environ):
-        return Check("launcher", CheckStatus.FAIL, fault.summary, fault.advice)
+        return CheckResult("launcher", CheckStatus.FAIL, fault.summary, fault.advice)
     if finding := launcher.ignored(plan, os.environ):
-        return Check("launcher", CheckStatus.WARN, finding.summary, finding.fix)
+        return CheckResult("launcher", CheckStatus.WARN, finding.summary, finding.fix)
     name = {Launcher.SLURM: "SLURM", Launcher.TORCHRUN: "torchrun"}.get(kind, "no launcher")
-    return Check("launcher", CheckStatus.OK, f"{name}: fits Trainer({plan})")
+    return CheckResult("launcher", CheckStatus.OK, f"{name}: fits Trainer({plan})")
 
 
-def _gpu(request: Request) -> Check:
+def _gpu(request: DoctorOptions) -> CheckResult:
     if request.gpu is False:
-        return Check(GPU_CHECK, CheckStatus.SKIP, "not wanted")
+        return CheckResult(GPU_CHECK, CheckStatus.SKIP, "not wanted")
     machine = gpus.examine()
     cause = gpus.diagnose(machine, os.environ)
     if cause is None:
         if machine.count >= (request.devices or 1):
-            return Check(GPU_CHECK, CheckStatus.OK, f"{machine.count} visible")
+            return CheckResult(GPU_CHECK, CheckStatus.OK, f"{machine.count} visible")
         cause = Problem(f"{machine.count} of {request.devices} GPUs are visible", "Ask for more, or use fewer.")
     if request.gpu or gpus.allocated(os.environ):
-        return Check(GPU_CHECK, CheckStatus.FAIL, *cause)
-    return Check(GPU_CHECK, CheckStatus.SKIP, f"none was asked for (--gpu), and {cause.summary}")
+        return CheckResult(GPU_CHECK, CheckStatus.FAIL, *cause)
+    return CheckResult(GPU_CHECK, CheckStatus.SKIP, f"none was asked for (--gpu), and {cause.summary}")
 
 
-def _port_range(place: Placement) -> Check:
+def _port_range(place: Placement) -> CheckResult:
     if place.port_range is None:
-        return Check("port range", CheckStatus.SKIP, "none is set: the backend takes any port")
+        return CheckResult("port range", CheckStatus.SKIP, "none is set: the backend takes any port")
     if fault := ports.apply(place) or ports.shortage(place, place.per_node):
-        return Check("port range", CheckStatus.FAIL, fault.summary, fault.advice)
-    return Check("port range", CheckStatus.OK, f"{ports.name_range(place.port_range)} has room")
+        return CheckResult("port range", CheckStatus.FAIL, fault.summary, fault.advice)
+    return CheckResult("port range", CheckStatus.OK, f"{ports.name_range(place.port_range)} has room")
 
 
-def _interface() -> Check:
+def _interface() -> CheckResult:
     found = interfaces.local_interfaces()
     gloo = interfaces.choose_gloo(os.environ, found, route="")
     nccl = interfaces.choose_nccl(interfaces.nccl_settings(), found, route="")
     for choice in (gloo, nccl):
         if choice.error:
-            return Check("interface", CheckStatus.FAIL, choice.error, interfaces.offer(choice.library, found))
+            return CheckResult("interface", CheckStatus.FAIL, choice.error, interfaces.offer(choice.library, found))
     address = gloo.address or interfaces.host_address() or "127.0.0.1"
     detail = f"gloo would listen on {address}, NCCL on {nccl.address or 'the address in NCCL_COMM_ID'}"
     if interfaces.is_loopback(address) and not gloo.address:
         detail += "; with several hosts the guard moves gloo to the interface that reaches the master"
-    return Check("interface", CheckStatus.OK, detail)
+    return CheckResult("interface", CheckStatus.OK, detail)

@@ -9,7 +9,7 @@ from lightning_ddp_guard.records import Incident, Kind, Name, RankState, Row, St
 
 PortRange = tuple[int, int]
 
-GPU_CHECK = "gpu"  # the name of the Check that says why a process has no GPU
+GPU_CHECK = "gpu"  # the name of the check that says why a process has no GPU
 
 
 class Library(Name):
@@ -36,7 +36,7 @@ class Step(Name):
     STOP = "stop"
 
 
-class Topic(Name):
+class RollCallTopic(Name):
     """What the ranks share in a round of the rendezvous, beside orders and answers."""
 
     WAITING = "waiting"  # the incident that says what rank 0 waits for
@@ -73,7 +73,7 @@ class Placement(Struct, frozen=True):
         return f"{self.master_address}:{self.master_port}"
 
 
-class Check(Struct, frozen=True):
+class CheckResult(Struct, frozen=True):
     """One line of ``ddp-guard doctor``."""
 
     name: str
@@ -96,7 +96,7 @@ class Member(Struct, frozen=True):
     versions: str = ""
     address: str = ""  # its own end of the connection to the master
     master: str = ""  # the other end
-    checks: tuple[Check, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
     fault: Incident | None = None  # what it has found and reported before it came
 
 

@@ -5,12 +5,15 @@ import fnmatch
 import os
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.records.opening import Unreadable
 from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR, EVENTS_FILE, INCIDENT_FILE, STATUS_FILE
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 _MOST_RUNS = 20  # the newest, by their names
 
@@ -38,7 +41,7 @@ def fetched(path: str) -> Iterator[str]:
             raise Unreadable(str(error).replace(local, url)) from None
 
 
-def _copy(files: Any, path: str, local: str) -> None:
+def _copy(files: "AbstractFileSystem", path: str, local: str) -> None:
     if not files.isdir(path):
         files.get_file(path, local)
         return

@@ -10,10 +10,13 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from lightning_ddp_guard._deadlines import TIMING, within
 from lightning_ddp_guard._errors import tolerating
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 
@@ -29,7 +32,7 @@ def local_twin(report_dir: str) -> str:
     return os.path.abspath("ddp_guard" if os.access(".", os.W_OK) else Path(tempfile.gettempdir(), "ddp_guard"))
 
 
-def request(path: str, action: Callable[[Any, str], T], seconds: float = TIMING.remote) -> T:
+def request(path: str, action: Callable[["AbstractFileSystem", str], T], seconds: float = TIMING.remote) -> T:
     """Call ``action`` with the file system of ``path``, local or not, and the path within it. Raises OSError."""
 
     def call() -> T:
@@ -50,7 +53,7 @@ def request(path: str, action: Callable[[Any, str], T], seconds: float = TIMING.
 def write_bytes(url: str, data: bytes, seconds: float = TIMING.remote) -> None:
     """Raises OSError."""
 
-    def write(files: Any, path: str) -> None:
+    def write(files: "AbstractFileSystem", path: str) -> None:
         make_parent(files, path)
         files.pipe_file(path, data)
 
@@ -61,7 +64,7 @@ def upload(local: str, url: str, most_seconds: float) -> None:
     """Copy a file or a folder, in a time that suits its size. Raises OSError."""
     sources = [Path(local)] if os.path.isfile(local) else [path for path in Path(local).rglob("*") if path.is_file()]
 
-    def put(files: Any, root: str) -> None:
+    def put(files: "AbstractFileSystem", root: str) -> None:
         for source in sources:
             target = root + str(source).removeprefix(str(Path(local)))
             make_parent(files, target)
@@ -87,7 +90,7 @@ def discard(local: str, twin: str) -> None:
                 folder.rmdir()
 
 
-def make_parent(files: Any, path: str) -> None:
+def make_parent(files: "AbstractFileSystem", path: str) -> None:
     """An object store has no folders, and would take this for a request to create the bucket."""
     if not files.async_impl:
         files.makedirs(os.path.dirname(path), exist_ok=True)

@@ -8,7 +8,10 @@ from lightning_ddp_guard.store.keepalive import Keepalive
 
 
 class Connections:
-    """Any thread may ask for a client, and each keeps to its own. A store in trouble may block any method."""
+    """The node's clients of the store, one for each thread, and its keepalive.
+
+    Any thread may ask for a client, and each keeps to its own. A store in trouble may block any method.
+    """
 
     def __init__(self, store: Store, attempt: str, rank_zero_hosts: bool) -> None:
         self.rank_zero_hosts = rank_zero_hosts  # the server, which is otherwise, say, in torchrun's agent

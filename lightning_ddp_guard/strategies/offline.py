@@ -8,7 +8,7 @@ from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning.loggers import inspect_logger
 from lightning_ddp_guard.offline import activation
 from lightning_ddp_guard.offline.loggers import advise
-from lightning_ddp_guard.offline.mode import Request
+from lightning_ddp_guard.offline.mode import OfflineRequest
 from lightning_ddp_guard.offline.summary import say_once_per_job
 
 
@@ -27,7 +27,7 @@ class OfflineMode:
     def _activate(self) -> None:
         settings = self._settings
         if settings.offline:
-            activation.activate(Request(settings.offline, report_dir=settings.report_dir, for_one_trainer=True))
+            activation.activate(OfflineRequest(settings.offline, report_dir=settings.report_dir, for_one_trainer=True))
 
     def follow(self, report_dir: str) -> None:
         if activation.current() is not None:

@@ -10,7 +10,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,15 @@ from lightning_ddp_guard.preflight.checks import gpus, launcher
 from lightning_ddp_guard.preflight.checks.launcher import number
 from lightning_ddp_guard.preflight.network import ports
 from lightning_ddp_guard.preflight.publisher import Publisher
-from lightning_ddp_guard.preflight.records import GPU_CHECK, Check, CheckStatus, Library, Placement, Problem, libraries
+from lightning_ddp_guard.preflight.records import (
+    GPU_CHECK,
+    CheckResult,
+    CheckStatus,
+    Library,
+    Placement,
+    Problem,
+    libraries,
+)
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
 from lightning_ddp_guard.records import Incident, Stage
@@ -32,13 +40,16 @@ from lightning_ddp_guard.records.wording import printable
 from lightning_ddp_guard.reporting.events import emit_finding
 from lightning_ddp_guard.reporting.folder import next_run_folder
 
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy
+
 _STORELESS = ("mpi", "fake")  # backends that meet without a store, and so have no roll call
 
 
 class StartupChecks:
     """One strategy's checks, and pickled with it."""
 
-    def __init__(self, strategy: Any, settings: Settings, default_limit: float) -> None:
+    def __init__(self, strategy: "DDPStrategy", settings: Settings, default_limit: float) -> None:
         self._strategy, self._settings = strategy, settings
         self._limit = settings.limit(Stage.STARTUP) or default_limit
         self._available = self._awaits_launch = STARTUP_CHECKS.is_available(strategy)
@@ -77,7 +88,7 @@ class StartupChecks:
         if not is_first or (dist.is_available() and dist.is_initialized()):
             return
         spawns = launches_workers(strategy)
-        plan = launcher.Plan(
+        plan = launcher.LaunchPlan(
             self._launcher(), strategy.num_processes, strategy.num_nodes, self._environment_chosen, spawns
         )
         if incident := launcher.contradiction(plan, os.environ):
@@ -123,6 +134,7 @@ class StartupChecks:
 
     def _placement(self) -> Placement:
         environment, slurm = self._strategy.cluster_environment, self._launcher() is cluster.Launcher.SLURM
+        assert environment is not None
         return Placement(
             environment.global_rank(),
             environment.world_size(),
@@ -136,7 +148,7 @@ class StartupChecks:
         )
 
     def _roll_call(self, place: Placement, report_dir: str) -> RollCall:
-        checks = [Check(GPU_CHECK, CheckStatus.WARN, *self._gpu_cause)] if self._gpu_cause else []
+        checks = [CheckResult(GPU_CHECK, CheckStatus.WARN, *self._gpu_cause)] if self._gpu_cause else []
         return RollCall(place, Publisher(report_dir), self._settings.warn_after, self._limit, checks)
 
     def _confine_late(self) -> None:

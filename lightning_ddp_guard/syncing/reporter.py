@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._settings import Settings
@@ -31,6 +31,10 @@ def _unguarded_report_dir(trainer: "Trainer") -> str:
     return report_dir(Settings.read().report_dir, trainer.default_root_dir)
 
 
+class HasReport(Protocol):
+    report: dict[str, Any]
+
+
 @dataclass
 class Reporter:
     """Reports for one Trainer call. Every rank reaches the same findings at the same point.
@@ -41,7 +45,7 @@ class Reporter:
     trainer: "Trainer"
     ignore: Container[str]
     strict: bool
-    callback: Any
+    callback: HasReport
     _given: dict[str, int] = field(default_factory=dict)  # by code: the gravest of the VERDICTS that was warned of
 
     def counts(self, stage: Stage, loaders: list[dict[str, Any]]) -> None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.monitor.shutdown.machine import State, step
-from lightning_ddp_guard.monitor.shutdown.vocabulary import SLOW_ACTIONS, Action, Event, Phase
+from lightning_ddp_guard.monitor.shutdown.vocabulary import SLOW_ACTIONS, Action, StopEvent, StopPhase
 
 SHORT = dataclasses.replace(TIMING, rescue=15.0)
 HORIZON = 200.0
 NEVER = math.inf
-_AFTER_THE_CALL = (Phase.CLOSED, Phase.LEAVING, Phase.STAYING, Phase.GONE)
+_AFTER_THE_CALL = (StopPhase.CLOSED, StopPhase.LEAVING, StopPhase.STAYING, StopPhase.GONE)
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Job:
         self.nodes = [Node() for _ in range(rng.choice((1, 1, 2, 3)))]
         per_node = rng.randint(1, 3)
         self.ranks = [Rank(n, self.nodes[n // per_node]) for n in range(per_node * len(self.nodes))]
-        self.board, self.informed = {}, set()
+        self.mailbox, self.informed = {}, set()
         self.fault_at = rng.uniform(0, 1) if faulty else NEVER
         self.store_lost_at = self._sometimes(0.25)
         self.rescuer = rng.choice([None, *range(len(self.ranks))])
@@ -74,7 +74,7 @@ class Job:
     # What ranks can see
 
     def is_gone(self, rank):
-        return rank.state.phase is Phase.GONE or rank.dies_at <= self.now
+        return rank.state.phase is StopPhase.GONE or rank.dies_at <= self.now
 
     def runs(self, rank):
         return not self.is_gone(rank) and self.now < rank.freezes_at
@@ -91,7 +91,7 @@ class Job:
     def _leads(self, rank):
         return not any(p.number < rank.number and self._watches(p) and not self._is_silent(p) for p in self.peers(rank))
 
-    def _has_board(self, rank):
+    def _has_mailbox(self, rank):
         return len(self.nodes) > 1 and self._leads(rank) and self.now < self.store_lost_at
 
     def _events(self, rank):
@@ -99,37 +99,37 @@ class Job:
         reporter, rescuer = notices.get("stop", (None, None))
         store_lost = len(self.nodes) > 1 and leads and now > self.store_lost_at + 1
         neighbours = [each.number for each in (rank, *self.peers(rank))]
-        released = rank.state.phase is Phase.RELEASED
+        released = rank.state.phase is StopPhase.RELEASED
 
         def is_lost(number):
             other = self.ranks[number]
             return self.is_gone(other) if other.node is rank.node else store_lost
 
         holds = {
-            Event.FAULT: leads and now > self.fault_at,
-            Event.SIGNAL: now > rank.signalled_at,
-            Event.RAISED: now > rank.raises_at,
-            Event.RETURNED: now > rank.returns_at or (released and not rank.is_stuck),
-            Event.EXITING: True,
-            Event.ENDED_WELL: min(rank.signalled_at, rank.raises_at) == NEVER and rank.returns_at < NEVER,
-            Event.STUCK: rank.is_stuck,
-            Event.TASK_DONE: rank.task is None,
-            Event.STOP: "stop" in notices,
-            Event.WRITTEN: "written" in notices,
-            Event.RESCUED: "rescued" in notices,
-            Event.END: "end" in notices,
-            Event.OVER: "over" in notices,
-            Event.LEADS_NODE: leads,
-            Event.REPORTS: reporter == rank.number,
-            Event.RESCUES: rescuer == rank.number,
-            Event.RESCUE_PLANNED: rescuer is not None,
-            Event.REPORTER_HERE: reporter in neighbours and not is_lost(reporter),
-            Event.REPORTER_LOST: reporter is not None and is_lost(reporter),
-            Event.RESCUER_LOST: rescuer is not None and is_lost(rescuer),
-            Event.PEER_DEAD: any(peer.dies_at <= now for peer in self.peers(rank)),
-            Event.NO_STORE: len(self.nodes) == 1 or store_lost,
-            Event.ALL_INFORMED: len(self.informed) == len(self.nodes),
-            Event.ALONE: not any(map(self._watches, self.peers(rank))),
+            StopEvent.FAULT: leads and now > self.fault_at,
+            StopEvent.SIGNAL: now > rank.signalled_at,
+            StopEvent.RAISED: now > rank.raises_at,
+            StopEvent.RETURNED: now > rank.returns_at or (released and not rank.is_stuck),
+            StopEvent.EXITING: True,
+            StopEvent.ENDED_WELL: min(rank.signalled_at, rank.raises_at) == NEVER and rank.returns_at < NEVER,
+            StopEvent.STUCK: rank.is_stuck,
+            StopEvent.TASK_DONE: rank.task is None,
+            StopEvent.STOP: "stop" in notices,
+            StopEvent.WRITTEN: "written" in notices,
+            StopEvent.RESCUED: "rescued" in notices,
+            StopEvent.END: "end" in notices,
+            StopEvent.OVER: "over" in notices,
+            StopEvent.LEADS_NODE: leads,
+            StopEvent.REPORTS: reporter == rank.number,
+            StopEvent.RESCUES: rescuer == rank.number,
+            StopEvent.RESCUE_PLANNED: rescuer is not None,
+            StopEvent.REPORTER_HERE: reporter in neighbours and not is_lost(reporter),
+            StopEvent.REPORTER_LOST: reporter is not None and is_lost(reporter),
+            StopEvent.RESCUER_LOST: rescuer is not None and is_lost(rescuer),
+            StopEvent.PEER_DEAD: any(peer.dies_at <= now for peer in self.peers(rank)),
+            StopEvent.NO_STORE: len(self.nodes) == 1 or store_lost,
+            StopEvent.ALL_INFORMED: len(self.informed) == len(self.nodes),
+            StopEvent.ALONE: not any(map(self._watches, self.peers(rank))),
         }
         return {event for event, it_holds in holds.items() if it_holds}
 
@@ -140,7 +140,7 @@ class Job:
             self._complete(rank, rank.task[0])
             rank.task = None
         while self.runs(rank):
-            if self._has_board(rank) and rank.state.phase not in _AFTER_THE_CALL:
+            if self._has_mailbox(rank) and rank.state.phase not in _AFTER_THE_CALL:
                 self._forward(rank)
             state, actions = step(rank.state, self._events(rank), self.now, SHORT)
             if state == rank.state:
@@ -148,18 +148,18 @@ class Job:
             for action in actions:
                 self._perform(rank, action)
             rank.state = state
-            if state.phase is Phase.RELEASED:
+            if state.phase is StopPhase.RELEASED:
                 self.releases.append((self.report is not None, self.saved))
 
     def _forward(self, rank):
         if rank.claim:
-            self.board.setdefault("stop", rank.claim)
+            self.mailbox.setdefault("stop", rank.claim)
         for topic in ("stop", "written", "rescued", "end"):
             if topic in rank.node.notices:
-                self.board.setdefault(topic, rank.node.notices[topic])
-            elif topic in self.board:
-                rank.node.notices[topic] = self.board[topic]
-        if "end" in self.board:
+                self.mailbox.setdefault(topic, rank.node.notices[topic])
+            elif topic in self.mailbox:
+                rank.node.notices[topic] = self.mailbox[topic]
+        if "end" in self.mailbox:
             self.informed.add(id(rank.node))
 
     def _perform(self, rank, action):

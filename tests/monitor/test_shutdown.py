@@ -8,11 +8,11 @@ import pytest
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
 from lightning_ddp_guard.monitor.shutdown.machine import State, step
-from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
+from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, StopEvent, StopPhase
 from tests.monitor.simulated_job import HORIZON, NEVER, SHORT, Job
 
 SEEDS = range(500)
-UNHURRIED = (Phase.WATCHING, Phase.STANDING_ASIDE, Phase.CLOSED, Phase.GONE)
+UNHURRIED = (StopPhase.WATCHING, StopPhase.STANDING_ASIDE, StopPhase.CLOSED, StopPhase.GONE)
 
 
 @functools.cache
@@ -21,7 +21,7 @@ def jobs():
 
 
 def survives(rank):
-    return rank.freezes_at == NEVER and rank.state.phase is Phase.GONE
+    return rank.freezes_at == NEVER and rank.state.phase is StopPhase.GONE
 
 
 def undisturbed(job):
@@ -88,7 +88,7 @@ def test_the_report_is_on_disk_before_any_rank_begins_a_rescue():
 def test_with_no_fault_nothing_is_halted_printed_or_ended():
     for seed in range(100):
         job = Job(seed, faulty=False).run()
-        assert all(rank.state.phase is Phase.GONE and rank.status is None for rank in job.ranks), seed
+        assert all(rank.state.phase is StopPhase.GONE and rank.status is None for rank in job.ranks), seed
         assert job.report is None
         assert not any(node.halted or node.printed for node in job.nodes)
 
@@ -102,35 +102,35 @@ def settle(events, state=None, now=0.0):
 
 
 def test_a_signal_alone_is_lightnings_to_handle():
-    assert settle({Event.SIGNAL}) == (State(Phase.STANDING_ASIDE), [])
+    assert settle({StopEvent.SIGNAL}) == (State(StopPhase.STANDING_ASIDE), [])
 
 
 def test_a_signal_after_a_death_waits_for_the_verdict_but_not_for_ever():
-    doubting, _ = settle({Event.SIGNAL, Event.PEER_DEAD})
-    assert doubting == State(Phase.DOUBTING, TIMING.doubt)
-    assert settle({Event.SIGNAL, Event.FAULT, Event.NO_STORE}, doubting)[0].phase is Phase.COLLECTING
-    assert settle({Event.SIGNAL}, doubting, now=TIMING.doubt + 1)[0].phase is Phase.STANDING_ASIDE
+    doubting, _ = settle({StopEvent.SIGNAL, StopEvent.PEER_DEAD})
+    assert doubting == State(StopPhase.DOUBTING, TIMING.doubt)
+    assert settle({StopEvent.SIGNAL, StopEvent.FAULT, StopEvent.NO_STORE}, doubting)[0].phase is StopPhase.COLLECTING
+    assert settle({StopEvent.SIGNAL}, doubting, now=TIMING.doubt + 1)[0].phase is StopPhase.STANDING_ASIDE
 
 
 def test_a_rank_that_raised_stays_longer_where_only_its_device_may_be_free():
-    assert settle({Event.RAISED})[0] == State(Phase.LINGERING, TIMING.linger)
-    assert settle({Event.RAISED, Event.MAY_RESCUE})[0] == State(Phase.LINGERING, TIMING.linger_to_rescue)
-    assert settle({Event.RAISED, Event.MAY_RESCUE, Event.SIGNAL})[0].phase is Phase.CLOSED
+    assert settle({StopEvent.RAISED})[0] == State(StopPhase.LINGERING, TIMING.linger)
+    assert settle({StopEvent.RAISED, StopEvent.MAY_RESCUE})[0] == State(StopPhase.LINGERING, TIMING.linger_to_rescue)
+    assert settle({StopEvent.RAISED, StopEvent.MAY_RESCUE, StopEvent.SIGNAL})[0].phase is StopPhase.CLOSED
 
 
 def test_the_reporter_writes_the_report_before_it_rescues():
-    alone = {Event.FAULT, Event.NO_STORE, Event.REPORTS, Event.RESCUES, Event.TASK_DONE}
+    alone = {StopEvent.FAULT, StopEvent.NO_STORE, StopEvent.REPORTS, StopEvent.RESCUES, StopEvent.TASK_DONE}
     state, done = settle(alone)
-    assert state.phase is Phase.RELEASED
+    assert state.phase is StopPhase.RELEASED
     assert done.index(Action.HALT) < done.index(Action.WRITE_REPORT) < done.index(Action.SAVE_CHECKPOINT)
 
 
 def test_a_rank_that_returned_well_does_not_exit_0_from_a_stopped_job():
-    events = {Event.EXITING, Event.STOP, Event.OVER, Event.ENDED_WELL}
-    assert settle(events, State(Phase.CLOSED)) == (State(Phase.GONE), [Action.EXIT])
+    events = {StopEvent.EXITING, StopEvent.STOP, StopEvent.OVER, StopEvent.ENDED_WELL}
+    assert settle(events, State(StopPhase.CLOSED)) == (State(StopPhase.GONE), [Action.EXIT])
 
 
-@pytest.mark.parametrize("phase", [phase for phase in Phase if phase not in UNHURRIED])
+@pytest.mark.parametrize("phase", [phase for phase in StopPhase if phase not in UNHURRIED])
 def test_a_phase_that_waits_for_others_is_left_at_its_deadline(phase):
     assert step(State(phase, deadline=1.0), set(), 2.0, TIMING)[0].phase is not phase
 
@@ -142,10 +142,12 @@ def test_the_executor_goes_on_past_an_action_that_fails_or_blocks(caplog):
         raise OSError("the pipe is gone")
 
     actions = {Action.PRINT: fails, Action.WRITE_REPORT: unblock.wait, Action.POST_OVER: lambda: done.append("over")}
-    executor = Executor(lambda: dict.fromkeys([Event.FAULT, Event.NO_STORE, Event.REPORTS], True), actions, TIMING)
+    executor = Executor(
+        lambda: dict.fromkeys([StopEvent.FAULT, StopEvent.NO_STORE, StopEvent.REPORTS], True), actions, TIMING
+    )
     with caplog.at_level("DEBUG", "lightning_ddp_guard"):
         executor.advance(0.0)
-        assert (executor.phase, done) == (Phase.WRITING, [])
+        assert (executor.phase, done) == (StopPhase.WRITING, [])
         executor.advance(TIMING.task + 1)
         executor.advance(2 * TIMING.task + 2)
     unblock.set()

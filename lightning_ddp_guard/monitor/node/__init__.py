@@ -4,5 +4,5 @@ from lightning_ddp_guard.monitor.node.liveness import Liveness
 from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
 from lightning_ddp_guard.monitor.node.ordering import fence
 from lightning_ddp_guard.monitor.node.ranks import LocalRank, Node
-from lightning_ddp_guard.monitor.node.reports import NodeReport, Sighting
+from lightning_ddp_guard.monitor.node.reports import NodeReport, RankObservation
 from lightning_ddp_guard.monitor.node.status import GENERATION_SHIFT, UNSET, CallState, Place, index_of, optional

@@ -23,7 +23,10 @@ class _Track:
 
 
 class Liveness:
-    """Only the watchdog calls ``look``. Any thread may ask the rest, and gets the answer as of the last look."""
+    """Which ranks of the node are alive, silent or stalled, and which one leads.
+
+    Only the watchdog calls ``look``. Any thread may ask the rest, and gets the answer as of the last look.
+    """
 
     def __init__(self, node: Node) -> None:
         self.now = 0.0  # the time of the last look, from the start of the guarded call

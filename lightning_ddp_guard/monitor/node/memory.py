@@ -42,7 +42,10 @@ _SIZE = 8 * _VIEW_BYTES + JOURNAL_BYTES + sum(_NOTICE_BYTES.values()) + _DUMP_BY
 
 
 class SharedMemory:
-    """Any thread of any rank may read. ``status`` says which thread of the rank itself may write what."""
+    """One rank's status, journal and notices, in a file that its peers map.
+
+    Any thread of any rank may read. ``status`` says which thread of the rank itself may write what.
+    """
 
     def __init__(self, descriptor: int, *, writable: bool) -> None:
         self.descriptor = descriptor  # -1 for memory that has no file
@@ -50,7 +53,7 @@ class SharedMemory:
             weakref.finalize(self, os.close, descriptor).atexit = False
         self._rest = memoryview(mmap.mmap(descriptor, _SIZE))
         self.main = view_of(status.MainFields, self._take(_VIEW_BYTES), writable=writable)
-        self.counts = view_of(status.Counts, self._take(_VIEW_BYTES), writable=writable)
+        self.counts = view_of(status.CountFields, self._take(_VIEW_BYTES), writable=writable)
         self.calls = view_of(status.CallFields, self._take(_VIEW_BYTES), writable=writable)
         self.watchdog = view_of(status.WatchdogFields, self._take(_VIEW_BYTES), writable=writable)
         self.relay = view_of(status.RelayFields, self._take(_VIEW_BYTES), writable=writable)

@@ -9,7 +9,7 @@ from lightning_ddp_guard.records import RankState, decode, encode
 from lightning_ddp_guard.store.client import StoreClient
 
 
-class Sighting(msgspec.Struct, frozen=True):
+class RankObservation(msgspec.Struct, frozen=True):
     """A rank's state in its own generation. Ranks may be in different ones, until ``states.align`` has seen to it."""
 
     generation: int
@@ -21,8 +21,8 @@ class Sighting(msgspec.Struct, frozen=True):
 
 class NodeReport(msgspec.Struct, frozen=True):
     keepalive: str  # the address of the sender's
-    sightings: list[Sighting] = []
-    survey: int = 0  # the one that this answers
+    observations: list[RankObservation] = []
+    poll: int = 0  # the one that this answers
     closed_keepalives: list[str] = []  # known to the store's host alone
     written: float = msgspec.field(default_factory=time.time)
 

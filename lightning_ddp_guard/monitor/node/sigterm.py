@@ -12,7 +12,10 @@ from lightning_ddp_guard.monitor.node.dumps import DumpOnSignal, free_signals
 
 
 class SigtermTrap:
-    """The main thread makes and closes it. In between the watchdog may use it."""
+    """Holds back a SIGTERM that has no handler, until the watchdog has seen whether a fault came first.
+
+    The main thread makes and closes it. In between the watchdog may use it.
+    """
 
     def __init__(self) -> None:
         self._pipe: tuple[int, int] | None = None

@@ -36,7 +36,7 @@ class CallState(IntEnum):
 
 @_shared
 class MainFields(ctypes.Structure):
-    """Written by the rank's main thread: the one that opened the guard."""
+    """The state of the rank's guarded call. Written by the rank's main thread: the one that opened the guard."""
 
     generation: int
     state: int  # a CallState
@@ -51,7 +51,7 @@ class MainFields(ctypes.Structure):
 
 
 @_shared
-class Counts(ctypes.Structure):
+class CountFields(ctypes.Structure):
     """Where the rank is in its loops, as in ``RankState``. Written by the main thread."""
 
     epoch: int  # or UNSET
@@ -67,7 +67,10 @@ class Counts(ctypes.Structure):
 
 @_shared
 class CallFields(ctypes.Structure):
-    """Written by the main thread, or by autograd's while the main thread waits for it in backward."""
+    """How far the rank has got in its collectives.
+
+    Written by the main thread, or by autograd's while the main thread waits for it in backward.
+    """
 
     claimed: int  # the seq after the last collective that Python code has announced
     asides: int  # how many calls were outside the world group's order
@@ -75,7 +78,10 @@ class CallFields(ctypes.Structure):
 
 @_shared
 class WatchdogFields(ctypes.Structure):
-    """Written by the rank's watchdog. The last five speak for the whole node, so readers ask every rank."""
+    """The rank's heartbeat, and what its watchdog has seen and decided.
+
+    Written by the rank's watchdog. The last five speak for the whole node, so readers ask every rank.
+    """
 
     heartbeat: int
     enqueued: int  # the backend's own seq, which DDP's calls from C++ advance too
@@ -94,7 +100,10 @@ class WatchdogFields(ctypes.Structure):
 
 @_shared
 class RelayFields(ctypes.Structure):
-    """Written by the node's relay thread, which runs on the node's first rank."""
+    """How the gates between nodes have turned out.
+
+    Written by the node's relay thread, which runs on the node's first rank.
+    """
 
     opened: int  # the seq after the last gate at which all nodes agreed
     disputed: int  # the seq after the last at which they did not

@@ -6,7 +6,10 @@ import weakref
 
 
 class Wakeup:
-    """One thread waits. Any thread of any rank may wake it, even from a signal handler: no lock is involved."""
+    """A pipe on which a thread sleeps until it is woken.
+
+    One thread waits. Any thread of any rank may wake it, even from a signal handler: no lock is involved.
+    """
 
     def __init__(self, reading: int, writing: int) -> None:
         self._reading, self._writing = reading, writing

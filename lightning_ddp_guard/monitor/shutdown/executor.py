@@ -5,26 +5,28 @@ from collections.abc import Callable, Mapping
 from lightning_ddp_guard._deadlines import Task, Timing
 from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.monitor.shutdown.machine import State, step
-from lightning_ddp_guard.monitor.shutdown.vocabulary import SLOW_ACTIONS, Action, Event, Phase
+from lightning_ddp_guard.monitor.shutdown.vocabulary import SLOW_ACTIONS, Action, StopEvent, StopPhase
 
-Events = Callable[[], Mapping[Event, object]]
+Events = Callable[[], Mapping[StopEvent, object]]
 Actions = Mapping[Action, Callable[[], object]]
 
 
 class Executor:
-    """One thread calls ``advance``. Any thread may read ``phase``, which changes once a move's actions have begun.
+    """Drives one rank's shutdown machine.
+
+    One thread calls ``advance``. Any thread may read ``phase``, which changes once a move's actions have begun.
 
     ``events`` says of each event whether it holds now, and ``actions`` how each action is done; one that it lacks
     needs no doing. An action that fails or blocks holds nothing up: the stop goes on without it.
     """
 
-    def __init__(self, events: Events, actions: Actions, timing: Timing, phase: Phase = Phase.WATCHING) -> None:
+    def __init__(self, events: Events, actions: Actions, timing: Timing, phase: StopPhase = StopPhase.WATCHING) -> None:
         self._events, self._actions, self._timing = events, actions, timing
         self._state = State(phase)
         self._task: Task[None] | None = None
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> StopPhase:
         return self._state.phase
 
     def advance(self, now: float) -> None:
@@ -32,7 +34,7 @@ class Executor:
         while True:
             events = {event for event, holds in self._events().items() if holds}
             if self._task is None or self._task.finished():
-                events.add(Event.TASK_DONE)
+                events.add(StopEvent.TASK_DONE)
             state, actions = step(self._state, events, now, self._timing)
             if state == self._state:
                 return

@@ -10,7 +10,7 @@ from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard.monitor.node import CallState, Node, Topic, processes
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
 from lightning_ddp_guard.monitor.shutdown.timer import limit_exit
-from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
+from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, StopEvent, StopPhase
 
 
 def leave(node: Node, uncaught_error: bool) -> None:
@@ -19,20 +19,20 @@ def leave(node: Node, uncaught_error: bool) -> None:
     if uncaught_error and main.state == CallState.FAILED:
         main.exiting = True
 
-    def events() -> dict[Event, object]:
+    def events() -> dict[StopEvent, object]:
         return {
-            Event.EXITING: True,
-            Event.SIGNAL: main.state == CallState.INTERRUPTED,
-            Event.ENDED_WELL: main.state == CallState.CLOSED,
-            Event.STOP: node.is_halted(),
-            Event.OVER: node.notice(Topic.OVER, bool),
-            Event.ALONE: all(not peer.has_watchdog or processes.is_gone(peer.pid) for peer in node.peers),
+            StopEvent.EXITING: True,
+            StopEvent.SIGNAL: main.state == CallState.INTERRUPTED,
+            StopEvent.ENDED_WELL: main.state == CallState.CLOSED,
+            StopEvent.STOP: node.is_halted(),
+            StopEvent.OVER: node.notice(Topic.OVER, bool),
+            StopEvent.ALONE: all(not peer.has_watchdog or processes.is_gone(peer.pid) for peer in node.peers),
         }
 
     line = f"ddp-guard: rank {node.me.rank} had finished, but exits with status 1: the job has been stopped."
     actions = {Action.ARM_TIMER: limit_exit, Action.EXIT: lambda: processes.exit_now(node.pids, line)}
-    executor = Executor(events, actions, TIMING, Phase.CLOSED)
+    executor = Executor(events, actions, TIMING, StopPhase.CLOSED)
     for waited in polling(math.inf):
         executor.advance(waited)
-        if executor.phase is Phase.GONE:
+        if executor.phase is StopPhase.GONE:
             return

@@ -12,30 +12,30 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from lightning_ddp_guard._deadlines import Timing
-from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
+from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, StopEvent, StopPhase
 
-A, E, P = Action, Event, Phase
+A, E, P = Action, StopEvent, StopPhase
 
 
 class State(NamedTuple):
-    phase: Phase = Phase.WATCHING
+    phase: StopPhase = StopPhase.WATCHING
     deadline: float = math.inf
 
 
 class Rule(NamedTuple):
     """Go ``to`` a phase and ``do`` some actions, if the events fit. A condition that is left out always holds."""
 
-    to: Phase
-    all_of: Set[Event] = frozenset()
-    any_of: Set[Event] = frozenset()
-    none_of: Set[Event] = frozenset()
+    to: StopPhase
+    all_of: Set[StopEvent] = frozenset()
+    any_of: Set[StopEvent] = frozenset()
+    none_of: Set[StopEvent] = frozenset()
     do: Sequence[Action] = ()
 
-    def applies(self, events: Set[Event]) -> bool:
+    def applies(self, events: Set[StopEvent]) -> bool:
         return self.all_of <= events and not self.none_of & events and bool(not self.any_of or self.any_of & events)
 
 
-def step(state: State, events: Set[Event], now: float, timing: Timing) -> tuple[State, Sequence[Action]]:
+def step(state: State, events: Set[StopEvent], now: float, timing: Timing) -> tuple[State, Sequence[Action]]:
     """Make at most one move. The state comes back unchanged where the rank has to wait."""
     if now > state.deadline:
         events = events | {E.OVERDUE}
@@ -45,7 +45,7 @@ def step(state: State, events: Set[Event], now: float, timing: Timing) -> tuple[
     return state, ()
 
 
-def _allowed(phase: Phase, events: Set[Event], timing: Timing) -> float:
+def _allowed(phase: StopPhase, events: Set[StopEvent], timing: Timing) -> float:
     """Seconds until a phase that is entered now is overdue."""
     waits_for_rescuer = E.RESCUE_PLANNED in events and E.RESCUES not in events
     return {
@@ -67,7 +67,7 @@ def _allowed(phase: Phase, events: Set[Event], timing: Timing) -> float:
     }.get(phase, math.inf)
 
 
-def _linger(events: Set[Event], timing: Timing) -> float:
+def _linger(events: Set[StopEvent], timing: Timing) -> float:
     if E.BACKEND_ERROR in events:
         return timing.linger_on_backend_error
     return timing.linger_to_rescue if E.MAY_RESCUE in events else timing.linger
@@ -85,7 +85,7 @@ _FOLLOW = [
 ]
 _ON_VERDICT = [*_FOLLOW, Rule(P.CLAIMING, {E.FAULT}, do=[A.CLAIM])]
 
-_RULES: dict[Phase, list[Rule]] = {
+_RULES: dict[StopPhase, list[Rule]] = {
     # Before a verdict
     P.WATCHING: [
         *_ON_VERDICT,

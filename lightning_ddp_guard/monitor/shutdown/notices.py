@@ -1,4 +1,4 @@
-"""The notices of a stop, and how they travel: within a node in shared memory, and between nodes on the board."""
+"""The notices of a stop, and how they travel: within a node in shared memory, and between nodes in the mailbox."""
 
 import dataclasses
 
@@ -26,8 +26,8 @@ _JOB_WIDE: dict[Topic, type] = {Topic.STOP: Stop, Topic.WRITTEN: bool, Topic.RES
 
 
 def forward(node: Node, exchange: Exchange, posted: set[Topic]) -> None:
-    """On a node leader: give the board what only this node knows, and this node what only the board knows."""
-    on_board = exchange.notices
+    """On a node leader: give the mailbox what only this node knows, and this node what only the mailbox knows."""
+    in_mailbox = exchange.notices
     for topic, kind in _JOB_WIDE.items():
         if topic in posted:
             continue
@@ -35,8 +35,8 @@ def forward(node: Node, exchange: Exchange, posted: set[Topic]) -> None:
         if local is not None:
             exchange.post(topic, local)
             posted.add(topic)
-        elif topic in on_board:
-            node.me.memory.write_notice(topic, decode(kind, on_board[topic]))
+        elif topic in in_mailbox:
+            node.me.memory.write_notice(topic, decode(kind, in_mailbox[topic]))
             posted.add(topic)
 
 

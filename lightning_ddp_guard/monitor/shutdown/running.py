@@ -11,13 +11,13 @@ from lightning_ddp_guard._deadlines import TIMING, NoThread, Task
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer, refuse_joint_rescue
-from lightning_ddp_guard.monitor.config import Config, JointRescue
+from lightning_ddp_guard.monitor.config import Config, SupportsJointRescue
 from lightning_ddp_guard.monitor.node import UNSET, Liveness, Node, Topic, processes
 from lightning_ddp_guard.monitor.shutdown import stacks
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
 from lightning_ddp_guard.monitor.shutdown.notices import End, Stop, abridged, forward
 from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
-from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
+from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, StopEvent, StopPhase
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting import events, publishing
@@ -29,19 +29,21 @@ _NO_RESCUE = "No rescue checkpoint"
 
 
 class Shutdown:
-    """The watchdog calls ``advance`` and ``close``, and sets ``verdict`` and ``is_signalled``. The main thread sets
+    """One rank's part in stopping a running job.
+
+    The watchdog calls ``advance`` and ``close``, and sets ``verdict`` and ``is_signalled``. The main thread sets
     ``told`` and ``is_holding``, and may read the rest. The slow actions run on threads of their own, and leave the
     writing of notices to the watchdog.
 
-    ``exchange`` gives the way to the board, if there is one and this rank leads its node.
+    ``exchange`` gives the way to the mailbox, if there is one and this rank leads its node.
     """
 
     def __init__(self, node: Node, liveness: Liveness, config: Config, exchange: Callable[[], Exchange | None]) -> None:
-        self.told: frozenset[Event] = frozenset()
+        self.told: frozenset[StopEvent] = frozenset()
         self.is_holding = False  # the main thread waits for the stop, so it is not stuck
         self.is_signalled = False  # by a SIGTERM that has no handler
         self.verdict: Incident | None = None  # this rank's own
-        self.is_joint = isinstance(config.rescue, JointRescue)
+        self.is_joint = isinstance(config.rescue, SupportsJointRescue)
         self.rescue_thread: int | None = None
         self._node, self._liveness, self._config, self._exchange = node, liveness, config, exchange
         self._local = {rank.rank: rank for rank in node.ranks}
@@ -75,7 +77,7 @@ class Shutdown:
         self._executor = Executor(self._events, actions, dataclasses.replace(TIMING, rescue=config.rescue_limit))
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> StopPhase:
         return self._executor.phase
 
     @property
@@ -103,36 +105,36 @@ class Shutdown:
 
     # Events
 
-    def _events(self) -> dict[Event, object]:
+    def _events(self) -> dict[StopEvent, object]:
         node, me, exchange = self._node, self._node.me, self._exchange()
         if exchange is not None:
             forward(node, exchange, self._forwarded)
         self._stop = self._stop or node.notice(Topic.STOP, Stop)
         store_lost = exchange is not None and exchange.lost
-        holding: dict[Event, object] = dict.fromkeys(self.told, True)
-        holding[Event.FAULT] = self.verdict
-        holding[Event.ALL_ENDED] = self._all_ended
-        holding[Event.SIGNAL] = self.is_signalled or Event.SIGNAL in holding
-        holding[Event.PEER_DEAD] = holding[Event.SIGNAL] and node.has_lost_a_peer()
-        holding[Event.MAY_RESCUE] = me.memory.counts.can_rescue and me.memory.watchdog.in_flight != UNSET
-        holding[Event.NO_STORE] = node.store is None or store_lost
+        holding: dict[StopEvent, object] = dict.fromkeys(self.told, True)
+        holding[StopEvent.FAULT] = self.verdict
+        holding[StopEvent.ALL_ENDED] = self._all_ended
+        holding[StopEvent.SIGNAL] = self.is_signalled or StopEvent.SIGNAL in holding
+        holding[StopEvent.PEER_DEAD] = holding[StopEvent.SIGNAL] and node.has_lost_a_peer()
+        holding[StopEvent.MAY_RESCUE] = me.memory.counts.can_rescue and me.memory.watchdog.in_flight != UNSET
+        holding[StopEvent.NO_STORE] = node.store is None or store_lost
         if (stop := self._stop) is None:
             return holding
         return holding | {
-            Event.STOP: True,
-            Event.WRITTEN: node.notice(Topic.WRITTEN, bool),
-            Event.RESCUED: node.notice(Topic.RESCUED, str),
-            Event.END: node.notice(Topic.END, End),
-            Event.OVER: node.notice(Topic.OVER, bool),
-            Event.LEADS_NODE: self._liveness.leads(),
-            Event.REPORTS: self._reports(),
-            Event.RESCUES: stop.rescuer == me.rank or stop.is_joint,
-            Event.RESCUE_PLANNED: stop.rescuer is not None,
-            Event.REPORTER_HERE: stop.reporter in self._local and not self._is_lost(stop.reporter, store_lost),
-            Event.REPORTER_LOST: self._is_lost(stop.reporter, store_lost),
-            Event.RESCUER_LOST: stop.rescuer is not None and self._is_lost(stop.rescuer, store_lost),
-            Event.ALL_INFORMED: exchange and exchange.all_informed,
-            Event.STUCK: me.rank in stop.incident.culprits and not (me.memory.watchdog.blocked or self.is_holding),
+            StopEvent.STOP: True,
+            StopEvent.WRITTEN: node.notice(Topic.WRITTEN, bool),
+            StopEvent.RESCUED: node.notice(Topic.RESCUED, str),
+            StopEvent.END: node.notice(Topic.END, End),
+            StopEvent.OVER: node.notice(Topic.OVER, bool),
+            StopEvent.LEADS_NODE: self._liveness.leads(),
+            StopEvent.REPORTS: self._reports(),
+            StopEvent.RESCUES: stop.rescuer == me.rank or stop.is_joint,
+            StopEvent.RESCUE_PLANNED: stop.rescuer is not None,
+            StopEvent.REPORTER_HERE: stop.reporter in self._local and not self._is_lost(stop.reporter, store_lost),
+            StopEvent.REPORTER_LOST: self._is_lost(stop.reporter, store_lost),
+            StopEvent.RESCUER_LOST: stop.rescuer is not None and self._is_lost(stop.rescuer, store_lost),
+            StopEvent.ALL_INFORMED: exchange and exchange.all_informed,
+            StopEvent.STUCK: me.rank in stop.incident.culprits and not (me.memory.watchdog.blocked or self.is_holding),
         }
 
     def _is_lost(self, rank: int, store_lost: bool) -> bool:
@@ -143,7 +145,7 @@ class Shutdown:
     def _offer_verdict(self) -> None:
         assert self.verdict is not None
         rescue, rescuer, refusal = self._config.rescue, None, ""
-        if isinstance(rescue, JointRescue) and rescue.is_wanted():
+        if isinstance(rescue, SupportsJointRescue) and rescue.is_wanted():
             refusal = refuse_joint_rescue(self.verdict)
             rescuer, refusal = (None, f"{refusal} {rescue.last_checkpoint()}") if refusal else (0, "")
         elif rescue is not None and rescue.is_wanted():
@@ -205,7 +207,7 @@ class Shutdown:
         """In a joint rescue the first rank to end speaks for all: it has passed the last barrier, or has failed."""
         if not self._node.notice(Topic.RESCUED, str):
             rescue, outcome = self._config.rescue, self._rescue_outcome
-            if isinstance(rescue, JointRescue) and outcome.startswith(_NO_RESCUE):
+            if isinstance(rescue, SupportsJointRescue) and outcome.startswith(_NO_RESCUE):
                 outcome += f" {rescue.last_checkpoint()}"
             self._post(Topic.RESCUED, outcome)
 

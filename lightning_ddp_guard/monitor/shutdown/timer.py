@@ -25,7 +25,10 @@ _latest: list["ExitTimer"] = []  # the last to be armed in this process, if any
 
 
 class ExitTimer:
-    """One thread at a time uses it. ``reason`` completes the line, and ``{}`` in it stands for the time."""
+    """Ends the process unless it is wound up or disarmed in time, even with the GIL held.
+
+    One thread at a time uses it. ``reason`` completes the line, and ``{}`` in it stands for the time.
+    """
 
     def __init__(self, seconds: float, reason: str) -> None:
         self._seconds = seconds

@@ -10,7 +10,7 @@ node has printed all).
 from enum import Enum, auto
 
 
-class Phase(Enum):
+class StopPhase(Enum):
     """Where one rank is in a stop.
 
     The reporter goes
@@ -45,7 +45,7 @@ class Phase(Enum):
     GONE = auto()
 
 
-class Event(Enum):
+class StopEvent(Enum):
     """What has happened. The machine is given every event that holds, on each step, so none can be missed."""
 
     # On this rank
@@ -86,7 +86,7 @@ class Event(Enum):
 
 
 class Action(Enum):
-    """What the machine asks for. A slow action runs on a thread of its own, and ends in ``Event.TASK_DONE``."""
+    """What the machine asks for. A slow action runs on a thread of its own, and ends in ``StopEvent.TASK_DONE``."""
 
     CLAIM = auto()  # offer this rank's verdict to the job, unless another's is there
     HALT = auto()  # take the first verdict as the job's, and have the ranks of this node start nothing new

@@ -19,7 +19,10 @@ _MOST_GROUPS = 64
 
 
 class Heartbeat:
-    """Only the watchdog uses it. It reads counters and frames, and makes no call to a device."""
+    """Shows that this rank is alive, and publishes where it is when it stands still.
+
+    Only the watchdog uses it. It reads counters and frames, and makes no call to a device.
+    """
 
     def __init__(self, node: Node, liveness: Liveness, recorder: Recorder, callsites: Callsites) -> None:
         self._node, self._liveness, self._recorder, self._callsites = node, liveness, recorder, callsites

@@ -15,7 +15,9 @@ from lightning_ddp_guard.reporting.terminal import say
 
 
 class Snapshots:
-    """The node leader's watchdog calls ``refresh``, and the main thread ``close`` once the watchdog has ended.
+    """Writes the node's status file.
+
+    The node leader's watchdog calls ``refresh``, and the main thread ``close`` once the watchdog has ended.
 
     The disk may be slow or dead, so each write runs on a thread of its own, one at a time.
     """

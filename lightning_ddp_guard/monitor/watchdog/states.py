@@ -6,7 +6,7 @@ import socket
 
 from lightning_ddp_guard.monitor.collectives.journal import Journal
 from lightning_ddp_guard.monitor.config import Config
-from lightning_ddp_guard.monitor.node import Liveness, LocalRank, Node, Sighting, Topic
+from lightning_ddp_guard.monitor.node import Liveness, LocalRank, Node, RankObservation, Topic
 from lightning_ddp_guard.monitor.node.dumps import read_dump
 from lightning_ddp_guard.monitor.node.notices import Failure, current_stack
 from lightning_ddp_guard.monitor.node.status import UNSET, CallState, index_of, optional
@@ -18,26 +18,26 @@ _ENDED = {CallState.CLOSED: Status.LEFT, CallState.FAILED: Status.FAILED, CallSt
 
 
 class States:
-    """It only reads, so any thread may use it."""
+    """Builds the ``RankState`` of each rank of the node from shared memory. It only reads, so any thread may use it."""
 
     def __init__(self, node: Node, liveness: Liveness, config: Config) -> None:
         self._node, self._liveness = node, liveness
         self._default_limit, self._callsites = config.default_limit, config.callsites
 
-    def in_full(self, calls: int = _MOST_CALLS) -> list[Sighting]:
+    def in_full(self, calls: int = _MOST_CALLS) -> list[RankObservation]:
         return [self._sight(rank, calls, with_stack=True) for rank in self._node.ranks]
 
-    def at_a_glance(self, calls: int = _MOST_CALLS) -> list[Sighting]:
+    def at_a_glance(self, calls: int = _MOST_CALLS) -> list[RankObservation]:
         """Enough to suspect a fault: no stacks, and one rank's calls, since those of a node are compared on it."""
         return [self._sight(rank, calls if rank is self._node.me else 1, with_stack=False) for rank in self._node.ranks]
 
-    def align(self, sightings: list[Sighting]) -> tuple[int, list[RankState]]:
+    def align(self, observations: list[RankObservation]) -> tuple[int, list[RankState]]:
         """See every rank from the earliest generation that is still open, and return that generation too."""
-        focus = min((each.generation for each in sightings if each.is_open), default=self._node.generation)
-        states = [_seen_from(focus, each, self._default_limit) for each in sightings]
+        focus = min((each.generation for each in observations if each.is_open), default=self._node.generation)
+        states = [_seen_from(focus, each, self._default_limit) for each in observations]
         return focus, sorted(states, key=lambda state: state.rank)
 
-    def _sight(self, rank: LocalRank, calls: int, with_stack: bool) -> Sighting:
+    def _sight(self, rank: LocalRank, calls: int, with_stack: bool) -> RankObservation:
         memory, liveness = rank.memory, self._liveness
         main, counts, place = memory.main, memory.counts, memory.place()
         generation, call_state = main.generation, main.state
@@ -88,7 +88,9 @@ class States:
             facts=memory.notice(Topic.FACTS, Facts) or Facts(),
             unreached=memory.watchdog.unreached if liveness.is_watching(rank) else 0,
         )
-        return Sighting(generation, call_state == CallState.OPEN, index_of(main.left_at), failure.generation, state)
+        return RankObservation(
+            generation, call_state == CallState.OPEN, index_of(main.left_at), failure.generation, state
+        )
 
     def _status(self, rank: LocalRank, call_state: int) -> Status:
         if call_state != CallState.OPEN:
@@ -104,19 +106,19 @@ class States:
         return Status.RUNNING
 
 
-def _seen_from(focus: int, sighting: Sighting, default_limit: float) -> RankState:
-    state = sighting.state
+def _seen_from(focus: int, observation: RankObservation, default_limit: float) -> RankState:
+    state = observation.state
     # An error that passes from a Trainer call to the guard() block around it is noted once, for the Trainer call.
-    ended_by_it = state.status == Status.DEAD or (state.status == Status.FAILED and sighting.generation == focus)
-    if state.error and sighting.failed_in != focus and not ended_by_it:
+    ended_by_it = state.status == Status.DEAD or (state.status == Status.FAILED and observation.generation == focus)
+    if state.error and observation.failed_in != focus and not ended_by_it:
         state = dataclasses.replace(state, error="", failure="")
-    if sighting.generation == focus:
+    if observation.generation == focus:
         return state
     bare = RankState(state.rank, state.host, state.pid, stalled_for=state.stalled_for, arrived_ago=state.arrived_ago)
-    if sighting.generation > focus:
+    if observation.generation > focus:
         status = Status.FAILED if state.error else Status.LEFT
         return dataclasses.replace(
-            bare, status=status, error=state.error, failure=state.failure, reached=sighting.left_at
+            bare, status=status, error=state.error, failure=state.failure, reached=observation.left_at
         )
     if state.exited:
         return dataclasses.replace(bare, status=Status.LEFT, exited=True)

@@ -1,4 +1,4 @@
-"""The watchdog's loop. On every tick it beats, judges if it leads its node, and steps the shutdown machine."""
+"""The watchdog's loop. Each tick beats, looks for faults on a node leader, and steps the shutdown machine."""
 
 import math
 import os
@@ -13,14 +13,14 @@ from lightning_ddp_guard.monitor.config import Config
 from lightning_ddp_guard.monitor.node import CallState, Liveness, Node, NodeReport, fence, reports
 from lightning_ddp_guard.monitor.node.sigterm import SigtermTrap
 from lightning_ddp_guard.monitor.shutdown.running import Shutdown
-from lightning_ddp_guard.monitor.shutdown.vocabulary import Event, Phase
-from lightning_ddp_guard.monitor.watchdog import board, heartbeat, judge, snapshots, states
+from lightning_ddp_guard.monitor.shutdown.vocabulary import StopEvent, StopPhase
+from lightning_ddp_guard.monitor.watchdog import fault_detector, heartbeat, mailbox, snapshots, states
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting import events
 from lightning_ddp_guard.reporting.terminal import say
 
-_JUDGING = (Phase.WATCHING, Phase.DOUBTING, Phase.LINGERING)
+_DETECTING = (StopPhase.WATCHING, StopPhase.DOUBTING, StopPhase.LINGERING)
 
 
 def stand_down(node: Node, failure: str, detail: str = "") -> None:
@@ -33,11 +33,14 @@ def stand_down(node: Node, failure: str, detail: str = "") -> None:
     say(f"ddp-guard: warning: {failure}, and the job goes on unguarded.{detail}")
     if (store := node.store) is not None:
         with tolerating(OSError, ValueError, when="telling the other nodes that the guard has stood down"):
-            within(TIMING.store_lost, lambda: board.pin(store.shared(), board.STOOD_DOWN, "true"))
+            within(TIMING.store_lost, lambda: mailbox.post_notice(store.shared(), mailbox.STOOD_DOWN, "true"))
 
 
 class Watchdog:
-    """The main thread calls ``start``, ``tell``, ``await_end`` and ``stop``. Any thread may use the rest."""
+    """One rank's watchdog thread, with the relay and the exchange that it starts.
+
+    The main thread calls ``start``, ``tell``, ``await_end`` and ``stop``. Any thread may use the rest.
+    """
 
     def __init__(self, node: Node, recorder: Recorder, config: Config, trap: SigtermTrap) -> None:
         # An incident has been dealt with, or the thread has ended. No Event: a signal handler may wait for it too.
@@ -48,7 +51,7 @@ class Watchdog:
         self._states = states.States(node, liveness, config)
         self._heartbeat = heartbeat.Heartbeat(node, liveness, recorder, config.callsites)
         run_folder = os.path.join(config.report_dir, node.run)
-        self._judge = judge.Judge(node, liveness, self._states, config.settings, run_folder)
+        self._detector = fault_detector.FaultDetector(node, liveness, self._states, config.settings, run_folder)
         self._snapshots = snapshots.Snapshots(node, liveness, self._states, config.report_dir)
         self.shutdown = Shutdown(node, liveness, config, self._leaders_exchange)
         self._relay: Relay | None = None
@@ -70,7 +73,7 @@ class Watchdog:
             self._finish()
             raise
 
-    def tell(self, *events: Event) -> None:
+    def tell(self, *events: StopEvent) -> None:
         """Pass on what has happened to the main thread. It is safe in a signal handler."""
         self.shutdown.told = self.shutdown.told.union(events)
         self.wake()
@@ -85,7 +88,7 @@ class Watchdog:
 
     def await_end(self) -> None:
         """The guarded call is over: wait until the rank has lingered, and any incident has been dealt with."""
-        self.tell(Event.RETURNED)
+        self.tell(StopEvent.RETURNED)
         has_ended = False
         while self._task is not None and not has_ended:
             # DataLoader's handler raises when a worker dies, and torchrun signals a rank's workers with it.
@@ -102,7 +105,7 @@ class Watchdog:
             helper.task.finished(wait=TIMING.tidy)
         main.watched = False
         if self.shutdown.incident is None and main.state == CallState.CLOSED:
-            self._judge.warning.check_cleared(None, finished=True)
+            self._detector.warning.check_cleared(None, finished=True)
         events.flush(TIMING.tidy)
         self._snapshots.close(keep=main.state == CallState.INTERRUPTED)
         fence()  # of two ranks that leave together, at least one must see that it is the last
@@ -122,7 +125,7 @@ class Watchdog:
         fields = self._node.me.memory.watchdog
         fields.blocked = fields.debugged = fields.terminated = fields.no_store = False
         try:
-            while self.shutdown.phase is not Phase.CLOSED and not self._follows_stand_down():
+            while self.shutdown.phase is not StopPhase.CLOSED and not self._follows_stand_down():
                 self._node.watchdog_wakeup.wait(self._period())
                 self._tick()
         except Exception:
@@ -148,13 +151,13 @@ class Watchdog:
 
     def _follows_stand_down(self) -> bool:
         """A stop that is under way is seen through."""
-        if self._exchange is not None and board.STOOD_DOWN in self._exchange.notices:
+        if self._exchange is not None and mailbox.STOOD_DOWN in self._exchange.notices:
             self._node.me.memory.watchdog.stood_down = True
             self._node.wake_gates()
-        return self._node.has_stood_down() and self.shutdown.phase in (*_JUDGING, Phase.STANDING_ASIDE)
+        return self._node.has_stood_down() and self.shutdown.phase in (*_DETECTING, StopPhase.STANDING_ASIDE)
 
     def _period(self) -> float:
-        if self.shutdown.phase not in (Phase.WATCHING, Phase.STANDING_ASIDE):
+        if self.shutdown.phase not in (StopPhase.WATCHING, StopPhase.STANDING_ASIDE):
             return TIMING.tick / 2
         if self._liveness.is_idle():
             return TIMING.idle_tick
@@ -165,25 +168,25 @@ class Watchdog:
         self._heartbeat.beat()
         shutdown.is_signalled = self._trap.has_fired()
         shutdown.advance(self._all_have_ended())
-        if shutdown.is_signalled and shutdown.phase is Phase.STANDING_ASIDE:
+        if shutdown.is_signalled and shutdown.phase is StopPhase.STANDING_ASIDE:
             self._pass_on_sigterm()
-        if shutdown.phase in _JUDGING:
-            self._judge.warning.check_cleared(self._exchange)
-        if shutdown.phase in _JUDGING and self._liveness.leads():
-            shutdown.verdict = self.proposal or self._judge.consider(self._leaders_exchange())
+        if shutdown.phase in _DETECTING:
+            self._detector.warning.check_cleared(self._exchange)
+        if shutdown.phase in _DETECTING and self._liveness.leads():
+            shutdown.verdict = self.proposal or self._detector.consider(self._leaders_exchange())
             if shutdown.verdict is None:
                 self._snapshots.refresh()
             else:
                 shutdown.advance()
-        if shutdown.phase is Phase.RELEASED:
+        if shutdown.phase is StopPhase.RELEASED:
             self.done = True
 
     def _all_have_ended(self) -> bool:
         """Whether no verdict is to come. After a backend error one always is, on whoever went first."""
         node = self._node
         if node.count > 1:
-            return self._judge.all_ended
-        if node.peers and Event.BACKEND_ERROR in self.shutdown.told:
+            return self._detector.all_ended
+        if node.peers and StopEvent.BACKEND_ERROR in self.shutdown.told:
             return False
         for rank in node.ranks:
             main = rank.memory.main

@@ -16,7 +16,7 @@ from lightning_ddp_guard.records import decode
 DAMAGED, REJECTED = "damaged", "rejected"  # the folders, inside the spool, for what is set aside
 
 
-class Entry(msgspec.Struct, frozen=True):
+class SpoolEntry(msgspec.Struct, frozen=True):
     """One waiting envelope, without its payloads."""
 
     path: Path
@@ -28,8 +28,8 @@ class Entry(msgspec.Struct, frozen=True):
 class Inventory(msgspec.Struct):
     """Every file of some spools."""
 
-    entries: dict[Destination, list[Entry]] = msgspec.field(default_factory=dict)
-    unaddressed: list[Entry] = msgspec.field(default_factory=list)  # with no valid DSN
+    entries: dict[Destination, list[SpoolEntry]] = msgspec.field(default_factory=dict)
+    unaddressed: list[SpoolEntry] = msgspec.field(default_factory=list)  # with no valid DSN
     damaged: dict[Path, str] = msgspec.field(default_factory=dict)  # with the cause
     unreadable: dict[Path, str] = msgspec.field(default_factory=dict)
     tallies: dict[Path, spool.Dropped] = msgspec.field(default_factory=dict)
@@ -81,7 +81,7 @@ def take_inventory(folders: Iterable[Path], destination: Destination | None = No
     return inventory
 
 
-def describe(entries: Sequence[Entry]) -> str:
+def describe(entries: Sequence[SpoolEntry]) -> str:
     """Return ``3 events, 1 session (12.5 kB)``."""
     size = do_filesizeformat(sum(entry.size for entry in entries)).replace("Byte", "byte")
     return f"{spool.count_kinds(Counter(entry.kind for entry in entries))} ({size})"
@@ -116,7 +116,9 @@ def set_aside(path: Path, folder_name: str) -> Path:
 def _add_envelope(inventory: Inventory, path: Path, destination: Destination | None) -> None:
     data = path.read_bytes()
     envelope = envelopes.parse(data)
-    entry = Entry(path, len(data), envelopes.kind_of(envelope), frozenset(str(item.type) for item in envelope.items))
+    entry = SpoolEntry(
+        path, len(data), envelopes.kind_of(envelope), frozenset(str(item.type) for item in envelope.items)
+    )
     if destination := destination or parse_dsn(envelope.headers.get("dsn")):
         inventory.entries.setdefault(destination, []).append(entry)
     else:

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.offline.sentry import envelopes, rate_limits
 from lightning_ddp_guard.offline.sentry.dsn import Destination
-from lightning_ddp_guard.offline.sentry.inventory import REJECTED, Entry, set_aside
+from lightning_ddp_guard.offline.sentry.inventory import REJECTED, SpoolEntry, set_aside
 from lightning_ddp_guard.offline.sentry.spool import SENT
 from lightning_ddp_guard.offline.web import open_pool
 from lightning_ddp_guard.records import Name
@@ -55,7 +55,7 @@ class Replay:
         self._failures, self._waited = 0, 0.0  # since the last envelope that was accepted
         self._given_up = ""  # the reason, once the rest is to be kept without a try
 
-    def run(self, entries: Sequence[Entry]) -> None:
+    def run(self, entries: Sequence[SpoolEntry]) -> None:
         """Send the entries. Raises OSError if a file cannot be moved.
 
         Each round sends what no rate limit holds back, and then waits for the first of the limits to end.
@@ -82,7 +82,7 @@ class Replay:
         self._kept[reason] += 1
         return Fate.KEPT
 
-    def _delay(self, entry: Entry) -> float:
+    def _delay(self, entry: SpoolEntry) -> float:
         """Seconds for which a rate limit holds the entry back."""
         return self._limits.wait(entry.types, time.monotonic())
 
@@ -94,7 +94,7 @@ class Replay:
             _show_above_bar(f"{self._destination} is rate limiting: waiting {seconds:.0f} s")
             time.sleep(seconds)
 
-    def _deliver(self, entry: Entry) -> Fate | None:
+    def _deliver(self, entry: SpoolEntry) -> Fate | None:
         """Try up to three times. None stands for a rate limit."""
         if self._given_up:
             return self._keep(self._given_up)
@@ -112,7 +112,7 @@ class Replay:
             time.sleep(pause)
         return None if status == 429 else self._settle(entry, status, answer)
 
-    def _settle(self, entry: Entry, status: int, answer: str) -> Fate:
+    def _settle(self, entry: SpoolEntry, status: int, answer: str) -> Fate:
         """Act on the last answer: set the file aside, or keep it and perhaps give up on the destination."""
         if 200 <= status < 300:
             set_aside(entry.path, SENT)
@@ -127,7 +127,7 @@ class Replay:
             self._given_up = answer
         return self._keep(answer)
 
-    def _post(self, envelope: Envelope, entry: Entry) -> tuple[int, str]:
+    def _post(self, envelope: Envelope, entry: SpoolEntry) -> tuple[int, str]:
         """Make one request. Return the status, and the answer in words."""
         envelope.headers["sent_at"] = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         url = f"{self._destination.server}/api/{self._destination.project}/envelope/"

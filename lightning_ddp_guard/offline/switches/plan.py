@@ -11,7 +11,7 @@ from lightning_ddp_guard.offline.mode import Mode
 from lightning_ddp_guard.offline.switches.services import SERVICES, SWITCHES, Service, Switch
 
 
-class Plan(NamedTuple):
+class SwitchPlan(NamedTuple):
     """What to do to the environment, and what to tell the user about it."""
 
     mode: Mode  # as it is once the plan has been carried out
@@ -29,7 +29,7 @@ def needs_verdict(service: Service, mode: Mode, environ: Mapping[str, str], impo
     return in_use and any(switch.variable not in environ or switch.variable in mode.ours for switch in service.offline)
 
 
-def plan(mode: Mode, environ: Mapping[str, str], imported: Container[str], servers: Mapping[str, str]) -> Plan:
+def plan(mode: Mode, environ: Mapping[str, str], imported: Container[str], servers: Mapping[str, str]) -> SwitchPlan:
     """Decide on every switch. ``servers`` maps a service's module to the origin of its server."""
     wanted: list[Switch] = []
     for service in SERVICES:
@@ -42,4 +42,6 @@ def plan(mode: Mode, environ: Mapping[str, str], imported: Container[str], serve
     late = [switch for switch in unset if switch.read_on_import_of in imported]
     ours = {name for name in mode.ours if name in SWITCHES and environ.get(name) == SWITCHES[name].value}
     variables = {switch.variable: switch.value for switch in switched if switch in unset or switch.variable in ours}
-    return Plan(mode._replace(ours=tuple(variables)), variables, ours - variables.keys(), switched, overridden, late)
+    return SwitchPlan(
+        mode._replace(ours=tuple(variables)), variables, ours - variables.keys(), switched, overridden, late
+    )

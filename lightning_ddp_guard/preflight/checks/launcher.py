@@ -23,7 +23,7 @@ _JOB_NAME = (
 )
 
 
-class Plan(Struct, frozen=True):
+class LaunchPlan(Struct, frozen=True):
     """The Trainer's side. ``launcher`` is the cluster environment that Lightning uses, not the one it should."""
 
     launcher: Launcher
@@ -45,7 +45,7 @@ def number(environ: Environ, *names: str) -> int | None:
     return next((int(text) for name in names if (text := environ.get(name, "").strip()).isdecimal()), None)
 
 
-def contradiction(plan: Plan, environ: Environ) -> Incident | None:
+def contradiction(plan: LaunchPlan, environ: Environ) -> Incident | None:
     """Settings under which the job cannot be the one that was launched."""
     rank = number(environ, "SLURM_PROCID" if plan.launcher == Launcher.SLURM else "RANK")
     if rank is None:
@@ -56,16 +56,16 @@ def contradiction(plan: Plan, environ: Environ) -> Incident | None:
     return None
 
 
-def _starts_children(plan: Plan, environ: Environ) -> bool:
+def _starts_children(plan: LaunchPlan, environ: Environ) -> bool:
     return plan.spawns or "LOCAL_RANK" not in environ
 
 
-def _pod_index(plan: Plan, environ: Environ) -> int | None:
+def _pod_index(plan: LaunchPlan, environ: Environ) -> int | None:
     """Kubeflow starts one process in each pod, and sets the PET_ variables for a torchrun that should be that one."""
     return number(environ, "PET_NODE_RANK") if _starts_children(plan, environ) else None
 
 
-def _world_size(plan: Plan, environ: Environ) -> Iterator[Problem]:
+def _world_size(plan: LaunchPlan, environ: Environ) -> Iterator[Problem]:
     size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
     if size is None or rank is None or size in (1, plan.world_size) or (plan.chosen and plan.num_nodes == 1):
         return
@@ -88,7 +88,7 @@ def _world_size(plan: Plan, environ: Environ) -> Iterator[Problem]:
     yield Problem(summary, f"{fix}. If this process is meant to run by itself, unset WORLD_SIZE.")
 
 
-def _node_rank_unset(plan: Plan, environ: Environ) -> Iterator[Problem]:
+def _node_rank_unset(plan: LaunchPlan, environ: Environ) -> Iterator[Problem]:
     size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK") or 0
     node = _pod_index(plan, environ)
     if node is None:
@@ -102,7 +102,7 @@ def _node_rank_unset(plan: Plan, environ: Environ) -> Iterator[Problem]:
         )
 
 
-def _local_rank_unset(plan: Plan, environ: Environ) -> Iterator[Problem]:
+def _local_rank_unset(plan: LaunchPlan, environ: Environ) -> Iterator[Problem]:
     size, rank = number(environ, "WORLD_SIZE"), number(environ, "RANK")
     if size != plan.world_size or not rank or "LOCAL_RANK" in environ or plan.chosen or plan.spawns:
         return
@@ -116,7 +116,7 @@ def _local_rank_unset(plan: Plan, environ: Environ) -> Iterator[Problem]:
         )
 
 
-def _out_of_range(plan: Plan, environ: Environ) -> Iterator[Problem]:
+def _out_of_range(plan: LaunchPlan, environ: Environ) -> Iterator[Problem]:
     if (node := number(environ, "NODE_RANK", "GROUP_RANK") or 0) >= plan.num_nodes:
         yield Problem(
             f"NODE_RANK is {node}, but the Trainer has num_nodes={plan.num_nodes}",
@@ -124,7 +124,7 @@ def _out_of_range(plan: Plan, environ: Environ) -> Iterator[Problem]:
         )
 
 
-def _no_master_port(plan: Plan, environ: Environ) -> Iterator[Problem]:
+def _no_master_port(plan: LaunchPlan, environ: Environ) -> Iterator[Problem]:
     fix = "Set the same MASTER_ADDR and MASTER_PORT on every node, and a NODE_RANK of its own; or use torchrun or srun."
     if plan.num_nodes > 1 and "MASTER_PORT" not in environ and "STANDALONE_PORT" not in environ:
         yield Problem(
@@ -134,7 +134,7 @@ def _no_master_port(plan: Plan, environ: Environ) -> Iterator[Problem]:
         )
 
 
-def _torchrun(plan: Plan, environ: Environ) -> Iterator[Problem]:
+def _torchrun(plan: LaunchPlan, environ: Environ) -> Iterator[Problem]:
     size = number(environ, "WORLD_SIZE")
     if size and size != plan.world_size and not plan.spawns:
         per_node = number(environ, "LOCAL_WORLD_SIZE") or size
@@ -144,7 +144,7 @@ def _torchrun(plan: Plan, environ: Environ) -> Iterator[Problem]:
         )
 
 
-def _slurm(plan: Plan, environ: Environ) -> Iterator[Problem]:
+def _slurm(plan: LaunchPlan, environ: Environ) -> Iterator[Problem]:
     per_node = number(environ, "SLURM_NTASKS_PER_NODE") or plan.devices
     nodes = number(environ, "SLURM_NNODES") or plan.num_nodes
     if (per_node, nodes) != (plan.devices, plan.num_nodes) and not plan.spawns and not _is_interactive(environ):
@@ -203,7 +203,7 @@ def tasks_per_node_unset(environ: Environ) -> Incident | None:
     )
 
 
-def _slurm_fix(plan: Plan, environ: Environ) -> str:
+def _slurm_fix(plan: LaunchPlan, environ: Environ) -> str:
     """How to make Lightning see SLURM, or "" outside a SLURM job."""
     if not any(name in environ for name in ("SLURM_JOB_ID", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES")):
         return ""
@@ -214,7 +214,7 @@ def _slurm_fix(plan: Plan, environ: Environ) -> str:
     return f"Ask for --ntasks-per-node={plan.devices}, start with `srun python ...`, and set num_nodes={nodes}."
 
 
-def ignored(plan: Plan, environ: Environ) -> Finding | None:
+def ignored(plan: LaunchPlan, environ: Environ) -> Finding | None:
     """Processes that were launched together but train apart, which may be what was meant."""
     if plan.launcher != Launcher.LIGHTNING or plan.num_nodes > 1:
         return None
@@ -237,7 +237,7 @@ def ignored(plan: Plan, environ: Environ) -> Finding | None:
     return None
 
 
-def _alone(evidence: str, plan: Plan, fix: str) -> Finding:
+def _alone(evidence: str, plan: LaunchPlan, fix: str) -> Finding:
     return Finding(
         "launcher-ignored",
         f"{evidence}, but this process trains alone, as MEMBER: 1/{plan.world_size}",

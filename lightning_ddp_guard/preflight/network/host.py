@@ -15,7 +15,7 @@ class HostNetwork:
     def __init__(self, place: Placement) -> None:
         self.is_passive = False  # it opens, probes and changes nothing, and finds no fault
         self._place = place
-        self._choices: list[interfaces.Choice] = []
+        self._choices: list[interfaces.InterfaceChoice] = []
         self._interfaces: interfaces.Interfaces = {}
         self._listeners: list[probes.ProbeListener] = []
 

@@ -22,7 +22,7 @@ _NCCL_PREFERENCES = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
 Interfaces = Mapping[str, tuple[str, ...]]  # name: addresses, both in the order in which the libraries meet them
 
 
-class Choice(Struct, frozen=True):
+class InterfaceChoice(Struct, frozen=True):
     """Where ``library`` listens on this host."""
 
     library: Library
@@ -90,29 +90,29 @@ def host_address() -> str:
 
 def choose_gloo(
     settings: Mapping[str, str], interfaces: Interfaces, route: str, resolve: Callable[[], str] = host_address
-) -> Choice:
+) -> InterfaceChoice:
     """gloo takes the interface that it is given, or the address of the host name. ``route`` reaches the master."""
     if settings.get("GLOO_DEVICE_TRANSPORT", "TCP") not in ("TCP", "TCP_TLS", "UV"):
-        return Choice(Library.GLOO)
+        return InterfaceChoice(Library.GLOO)
     names = settings.get(VARIABLES[Library.GLOO], "")
     if len(names) > 1:  # torch ignores a value of one letter
         if missing := [name for name in names.split(",") if name and name not in interfaces]:
             error = f"GLOO_SOCKET_IFNAME names {missing[0]}, which is not up or has no address"
-            return Choice(Library.GLOO, error=error)
-        return Choice(Library.GLOO, interfaces.get(names.split(",")[0], ("",))[0])
+            return InterfaceChoice(Library.GLOO, error=error)
+        return InterfaceChoice(Library.GLOO, interfaces.get(names.split(",")[0], ("",))[0])
     if not route:
-        return Choice(Library.GLOO)
+        return InterfaceChoice(Library.GLOO)
     resolved = resolve()
     if not resolved or is_loopback(resolved):
         forced = f"the host name resolves to {resolved or 'none of its addresses'}"
-        return Choice(Library.GLOO, interfaces[route][0], route, forced)
-    return Choice(Library.GLOO, resolved, route if interfaces[route][0] != resolved else "")
+        return InterfaceChoice(Library.GLOO, interfaces[route][0], route, forced)
+    return InterfaceChoice(Library.GLOO, resolved, route if interfaces[route][0] != resolved else "")
 
 
-def choose_nccl(settings: Mapping[str, str], interfaces: Interfaces, route: str) -> Choice:
+def choose_nccl(settings: Mapping[str, str], interfaces: Interfaces, route: str) -> InterfaceChoice:
     """NCCL ignores the host name: it takes the first interface that matches a list of prefixes."""
     if settings.get("NCCL_COMM_ID"):
-        return Choice(Library.NCCL)
+        return InterfaceChoice(Library.NCCL)
     excluded = {"AF_INET": socket.AF_INET6, "AF_INET6": socket.AF_INET}.get(settings.get("NCCL_SOCKET_FAMILY", ""))
     usable = [
         (name, address)
@@ -127,10 +127,10 @@ def choose_nccl(settings: Mapping[str, str], interfaces: Interfaces, route: str)
     for pattern in patterns:
         for name, address in usable:
             if _matches(name, pattern):
-                return Choice(Library.NCCL, address, "" if name == route else route)
+                return InterfaceChoice(Library.NCCL, address, "" if name == route else route)
     if given:
-        return Choice(Library.NCCL, error=f"NCCL_SOCKET_IFNAME is {given!r}, which matches no interface")
-    return Choice(Library.NCCL)
+        return InterfaceChoice(Library.NCCL, error=f"NCCL_SOCKET_IFNAME is {given!r}, which matches no interface")
+    return InterfaceChoice(Library.NCCL)
 
 
 def _matches(name: str, pattern: str) -> bool:

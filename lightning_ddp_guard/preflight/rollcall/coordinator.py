@@ -12,7 +12,16 @@ from msgspec.structs import replace
 from lightning_ddp_guard._deadlines import TIMING, now
 from lightning_ddp_guard.preflight.network import paths
 from lightning_ddp_guard.preflight.network.host import HostNetwork
-from lightning_ddp_guard.preflight.records import Answer, Library, Member, Order, Placement, Step, Topic, libraries
+from lightning_ddp_guard.preflight.records import (
+    Answer,
+    Library,
+    Member,
+    Order,
+    Placement,
+    RollCallTopic,
+    Step,
+    libraries,
+)
 from lightning_ddp_guard.preflight.rollcall import verdicts
 from lightning_ddp_guard.preflight.rollcall.waits import StartFailed, Waits, after
 from lightning_ddp_guard.records import Incident
@@ -76,7 +85,7 @@ class Coordinator:
     def _send_off(self, go: dict[str, Order]) -> None:
         with self._waits.explaining(lambda: verdicts.master_silent(self._place, "has lost its store")):
             self._rendezvous.send(go)
-            self._rendezvous.put(Topic.STARTED, True)
+            self._rendezvous.put(RollCallTopic.STARTED, True)
 
     def order_stop(self) -> int:
         """Tell those who have checked in since the last call to stop. Returns how many processes should acknowledge."""
@@ -95,7 +104,7 @@ class Coordinator:
         posted, due = -1, now() + 0.05
         while (progress := count()) != target:
             if progress != posted and now() > due:
-                self._rendezvous.put(Topic.WAITING, explain())
+                self._rendezvous.put(RollCallTopic.WAITING, explain())
                 posted, due = progress, now() + self._place.world_size / 1000
             self._waits.pause()
 

@@ -26,10 +26,10 @@ from lightning_ddp_guard.preflight.checks import versions
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
 from lightning_ddp_guard.preflight.network.host import HostNetwork
 from lightning_ddp_guard.preflight.publisher import Publisher, first_on_node
-from lightning_ddp_guard.preflight.records import Check, Member, Order, Placement, Step, Topic, states
+from lightning_ddp_guard.preflight.records import CheckResult, Member, Order, Placement, RollCallTopic, Step, states
 from lightning_ddp_guard.preflight.rollcall import verdicts
 from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator, Replaced
-from lightning_ddp_guard.preflight.rollcall.shutdown import Shutdown
+from lightning_ddp_guard.preflight.rollcall.shutdown import StartupShutdown
 from lightning_ddp_guard.preflight.rollcall.waits import StartFailed, Waits
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.store import server
@@ -44,7 +44,12 @@ class RollCall:
     """
 
     def __init__(
-        self, place: Placement, publisher: Publisher, warn_after: float, limit: float, checks: Sequence[Check] = ()
+        self,
+        place: Placement,
+        publisher: Publisher,
+        warn_after: float,
+        limit: float,
+        checks: Sequence[CheckResult] = (),
     ) -> None:
         self.place, self._publisher = place, publisher
         self.client = StoreClient("ddp_guard/rollcall")
@@ -58,7 +63,7 @@ class RollCall:
         self.failure = ""  # why this process is passive, if it is
         self._host = HostNetwork(place)
         self._server: object = None
-        self._started: bool | None = None  # Topic.STARTED, if the round was over when this process came to it
+        self._started: bool | None = None  # RollCallTopic.STARTED, if the round was over when this process came to it
         # Of the last attempt to connect. The error itself would hold every frame of the Trainer call in a cycle.
         self._unreached = probes.describe(TimeoutError())
         self._was_refused = False  # by a host that is up, as opposed to one that is unknown, silent or walled off
@@ -132,10 +137,12 @@ class RollCall:
     def stop(
         self, fault: Incident, patience: float, returned: Callable[[], bool] = lambda: True, may_announce: bool = True
     ) -> Incident:
-        """Stop the job together with the other ranks, and return its verdict. ``Shutdown`` explains the arguments."""
+        """Stop the job together with the other ranks, and return its verdict. See ``StartupShutdown`` for the rest."""
         fault = dataclasses.replace(fault, ranks=fault.ranks or states(self.members))
         for_node = self.me.fault is None and first_on_node(f"incident {self.place.master}")
-        shutdown = Shutdown(self.rendezvous, self.coordinator, self._publisher, fault, patience, for_node, may_announce)
+        shutdown = StartupShutdown(
+            self.rendezvous, self.coordinator, self._publisher, fault, patience, for_node, may_announce
+        )
         return shutdown.run(returned)
 
     def _end_roll_call(self, fault: Incident, patience: float) -> Incident:
@@ -251,7 +258,7 @@ class RollCall:
         order = self.rendezvous.receive(Order)
         if order:
             self._started = None  # whatever has become of the round, it is this attempt's
-            if order.step is Step.STOP and (verdict := self.rendezvous.get(Topic.VERDICT, Incident)):
+            if order.step is Step.STOP and (verdict := self.rendezvous.get(RollCallTopic.VERDICT, Incident)):
                 self.ordered_to_stop = True
                 raise StartFailed(verdict)
         return order
@@ -260,7 +267,7 @@ class RollCall:
         """Join the current round. Returns False if there is none that is new."""
         joined = self.rendezvous.check_in(self.me)
         if joined:
-            self._started = self.rendezvous.get(Topic.STARTED, bool)
+            self._started = self.rendezvous.get(RollCallTopic.STARTED, bool)
         return joined
 
     def _in_open_round(self) -> bool:
@@ -270,7 +277,7 @@ class RollCall:
         """Rank 0's reason, if it counts this process among those who wait: otherwise it is an earlier attempt's."""
         how = "does not answer"
         with self.client.briefly(TIMING.startup_answer):
-            posted = self.rendezvous.get(Topic.WAITING, Incident)
+            posted = self.rendezvous.get(RollCallTopic.WAITING, Incident)
             how = "has not joined the job"
             if posted and any((state.rank, state.pid) == (self.me.rank, self.me.pid) for state in posted.ranks):
                 return posted

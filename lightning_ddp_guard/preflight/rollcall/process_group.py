@@ -15,7 +15,7 @@ from lightning_ddp_guard._errors import GuardError, log, tolerating
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.torch.c10d import prefix_new_stores
 from lightning_ddp_guard.preflight.network import ports
-from lightning_ddp_guard.preflight.records import Member, Topic
+from lightning_ddp_guard.preflight.records import Member, RollCallTopic
 from lightning_ddp_guard.preflight.rollcall import verdicts
 from lightning_ddp_guard.preflight.rollcall.participant import RollCall
 from lightning_ddp_guard.preflight.rollcall.waits import StartFailed
@@ -53,15 +53,15 @@ def watching_init(call: RollCall, explain: Callable[[Exception], Incident | None
     if verdict := watch.result():
         raise GuardError(verdict)
     with call.client.briefly(TIMING.startup_answer):
-        call.rendezvous.post(Topic.INITIALIZED, call.place.rank)
+        call.rendezvous.post(RollCallTopic.INITIALIZED, call.place.rank)
 
 
 def _fail(call: RollCall, error: Exception, cause: Incident | None) -> Incident | None:
     """Tell the ranks that wait for this one. An error that nobody can explain stays the script's to catch."""
     with call.client.briefly(TIMING.startup_answer):
-        cause = call.rendezvous.get(Topic.VERDICT, Incident) or cause
+        cause = call.rendezvous.get(RollCallTopic.VERDICT, Incident) or cause
         if cause is None:
-            call.rendezvous.post(Topic.RAISED, verdicts.raised(call.me, error))
+            call.rendezvous.post(RollCallTopic.RAISED, verdicts.raised(call.me, error))
     if cause is None:
         return None
     return call.stop(cause, TIMING.init_echo)
@@ -86,9 +86,9 @@ def _look_for_fault(call: RollCall, returned: threading.Event) -> None:
     faults = []
     try:
         with tolerating(StoreTimeout, when="watching init_process_group"), call.client.deadline(TIMING.startup_answer):
-            if verdict := call.rendezvous.get(Topic.VERDICT, Incident):
+            if verdict := call.rendezvous.get(RollCallTopic.VERDICT, Incident):
                 raise StartFailed(verdict)
-            faults = call.rendezvous.read(Topic.RAISED, Incident)
+            faults = call.rendezvous.read(RollCallTopic.RAISED, Incident)
     except StoreError:
         call.client.disconnect()
         faults = [verdicts.master_silent(call.place, "left before the ranks connected")]
@@ -105,7 +105,7 @@ def _census(call: RollCall, returned: threading.Event) -> Incident:
     with call.client.briefly(3 * TIMING.startup_answer):
         call.rendezvous.post(topic, call.place.rank)
         wait_for(returned, TIMING.startup_answer)
-        alive = {*call.rendezvous.read(topic, int), *call.rendezvous.read(Topic.INITIALIZED, int)}
+        alive = {*call.rendezvous.read(topic, int), *call.rendezvous.read(RollCallTopic.INITIALIZED, int)}
         members = call.rendezvous.read(MEMBERS, Member)[: call.place.world_size]
         incident = verdicts.not_connected(call.place, members, alive)
     if returned.is_set():

@@ -20,9 +20,9 @@ from collections.abc import Callable, Iterator
 from lightning_ddp_guard._deadlines import TIMING, now, polling
 from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.monitor.shutdown.executor import Executor
-from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, Event, Phase
+from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, StopEvent, StopPhase
 from lightning_ddp_guard.preflight.publisher import Publisher
-from lightning_ddp_guard.preflight.records import Topic
+from lightning_ddp_guard.preflight.records import RollCallTopic
 from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator
 from lightning_ddp_guard.records import Incident
 from lightning_ddp_guard.reporting.folder import new_run_name
@@ -33,7 +33,7 @@ from lightning_ddp_guard.store.rendezvous import Rendezvous
 
 
 @dataclasses.dataclass
-class Shutdown:
+class StartupShutdown:
     """One process's part in one stop. The thread that calls ``run`` must have the rendezvous to itself."""
 
     rendezvous: Rendezvous
@@ -45,13 +45,13 @@ class Shutdown:
     may_announce: bool  # it may give a verdict of its own to the job's outlets
 
     def __post_init__(self) -> None:
-        self._events = {Event.FAULT, Event.LEADS_NODE, Event.END}
+        self._events = {StopEvent.FAULT, StopEvent.LEADS_NODE, StopEvent.END}
         self._is_new = not self.incident.run
         self._reporting_took: float | None = None  # left off the machine's clock, so a slow disk costs no patience
         if self._is_new:
             self.incident = stamp(self.incident, new_run_name())
         elif self.coordinator is None:
-            self._events.add(Event.STOP)
+            self._events.add(StopEvent.STOP)
 
     def run(self, returned: Callable[[], bool]) -> Incident:
         """Return the job's verdict. If the main thread has not ``returned`` soon after the stop, end the process."""
@@ -66,38 +66,38 @@ class Shutdown:
         executor = Executor(self._look, actions, timing)
         for _ in polling(math.inf):
             if returned():
-                self._events.add(Event.RETURNED)
+                self._events.add(StopEvent.RETURNED)
             executor.advance(now() - (self._reporting_took or 0))
-            if executor.phase is Phase.CLOSED:
+            if executor.phase is StopPhase.CLOSED:
                 break
         return self.incident
 
-    def _look(self) -> dict[Event, bool]:
-        if Event.STOP in self._events and not self._events & {Event.NO_STORE, Event.ALL_INFORMED}:
+    def _look(self) -> dict[StopEvent, bool]:
+        if StopEvent.STOP in self._events and not self._events & {StopEvent.NO_STORE, StopEvent.ALL_INFORMED}:
             with self._using_store():
                 if self._all_informed():
-                    self._events.add(Event.ALL_INFORMED)
+                    self._events.add(StopEvent.ALL_INFORMED)
         return dict.fromkeys(self._events, True)
 
     def _all_informed(self) -> bool:
         if self.coordinator:
-            return self.coordinator.order_stop() <= self.rendezvous.count(Topic.PRINTED)
-        return self.rendezvous.get(Topic.STARTED, bool) is False
+            return self.coordinator.order_stop() <= self.rendezvous.count(RollCallTopic.PRINTED)
+        return self.rendezvous.get(RollCallTopic.STARTED, bool) is False
 
     def _claim(self) -> None:
         own = self.incident
         with self._using_store():
-            self.rendezvous.put_first(Topic.VERDICT, own)
-            self.incident = self.rendezvous.get(Topic.VERDICT, Incident) or own
-            self._events.add(Event.STOP)
+            self.rendezvous.put_first(RollCallTopic.VERDICT, own)
+            self.incident = self.rendezvous.get(RollCallTopic.VERDICT, Incident) or own
+            self._events.add(StopEvent.STOP)
             if self.incident.run == own.run:
-                self._events.add(Event.REPORTS)
+                self._events.add(StopEvent.REPORTS)
 
     def _report(self) -> None:
         if self._reporting_took is None:
             self._reporting_took, start = 0, now()
             # With no store to pick one process for the job, one on each node speaks for it.
-            speaks = Event.REPORTS in self._events or (self.for_node and Event.STOP not in self._events)
+            speaks = StopEvent.REPORTS in self._events or (self.for_node and StopEvent.STOP not in self._events)
             for_job = speaks and self._is_new and self.may_announce
             self.incident = self.publisher.report(self.incident, for_node=self.for_node, for_job=for_job)
             self._reporting_took = now() - start
@@ -105,16 +105,16 @@ class Shutdown:
     def _acknowledge(self) -> None:
         """It comes after the outlets, since from here on the job may be killed at any moment."""
         with self._using_store():
-            self.rendezvous.post(Topic.PRINTED, self.rendezvous.token)
+            self.rendezvous.post(RollCallTopic.PRINTED, self.rendezvous.token)
 
     def _leave_store(self) -> None:
         """Rank 0 goes last: torch logs a C++ stack for each call that a closing store cuts short."""
-        self._events.add(Event.NO_STORE)
+        self._events.add(StopEvent.NO_STORE)
         with self.rendezvous.client.briefly(TIMING.hang_up):
-            self.rendezvous.post(Topic.GONE, self.rendezvous.token)
+            self.rendezvous.post(RollCallTopic.GONE, self.rendezvous.token)
             if self.coordinator:
-                self.rendezvous.put(Topic.STARTED, False)
-                while self.rendezvous.count(Topic.GONE) < self.rendezvous.count(Topic.PRINTED):
+                self.rendezvous.put(RollCallTopic.STARTED, False)
+                while self.rendezvous.count(RollCallTopic.GONE) < self.rendezvous.count(RollCallTopic.PRINTED):
                     self.rendezvous.client.pause()
 
     @contextlib.contextmanager
@@ -126,7 +126,7 @@ class Shutdown:
         except StoreError:
             log.debug("Stopping without the store", exc_info=True)
             self.rendezvous.client.disconnect()
-            self._events.add(Event.NO_STORE)
+            self._events.add(StopEvent.NO_STORE)
 
 
 def _exit() -> None:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from lightning_ddp_guard.offline.hosts import origin, parse_hosts, spared
-from lightning_ddp_guard.offline.mode import Mode, Request, merge
+from lightning_ddp_guard.offline.mode import Mode, OfflineRequest, merge
 from lightning_ddp_guard.offline.summary import summarise
 from lightning_ddp_guard.offline.switches.plan import plan
 from lightning_ddp_guard.offline.switches.services import SERVICES, SWITCHES
@@ -56,15 +56,17 @@ def test_the_docs_list_every_switch():
 
 
 def test_later_requests_keep_earlier_options():
-    first = merge(None, Request(True, "drop", ("a.test",), "/chosen", 5), "/default")
-    assert merge(first, Request("auto"), "/default") == first
+    first = merge(None, OfflineRequest(True, "drop", ("a.test",), "/chosen", 5), "/default")
+    assert merge(first, OfflineRequest("auto"), "/default") == first
     assert (first.folder, first.auto) == ("/chosen/telemetry", False)
-    assert not merge(merge(None, Request("auto"), None), Request(True), None).auto
+    assert not merge(merge(None, OfflineRequest("auto"), None), OfflineRequest(True), None).auto
 
 
 def test_a_remote_report_dir_leaves_the_spool_under_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert merge(None, Request(report_dir="s3://bucket/x"), "gs://y").folder == str(tmp_path / "ddp_guard/telemetry")
+    assert merge(None, OfflineRequest(report_dir="s3://bucket/x"), "gs://y").folder == str(
+        tmp_path / "ddp_guard/telemetry"
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lightning_ddp_guard.compat.lightning.cluster import Launcher, launcher_of
 from lightning_ddp_guard.preflight.checks import launcher
-from lightning_ddp_guard.preflight.checks.launcher import Plan
+from lightning_ddp_guard.preflight.checks.launcher import LaunchPlan
 
 
 def environ(text):
@@ -13,7 +13,7 @@ def environ(text):
 
 
 def plan(devices=1, num_nodes=1, kind=Launcher.LIGHTNING, **options):
-    return Plan(kind, devices, num_nodes, **options)
+    return LaunchPlan(kind, devices, num_nodes, **options)
 
 
 @pytest.mark.parametrize(

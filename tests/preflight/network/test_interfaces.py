@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_ddp_guard.preflight.network.interfaces import Choice, choose_gloo, choose_nccl, route_interface
+from lightning_ddp_guard.preflight.network.interfaces import InterfaceChoice, choose_gloo, choose_nccl, route_interface
 from lightning_ddp_guard.preflight.records import Member
 
 HOST = {
@@ -40,7 +40,7 @@ def test_gloo(settings, resolved, address, spare, forced):
     ],
 )
 def test_nccl(settings, address, spare):
-    assert choose_nccl(settings, HOST, "eth1") == Choice("nccl", address, spare)
+    assert choose_nccl(settings, HOST, "eth1") == InterfaceChoice("nccl", address, spare)
 
 
 def test_nccl_prefers_infiniband_and_rejects_a_name_that_matches_nothing():

@@ -2,7 +2,7 @@ import random
 
 from msgspec import structs
 
-from lightning_ddp_guard.preflight.records import Check, CheckStatus, Member, Placement
+from lightning_ddp_guard.preflight.records import CheckResult, CheckStatus, Member, Placement
 from lightning_ddp_guard.preflight.rollcall import verdicts
 from lightning_ddp_guard.reporting.message import render
 
@@ -39,7 +39,7 @@ def test_the_odd_one_out_is_blamed_and_an_even_split_blames_both():
 
 
 def test_a_node_that_fell_back_on_the_cpu_is_named_with_its_cause():
-    cause = Check("gpu", CheckStatus.WARN, "cuInit gives error 802", "Start it.")
+    cause = CheckResult("gpu", CheckStatus.WARN, "cuInit gives error 802", "Start it.")
     incident = verdicts.conflict(with_one(job(3), 2, backend="gloo", checks=(cause,)))
     assert incident.culprits == [2]
     assert "On node2: cuInit gives error 802. Start it." in incident.advice

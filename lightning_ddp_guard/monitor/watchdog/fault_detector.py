@@ -14,12 +14,15 @@ from lightning_ddp_guard.monitor.watchdog.stall_warning import StallWarning
 from lightning_ddp_guard.monitor.watchdog.states import States
 from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, decode
 
-_RELEASE = "release"  # the board's topic for gates that must open
+_RELEASE = "release"  # the mailbox's topic for gates that must open
 _ENDED = (Status.FAILED, Status.LEFT, Status.INTERRUPTED)
 
 
-class Judge:
-    """Only the watchdog of a node leader uses it. ``exchange`` is None where the job has one node."""
+class FaultDetector:
+    """Turns the ranks' states into an incident, a stall warning or an opened gate.
+
+    Only the watchdog of a node leader uses it. ``exchange`` is None where the job has one node.
+    """
 
     def __init__(self, node: Node, liveness: Liveness, states: States, settings: Settings, run_folder: str) -> None:
         self.warning = StallWarning(node, liveness, settings.warn_after, run_folder)
@@ -30,7 +33,7 @@ class Judge:
         self._most_patience = min(0.75 + node.count / 4, 4 + node.count / 32)
         self._looked_at = self._alert_until = 0.0
         self._wants_detail = False
-        self._release = ""  # the last on the board
+        self._release = ""  # the last in the mailbox
         self._alarms = list(map(self._alarms_of, node.ranks))
         self._unconfirmed: tuple[str, list[int]] | None = None
 
@@ -38,9 +41,9 @@ class Judge:
         """Called on every tick. Returns an incident once two looks in a row have given the same verdict."""
         if exchange is not None:
             self._follow_store(exchange)
-            if not exchange.surveys.empty():
-                sightings, in_full = exchange.surveys.get()
-                return self._judge(*self._states.align(sightings), exchange, in_full)
+            if not exchange.poll_results.empty():
+                observations, in_full = exchange.poll_results.get()
+                return self._diagnose(*self._states.align(observations), exchange, in_full)
         if not self._is_due(exchange):
             return None
         if exchange is not None and not exchange.lost:
@@ -49,7 +52,7 @@ class Judge:
         generation, states = self._states.align(self._states.in_full())
         if exchange is not None:
             states = sorted([*states, *self._beyond_lost_store(states, exchange)], key=lambda state: state.rank)
-        return self._judge(generation, states, exchange, in_full=True)
+        return self._diagnose(generation, states, exchange, in_full=True)
 
     def _follow_store(self, exchange: Exchange) -> None:
         # Where rank 0 has died with the store, a verdict follows at once, and the gates stay shut until then.
@@ -79,11 +82,11 @@ class Judge:
             return True
         guarded = [rank for rank in self._node.ranks if rank.memory.main.state != CallState.CLOSED]
         stalled = max(map(self._liveness.stalled_for, guarded), default=0.0)
-        looked_at = max(self._looked_at, exchange.surveyed_at if exchange else 0.0)
+        looked_at = max(self._looked_at, exchange.polled_at if exchange else 0.0)
         patience = max(self._patience, TIMING.idle_look if self._liveness.is_idle() else 0.0)
         return min(stalled, now - looked_at) >= patience
 
-    def _judge(
+    def _diagnose(
         self, generation: int, states: list[RankState], exchange: Exchange | None, in_full: bool
     ) -> Incident | None:
         self._looked_at, self._patience = self._liveness.now, min(2 * self._patience, self._most_patience)
