@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import nox
@@ -18,6 +19,7 @@ from noxsessions import (  # noqa: F401 - the modules define sessions
     install,
     install_project,
     offline,
+    run_tests,
     versions,
 )
 
@@ -26,14 +28,6 @@ nox.options.reuse_venv = "yes"
 
 # Many images set this. Each of the tests' thousands of ranks would then compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-
-# Most tests wait on their ranks, so two at a time fill two cores.
-PYTEST = ("pytest", "--numprocesses=2", "--dist=worksteal")
-
-
-def _install_for_tests(session: nox.Session) -> None:
-    install_project(session, *group("test", "streams"))
-    install(session, "--no-deps", *group("litdata"))  # its torchvision does not import beside a CPU torch
 
 
 @nox.session
@@ -55,16 +49,17 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The everyday tests. Arguments after ``--`` go to pytest."""
-    _install_for_tests(session)
-    session.run(*PYTEST, *session.posargs)
+    install_project(session, *group("test"))
+    run_tests(session, *session.posargs)
 
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """The tests that start many interpreters, and a slice of the fault campaign."""
-    _install_for_tests(session)
+    """The tests that take long, and a slice of the fault campaign. Arguments after ``--`` go to pytest."""
+    install_project(session, *group("test", "streams"))
+    install(session, "--no-deps", *group("litdata"))  # its torchvision does not import beside a CPU torch
     bounded = {"PIP_BUILD_CONSTRAINT": CONSTRAINTS.as_uri()}  # one test builds a wheel
-    session.run(*PYTEST, "-m", "slow and not cluster and not deepspeed and not s3", env=bounded)
+    run_tests(session, "-m", "slow and not cluster and not deepspeed and not s3", *session.posargs, env=bounded)
     session.run("python", "-m", "benchmarks.campaign", "--faults=16", "--healthy=8", "--cheap")
 
 
@@ -75,7 +70,8 @@ def deepspeed(session: nox.Session) -> None:
     install(session, "--no-build-isolation", *group("deepspeed"), env={"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"})
     session.run("python", "-c", "import deepspeed", env={"DS_ACCELERATOR": "cpu"})  # or every test would be skipped
     files = ("tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py", "tests/resuming/test_finding.py")
-    session.run(*PYTEST, "-m", "deepspeed", *files, "tests/training/test_steps.py")
+    chosen = ("-m", "deepspeed", *files, "tests/training/test_steps.py")
+    run_tests(session, *chosen, *session.posargs, workers=3, env={"DS_ACCELERATOR": "cpu"})
 
 
 @nox.session
@@ -121,4 +117,6 @@ def package(session: nox.Session) -> None:
 def thorough(session: nox.Session) -> None:
     """types, slow, demo, deepspeed and package in one environment, so that torch is installed once."""
     for task in (types, slow, demo, deepspeed, package):
+        started = time.monotonic()
         task(session)
+        session.log(f"{task.__name__} took {(time.monotonic() - started) / 60:.1f} minutes")

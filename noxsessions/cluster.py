@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nox
 
-from noxsessions import group, install, install_project
+from noxsessions import group, install, install_project, run_tests
 
 _SLURM = ("slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugins", "munge")
 _TOOLS = ("iproute2", "nftables", "util-linux", "hostname", "gcc")
@@ -30,8 +30,8 @@ def cluster(session: nox.Session) -> None:
     install_project(session, *ray, *group("cluster", "pytest"))
     install(session, "--no-deps", "nvidia-nccl-cu13<=2.32.7")
     env = {"SLURM_ROOT": str(slurm), "CLUSTER_REQUIRED": "1"}
-    by_file = ("--numprocesses=2", "--dist=loadfile")  # a file's tests share one cluster, and mostly wait for it
-    session.run("pytest", *by_file, "-m", "cluster or not cluster", *(session.posargs or _TESTS), env=env)
+    by_file = "--dist=loadfile"  # a file's tests share one cluster, and mostly wait for it
+    run_tests(session, by_file, "-m", "cluster or not cluster", *(session.posargs or _TESTS), workers=3, env=env)
 
 
 def _install_system(session: nox.Session, slurm: Path) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nox
 
-from noxsessions import TORCH, group, install
+from noxsessions import TORCH, group, install, run_tests
 
 # The tests of logged values run RichProgressBar, so they need rich, although the package does not.
 _TEST_TOOLS = (*group("pytest", "cli"), "scikit-learn", "rich")
@@ -28,7 +28,6 @@ _ONCE = (
     "tests/integrations/test_pytorch_lightning.py",
     "tests/strategies/test_rescue.py::test_stock_lightning_resumes_to_the_weights_of_an_unbroken_run",
     "tests/strategies/test_faults.py::test_a_rank_that_ran_out_of_batches",
-    "tests/callbacks/test_torchmetrics.py",
     "tests/strategies/test_causes.py",
     "tests/resuming/test_exact.py",
     "tests/training/test_one_process_property.py",
@@ -49,7 +48,9 @@ def versions(session: nox.Session, torch: str, requirements: tuple[str, ...]) ->
     """Run part of the tests on one set of releases. Arguments after ``--`` choose other tests."""
     install(session, torch)
     install(session, "-e", ".", *requirements, *_TEST_TOOLS)
-    session.run("pytest", *(session.posargs or (*_ONCE, *_TWICE)))
+    run_tests(session, *(session.posargs or (*_ONCE, *_TWICE)), workers=3)
+    if not session.posargs:
+        session.run("pytest", "-m", "slow and not sampled", "tests/callbacks/test_torchmetrics.py")
 
     uninstall = ("uv", "pip", "uninstall") if session.venv_backend == "uv" else ("pip", "uninstall", "-y")
     session.run(*uninstall, "lightning", silent=True, external=True)

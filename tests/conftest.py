@@ -1,6 +1,9 @@
-"""A test that leaves a thread, a process or a changed variable behind fails."""
+"""A test that leaves a thread, a process or a changed variable behind fails. `--sample` thins out repeated cases."""
 
+import gc
+import math
 import os
+import random
 import threading
 
 import psutil
@@ -22,16 +25,54 @@ _KEPT_BY_THE_HARNESS = ("multiprocessing.forkserver", "multiprocessing.resource_
 _SETTLING_S = 3  # for something that has been told to end
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", metavar="SEED", help="of each test's cases that are marked `sampled`, run a third")
+
+
+def pytest_report_header(config):
+    seed = config.getoption("sample")
+    return [f"sample: {seed} (without --sample, every case runs)"] if seed else []
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k
+def pytest_collection_modifyitems(config, items):
+    if not (seed := config.getoption("sample")):
+        return
+    cases, left_out = {}, []
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    for test, alike in cases.items():
+        random.Random(f"{seed} {test}").shuffle(alike)
+        left_out += alike[math.ceil(len(alike) / 3) :]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make many objects that stay, and the collector would go through them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _variables():
     return {name: value for name, value in os.environ.items() if not name.startswith(_SET_BY_LIBRARIES)}
 
 
-def _children():
-    children = set()
-    for child in psutil.Process().children():
+def _children_among(pids):
+    children = []
+    for pid in pids:
         try:
-            if not any(name in " ".join(child.cmdline()) for name in _KEPT_BY_THE_HARNESS):
-                children.add(child)
+            child = psutil.Process(pid)
+            if child.ppid() == os.getpid() and not any(
+                name in " ".join(child.cmdline()) for name in _KEPT_BY_THE_HARNESS
+            ):
+                children.append(child)
         except psutil.NoSuchProcess:
             continue
     return children
@@ -40,7 +81,7 @@ def _children():
 @pytest.fixture(autouse=True)
 def _nothing_leaks():
     environment, variables = dict(os.environ), _variables()
-    threads, children = set(threading.enumerate()), _children()
+    threads, pids = set(threading.enumerate()), set(psutil.pids())
     yield
     changed = {name for name, _ in _variables().items() ^ variables.items()}
     os.environ.clear()
@@ -49,7 +90,7 @@ def _nothing_leaks():
     new_threads = [thread for thread in set(threading.enumerate()) - threads if not _belongs_to_a_library(thread)]
     for thread in new_threads:
         thread.join(_SETTLING_S)
-    _, processes = psutil.wait_procs(list(_children() - children), _SETTLING_S)
+    _, processes = psutil.wait_procs(_children_among(set(psutil.pids()) - pids), _SETTLING_S)
     for process in processes:
         process.kill()
 

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 
 _LIBRARIES = (
     "torch._dynamo",
@@ -18,6 +19,8 @@ _LIBRARIES = (
 gc.disable()
 for name in (*_LIBRARIES, "tests.harness", "tests.models"):
     importlib.import_module(name)
+if os.environ.get("DS_ACCELERATOR") == "cpu":  # the task `deepspeed` sets it
+    importlib.import_module("deepspeed")
 package = importlib.import_module("lightning_ddp_guard")
 for name in package.__all__:
     getattr(package, name)  # each is imported on first use

@@ -47,6 +47,7 @@ def test_without_a_gpu_the_promises_refuse_to_run(tmp_path):
     assert "No GPU: CUDA_VISIBLE_DEVICES is empty" in outcome.output
 
 
+@pytest.mark.slow
 def test_a_kept_promise_is_a_row_under_the_versions(tmp_path):
     outcome = run_command([*PROMISES, "--device=cpu", "-k", "killed"], tmp_path)
     assert outcome.codes == [0], outcome.output

@@ -120,7 +120,7 @@ def cases():
             if (place in ("coordinator", "placement") and 0 not in ranks) or (place == "interfaces" and nodes == 1):
                 continue
             is_quick = (ranks, nodes) == ([0], 2) or (ranks, nodes, place) in [([1], 2, "dial"), ([1], 1, "trap")]
-            yield pytest.param(place, ranks, nodes, marks=() if is_quick else pytest.mark.slow)
+            yield pytest.param(place, ranks, nodes, marks=() if is_quick else [pytest.mark.slow, pytest.mark.sampled])
 
 
 @pytest.mark.parametrize(("place", "ranks", "nodes"), list(cases()))

@@ -64,6 +64,7 @@ def serves(timeout, dies):
         return request.item()
 
 
+@pytest.mark.slow
 def test_idle_outlasts_the_backends_timeout_three_times_between_nodes():
     outcome = run_ranks(serves, 2, None, nodes=2)
     assert outcome.values == [7, 7]
@@ -81,6 +82,7 @@ def deadlock():
         dist.recv(torch.zeros(1), 1 - dist.get_rank())
 
 
+@pytest.mark.slow
 def test_a_deadlock_of_messages_blames_everyone():
     outcome = run_ranks(deadlock)
     assert (outcome.incident["kind"], outcome.incident["culprits"]) == ("stall", [0, 1])

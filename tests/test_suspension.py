@@ -141,7 +141,7 @@ def is_timed():
     timer.disarm()
 
 
-@pytest.mark.parametrize("children", [True, False])
+@pytest.mark.parametrize("children", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_exit_timer_does_not_count_a_suspension(children, tmp_path):
     assert run_suspended(tmp_path, is_timed, children=children, ranks=1).values == [None]
 

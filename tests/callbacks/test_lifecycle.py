@@ -16,7 +16,7 @@ from lightning_ddp_guard import GuardWarning, ValSyncCheck
 from tests.callbacks.scripts import Base, Job, alone, fit, numbers, validate
 from tests.harness import leaks, run_ranks, trainer
 
-job = Job(ranks=2)
+job, slow_job = Job(ranks=2), Job(ranks=2)
 
 
 @pytest.mark.parametrize(
@@ -53,12 +53,11 @@ def copied():
     return fit(Base(), numbers(7), callbacks=[Copier()])
 
 
-@pytest.mark.slow
 def test_callback_model_and_loader_can_be_copied_during_a_pass():
     assert [(run.metrics, run.kept) for run in job["copied"]] == [({"mean": 3, "seen": 7}, True)] * 2
 
 
-@job
+@slow_job
 def compiled():
     class Model(Base):
         def __init__(self):
@@ -73,8 +72,9 @@ def compiled():
     return fit(torch.compile(Model(), backend="eager"), numbers(7)).metrics
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_repaired_too():
-    assert job["compiled"] == [{"total": 21, "mean": 3}] * 2
+    assert slow_job["compiled"] == [{"total": 21, "mean": 3}] * 2
 
 
 @job

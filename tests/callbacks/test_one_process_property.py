@@ -84,12 +84,13 @@ def compare(ranks, seeds):
             assert sum(run.report["loaders"][0]["samples"]) == len(script.values), script
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 5))])
 def test_any_split_gives_the_one_process_values(ranks):
     compare(ranks, range(10))
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("ranks", [2, 3, 4, 5])
 def test_many_more_splits(ranks):
     compare(ranks, range(10, 70))

@@ -42,6 +42,7 @@ def read_tars(shards):
     return {name: validate(Model(), loader) for name, loader in loaders.items()}
 
 
+@pytest.mark.slow
 def test_webdataset(tmp_path):
     wds = pytest.importorskip("webdataset")
     with wds.ShardWriter(str(tmp_path / "%d.tar"), maxcount=400, verbose=0) as writer:
@@ -65,6 +66,7 @@ def read_chunks(folder):
     ]
 
 
+@pytest.mark.slow
 def test_litdata(tmp_path):
     streaming = pytest.importorskip("litdata.streaming")
     cache = streaming.Cache(str(tmp_path), chunk_size=200)

@@ -153,7 +153,8 @@ def on_one_process():
     return results(model.metrics), {name: value.item() for name, value in model.logged.compute().items()}
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow), 4])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [*(pytest.param(n, marks=pytest.mark.sampled) for n in (2, 3)), 4])
 def test_metrics_equal_one_process_when_dealt_and_when_sharded_unevenly(ranks):
     computed, expected_logged = on_one_process()
     assert len({type(metric) for metric in Model().modules() if type(metric).__module__.startswith("torchm")}) >= 40

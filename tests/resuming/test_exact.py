@@ -49,6 +49,7 @@ def draw(seed):
 
 
 @slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(12))
 def test_faults_of_every_kind_at_random_steps(seed, tmp_path):
     fault, options = draw(seed)

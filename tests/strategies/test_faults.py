@@ -150,7 +150,9 @@ def killed(module, batch, index):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize(("victim", "nodes"), [(0, 1), (3, 1), (0, 2), (3, 2), (0, 4), (3, 4)])
+@pytest.mark.parametrize(
+    ("victim", "nodes"), [(0, 1), (3, 1), (0, 2), (3, 2), (0, 4), pytest.param(3, 4, marks=pytest.mark.slow)]
+)
 def test_a_killed_rank(victim, nodes):
     outcome = run_ranks(run, "validate", "validation_step", killed, ranks=4, nodes=nodes, env={"VICTIM": str(victim)})
 
@@ -213,9 +215,9 @@ def own_stage(module):
 @pytest.mark.parametrize(
     ("hook", "action", "stage_"),
     [
-        ("validation_step", sleeps, "validation"),
-        ("on_before_backward", sleeps, "train"),
-        ("on_save_checkpoint", sleeps, "checkpoint"),
+        pytest.param("validation_step", sleeps, "validation", marks=pytest.mark.slow),
+        pytest.param("on_before_backward", sleeps, "train", marks=pytest.mark.slow),
+        pytest.param("on_save_checkpoint", sleeps, "checkpoint", marks=pytest.mark.slow),
         ("validation_step", holds_the_gil, "validation"),
         ("training_step", freezes, "train"),
         ("on_train_epoch_end", own_stage, "report"),
@@ -247,7 +249,7 @@ def stuck_worker():
     )
 
 
-@pytest.mark.parametrize(("ranks", "culprit", "batch"), [(2, 1, 1), (1, 0, 3)])
+@pytest.mark.parametrize(("ranks", "culprit", "batch"), [(2, 1, 1), pytest.param(1, 0, 3, marks=pytest.mark.slow)])
 def test_a_stuck_loader_is_stopped_with_its_worker_even_on_one_process(ranks, culprit, batch):
     incident = run_ranks(stuck_worker, ranks=ranks).incident
     assert (incident["kind"], incident["culprits"], incident["stage"]) == ("stall", [culprit], "data")

@@ -16,7 +16,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
     ("launcher", "fault", "kind"),
     [
         ("popen", "kill", "rank_lost"),
-        ("fork", "mismatch", "mismatch"),
+        pytest.param("fork", "mismatch", "mismatch", marks=pytest.mark.slow),
         pytest.param("spawn", "raise", "rank_failed", marks=pytest.mark.slow),
         *(
             pytest.param(launcher, "kill in fit", "rank_lost", marks=pytest.mark.slow)

@@ -130,7 +130,9 @@ def is_aborted_after_its_error(module):
     fails_on_the_device(module)
 
 
-@pytest.mark.parametrize("hook", [fails_on_the_device, is_aborted_after_its_error])
+@pytest.mark.parametrize(
+    "hook", [pytest.param(fails_on_the_device, marks=pytest.mark.slow), is_aborted_after_its_error]
+)
 def test_a_rank_that_raises_is_named_although_it_is_not_behind(hook):
     deadlines = {"exit": 1, "device": 1, "linger_to_rescue": 600}
     incident = run_ranks(fit, {"on_train_epoch_end": hook}, deadlines, timeout=40).incident

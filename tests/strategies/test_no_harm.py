@@ -81,7 +81,7 @@ def make_pair(module):
     module.pair, module.totals = dist.new_group([0, 1]), []
 
 
-@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("nodes", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_calls_that_differ_in_ways_that_are_allowed(nodes):
     assert run_ranks(odd_calls, ranks=3, nodes=nodes).values == [[9.0] * 8] * 3
 
@@ -181,7 +181,7 @@ def retries():
     return None
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_ranks_that_all_raise_catch_and_retry(nodes):
     assert run_ranks(retries, nodes=nodes).values == [1, 1]
 

@@ -81,6 +81,7 @@ def noisy_fit(**options):
 FIT_EVENTS = [f"rank {rank} step {step}" for rank in (0, 1) for step in (0, 1)] + [f"sample {n}" for n in range(4)]
 
 
+@pytest.mark.slow
 def test_every_event_of_every_rank_and_worker_is_spooled(island, tmp_path):
     env = {"DDP_GUARD_OFFLINE": "1", **DEFAULT_REPORT_DIR}
     outcome, attempts = island.call(run_ranks, noisy_fit, folder=tmp_path, env=env)

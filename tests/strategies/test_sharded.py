@@ -65,8 +65,8 @@ def fit(kind, script):
     ("script", "verdict"),
     [
         (raises, ("rank_failed", "validation")),
-        pytest.param(stalls, ("stall", "train"), marks=pytest.mark.slow),
-        pytest.param(dies, ("rank_lost", "train"), marks=pytest.mark.slow),
+        pytest.param(stalls, ("stall", "train"), marks=[slow, pytest.mark.sampled]),
+        pytest.param(dies, ("rank_lost", "train"), marks=[slow, pytest.mark.sampled]),
     ],
 )
 def test_a_fault_is_named_and_so_is_a_checkpoint_to_resume_from(kind, script, verdict):

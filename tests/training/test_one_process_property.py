@@ -67,7 +67,10 @@ def check(plans, ranks):
     ("ranks", "seeds"),
     [
         (3, range(12)),
-        *(pytest.param(ranks, range(100 * ranks, 100 * ranks + 30), marks=pytest.mark.slow) for ranks in (2, 4)),
+        *(
+            pytest.param(ranks, range(100 * ranks, 100 * ranks + 30), marks=[pytest.mark.slow, pytest.mark.sampled])
+            for ranks in (2, 4)
+        ),
     ],
 )
 def test_any_lengths_skips_and_accumulation(ranks, seeds):
