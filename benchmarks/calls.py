@@ -11,10 +11,11 @@ from torch.utils.data import DataLoader
 
 import lightning_ddp_guard
 from lightning_ddp_guard import GuardedDDP, TrainSyncCheck, ValSyncCheck
+from lightning_ddp_guard.training import pace
 from tests.harness import run_ranks, trainer
 
 PACKAGE = os.path.dirname(lightning_ddp_guard.__file__) + os.sep
-STEADY_BATCH = 43  # past the audit of the first batches, and not one of those that are timed
+BATCHES = 200
 
 
 class Model(LightningModule):
@@ -35,22 +36,25 @@ class CallCounter(Callback):
     """Counts from the start of one batch to the start of the next. A generator counts each time it is resumed."""
 
     def __init__(self):
-        self.calls = collections.Counter()
+        self.batches = []
 
     def on_train_batch_start(self, run, module, batch, index):
-        sys.setprofile(self.note if index == STEADY_BATCH else None)
+        self.batches.append(collections.Counter())
+        sys.setprofile(self.note if index < BATCHES - 1 else None)
 
     def note(self, frame, event, _):
         if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
-            self.calls[frame.f_code.co_filename.removeprefix(PACKAGE), frame.f_code.co_name] += 1
+            self.batches[-1][frame.f_code.co_filename.removeprefix(PACKAGE), frame.f_code.co_name] += 1
 
 
 def count():
-    """The calls by file and function, and the guard's frames above `training_step`."""
+    """The calls of the busiest batch that is not timed, by file and function, and the frames above `training_step`."""
+    pace._PERIOD_SECONDS = 1000  # however slow the machine, the first sample of the pace is the only one
     model, counter = Model(), CallCounter()
     run = trainer(strategy=GuardedDDP(resume=True), callbacks=[counter, ValSyncCheck(), TrainSyncCheck()])
-    run.fit(model, DataLoader(torch.arange(8.0 * (STEADY_BATCH + 4)).view(-1, 4).sin()))
-    return counter.calls, model.frames
+    run.fit(model, DataLoader(torch.arange(8.0 * BATCHES).view(-1, 4).sin()))
+    steady = [calls for calls in counter.batches[:-1] if not any("stopwatch" in file for file, _ in calls)]
+    return max(steady, key=collections.Counter.total), model.frames
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
-from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.loop import Scope
 from lightning_ddp_guard.syncing import logged_values
 from lightning_ddp_guard.syncing.columns import Columns
 from lightning_ddp_guard.syncing.metrics import MetricSync
@@ -42,9 +42,9 @@ class Logs(LightningModule):
         self.in_collectives += time.perf_counter() - start
 
     def validation_step(self, batch: torch.Tensor) -> None:
-        metrics, patches = MetricSync(self, lambda: False), Patches()
+        metrics, scope = MetricSync(self, lambda: False), Scope(self.trainer)
         values = logged_values.LoggedValueSync(self.trainer, metrics, self.columns, "x", training=False, repairing=True)
-        values.install(patches)
+        values.follow(scope)
         for key in range(self.keys):
             self.log(f"metric_{key}", batch.mean() + key, sync_dist=True)
         values._collect()
@@ -55,7 +55,7 @@ class Logs(LightningModule):
         findings = list(values.findings(lambda _: set(range(self.ranks)), lambda _: Coverage.WHOLE))
         self.own_work.append(time.perf_counter() - start - self.in_collectives)
         assert not findings and len(values._received) == self.keys
-        patches.undo()
+        scope.close()
 
         start = time.perf_counter()
         objects = [pickle.loads(as_objects) for _ in range(self.ranks)]

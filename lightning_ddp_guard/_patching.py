@@ -29,9 +29,16 @@ class Patches:
         self._undoers.append(undo)
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
-        """Send calls of ``owner.name`` to ``wrapper(wrapped, instance, args, kwargs)``, as wrapt defines it."""
+        """Send calls of ``owner.name`` to ``wrapper(wrapped, instance, args, kwargs)``, as wrapt defines it.
+
+        For a property, that is its getter.
+        """
         _, _, original = wrapt.resolve_path(owner, name)
-        self.set(owner, name, wrapt.FunctionWrapper(original, wrapper))
+        if isinstance(original, property):
+            getter: Any = wrapt.FunctionWrapper(cast(Proceed, original.fget), wrapper)
+            self.set(owner, name, property(lambda instance: getter.__get__(instance, owner)()))
+        else:
+            self.set(owner, name, wrapt.FunctionWrapper(original, wrapper))
 
     def intercept(self, target: object, name: str, handler: Callable[..., Any]) -> None:
         """Turn ``target.name(...)`` into ``handler(proceed, ...)``. A property's ``proceed`` takes no argument.
@@ -45,12 +52,7 @@ class Patches:
                 return handler(wrapped, *args, **kwargs)
             return wrapped(*args, **kwargs)
 
-        cls = type(target)
-        if isinstance(original := getattr(cls, name), property):  # wrapt wraps callables only, so the getter is wrapped
-            getter: Any = wrapt.FunctionWrapper(cast(Proceed, original.fget), wrapper)
-            self.set(cls, name, property(lambda instance: getter.__get__(instance, cls)()))
-        else:
-            self.wrap(cls, name, wrapper)
+        self.wrap(type(target), name, wrapper)
 
     def undo(self) -> None:
         """Restore everything, except where somebody has since put a patch of their own over ours."""

@@ -1,15 +1,16 @@
 """What the two callbacks share: their options, their way into the loops, and being a Callback of either tree."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import not_one_of
-from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard._settings import disabled, parse_switch
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning.trees import in_each_tree
+from lightning_ddp_guard.loop import Order, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.records import CODES
 from lightning_ddp_guard.reporting import events
 from lightning_ddp_guard.syncing.reporter import Reporter
@@ -25,7 +26,7 @@ else:
 class Check(_Base):
     """It holds only its options and its report, so it can be pickled or copied at any moment.
 
-    Lightning has no hook that is sure to run after an error, so a check does its patching around the loops.
+    Lightning has no hook that is sure to run after an error, so a check's subscriptions end with the loops.
     """
 
     report: dict[str, Any]
@@ -36,18 +37,29 @@ class Check(_Base):
             ignore = ignore.split(",")
         self._strict = parse_switch(strict, "strict")
         self._ignore = frozenset(choose("finding code", code, CODES) for code in ignore or ())
-        self._entry = Patches()  # the way into the loops: it lasts from `setup` until they start
+        self._scope: Scope | None = None  # from `setup` until the loops start
         self._warned_of_missing = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_entry": Patches()}
+        return {**vars(self), "_scope": None}
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        _undo_entries(trainer)
+        self._close_scope()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _undo_entries(trainer)
+        self._close_scope()
         events.flush(TIMING.tidy)  # with no guard nobody else would, and a spawned rank runs no exit handlers
+
+    def _await_loops(self, trainer: Any, check: "_Checking") -> Scope:
+        """Run the loops of this Trainer call within ``check``. Returns the scope, which ends with them."""
+        self._scope = scope = Scope(trainer)
+        scope.subscribe(_AroundLoops(self, trainer, check))
+        return scope
+
+    def _close_scope(self) -> None:
+        scope, self._scope = self._scope, None
+        if scope is not None:
+            scope.close()
 
     def _is_in_charge(self, trainer: Any, kind: type) -> bool:
         """Of several callbacks of one kind, the first does the work."""
@@ -72,11 +84,28 @@ def choose(what: str, given: object, valid: Collection[str]) -> str:
     return choice
 
 
-def _undo_entries(trainer: Any) -> None:
-    """Last first, since each check's way in lies over that of the check before it."""
-    for callback in reversed(trainer.callbacks):
-        if isinstance(callback, Check):
-            callback._entry.undo()
+_Checking = Callable[[Any, Scope], AbstractContextManager[None]]  # given the Trainer
+
+
+class _AroundLoops(Subscriber):
+    """Takes the scope over from the callback as the loops start, so that a hook may call the Trainer again."""
+
+    order = Order.EVALUATION
+
+    def __init__(self, callback: Check, trainer: Any, check: _Checking) -> None:
+        self._callback, self._trainer, self._check = callback, trainer, check
+        self._has_begun = False
+
+    def running_loops(self) -> Span:
+        if self._has_begun or (scope := self._callback._scope) is None:
+            yield None
+            return
+        self._has_begun, self._callback._scope = True, None
+        with scope, self._check(self._trainer, scope):
+            yield None
+
+
+AROUND_LOOPS = points_of(_AroundLoops)
 
 
 def _derive_from(module: ModuleType) -> None:

@@ -1,19 +1,20 @@
 """TrainSyncCheck: trains on uneven streams, lets ranks skip a batch, and finds the NaN and the slow rank."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning_ddp_guard._errors import not_one_of
-from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.callbacks.base import Check, choose
-from lightning_ddp_guard.compat.lightning.evaluation import around_loops
-from lightning_ddp_guard.compat.lightning.training import TRAINING, mute_sigterm_handler
+from lightning_ddp_guard.callbacks.base import AROUND_LOOPS, Check, choose
+from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.loop import Scope
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.syncing.exchange import is_distributed
-from lightning_ddp_guard.training.checker import TrainingChecker
-from lightning_ddp_guard.training.lockstep import Uneven, agree_on_lengths
+from lightning_ddp_guard.training.checker import NEEDS, TrainingChecker
+from lightning_ddp_guard.training.lockstep import EarlyAgreement, SigtermInStep, Uneven
 
 _OPTIONS = ("uneven", "strict", "ignore")
+_TRAINING = Feature("TrainSyncCheck does nothing", (*AROUND_LOOPS, *NEEDS))
 
 _running: set[int] = set()  # the ids of the Trainers whose `fit` is being checked
 
@@ -43,26 +44,22 @@ class TrainSyncCheck(Check):
         self.report = _blank_report()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._entry.undo()
+        self._close_scope()
         is_wanted = stage == "fit" and is_distributed(trainer) and self._is_in_charge(trainer, TrainSyncCheck)
-        if is_wanted and id(trainer) not in _running and self._has(trainer, TRAINING):
-            agree_on_lengths(self._entry, trainer, self._uneven)  # `estimated_stepping_batches` loads the data early
-            mute_sigterm_handler(self._entry, trainer)
-            around_loops(self._entry, trainer, self._run)
+        if is_wanted and id(trainer) not in _running and self._has(trainer, _TRAINING):
+            scope = self._await_loops(trainer, self._checking)
+            scope.subscribe(EarlyAgreement(trainer, scope.position, self._uneven), SigtermInStep())
 
-    def _run(self, trainer: Any, proceed: Proceed) -> Any:
-        """Run the loops, which ``proceed`` starts. Nothing that the checker patches outlives them."""
-        self._entry.undo()
-        self.report, patches = _blank_report(), Patches()
+    @contextlib.contextmanager
+    def _checking(self, trainer: Any, scope: Scope) -> Iterator[None]:
+        self.report = _blank_report()
         if guard := Guard.current():
             guard.note(train_check=True)
         _running.add(id(trainer))
         try:
-            agree_on_lengths(patches, trainer, self._uneven)
-            TrainingChecker(trainer, self._uneven, self._reporter(trainer)).install(patches)
-            return proceed()
+            TrainingChecker(scope, self._uneven, self._reporter(trainer)).follow(scope)
+            yield
         finally:
-            patches.undo()
             _running.remove(id(trainer))
 
 

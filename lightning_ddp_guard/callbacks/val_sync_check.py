@@ -3,31 +3,45 @@
 The work of each Trainer call is done by a ``PassChecker`` and an ``EpochChecker``.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning_ddp_guard._errors import not_one_of
-from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard._settings import parse_switch
-from lightning_ddp_guard.callbacks.base import Check, choose
-from lightning_ddp_guard.compat.lightning.evaluation import AUDIT, REPAIR, around_loops
-from lightning_ddp_guard.compat.lightning.prediction import PREDICTING, SERVING
+from lightning_ddp_guard.callbacks.base import AROUND_LOOPS, Check, choose
+from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.lightning import evaluation
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.data.padding import PaddingMode
 from lightning_ddp_guard.data.requirements import Requirements
 from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.epochs import EpochChecker
-from lightning_ddp_guard.evaluation.passes import PassChecker
+from lightning_ddp_guard.evaluation.passes import AuditedPass, EmptyShards, PassChecker, RepairedBatches, RepairedPass
 from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit, after_predict
-from lightning_ddp_guard.evaluation.sharded import serve_predictions
+from lightning_ddp_guard.evaluation.sharded import PredictionServer
+from lightning_ddp_guard.loop import Scope, points_of
+from lightning_ddp_guard.loop.position import READING
+from lightning_ddp_guard.loop.tracker import HOOK_CALLS
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
 from lightning_ddp_guard.syncing.exchange import is_distributed
+from lightning_ddp_guard.syncing.logged_values import EpochEndSync
 
 _OPTIONS = ("repair", "padding", "strict", "ignore")
+_AUDIT = Feature(
+    "ValSyncCheck does nothing",
+    (*AROUND_LOOPS, *points_of(PassChecker, AuditedPass, EpochChecker), *READING, *HOOK_CALLS, *evaluation.AUDIT),
+)
+_REPAIR = Feature(
+    "ValSyncCheck audits without repairing",
+    (*points_of(EmptyShards, RepairedPass, RepairedBatches, EpochEndSync), *evaluation.REPAIR),
+)
+_PREDICTING = Feature("ValSyncCheck leaves predict alone", AROUND_LOOPS)
+_SERVING = Feature("predict needs equal shards", points_of(PredictionServer))
 
-_checkers: dict[int, EpochChecker] = {}  # of the Trainer calls in progress, by the Trainer's id
+_running: set[int] = set()  # the ids of the Trainers whose evaluation is being checked
 
 
 class ValSyncCheck(Check):
@@ -63,58 +77,46 @@ class ValSyncCheck(Check):
         self.report = {"stage": None, "epoch": None, "loaders": [], "findings": []}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._entry.undo()
+        self._close_scope()
         if not self._is_in_charge(trainer, ValSyncCheck):
             return
         if guard := Guard.current():
             guard.note(val_check=Checking.REPAIRS if self._repair else Checking.AUDITS)
         if stage != "predict":
-            if self._has(trainer, AUDIT):
-                around_loops(self._entry, trainer, self._run)
-        elif is_distributed(trainer) and self._has(trainer, PREDICTING):
-            around_loops(self._entry, trainer, self._predict)
+            if id(trainer) not in _running and self._has(trainer, _AUDIT):  # a hook may call the Trainer again
+                self._await_loops(trainer, self._checking)
+        elif is_distributed(trainer) and self._has(trainer, _PREDICTING):
+            self._await_loops(trainer, self._predicting)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if batch is not None and (epochs := _checkers.get(id(trainer))):
-            epochs.count(batch)
-
-    def _run(self, trainer: Any, proceed: Proceed) -> Any:
-        """Run the loops, which ``proceed`` starts. Nothing that the checkers patch outlives them."""
-        self._entry.undo()
-        if id(trainer) in _checkers:  # a hook has called the Trainer again
-            return proceed()
+    @contextlib.contextmanager
+    def _checking(self, trainer: Any, scope: Scope) -> Iterator[None]:
         may_repair = self._may_repair(trainer)
         blocks = blocks_of(trainer.strategy.model) if may_repair else None
-        repairing = may_repair and self._has(trainer, REPAIR)
+        repairing = may_repair and self._has(trainer, _REPAIR)
         if blocks and not blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
             blocks, repairing = None, False
         reporter = self._reporter(trainer)
         observed = self._observed.setdefault(type(trainer.lightning_module).__qualname__, {})
-        state, patches = EvaluationContext(trainer, repairing, self._padding, reporter, observed, blocks), Patches()
+        state = EvaluationContext(trainer, repairing, self._padding, reporter, observed, blocks)
         scoring = ScoringAudit(state)
-        _checkers[id(trainer)] = epochs = EpochChecker(state, scoring)
+        _running.add(id(trainer))
         try:
-            PassChecker(state, scoring).install(patches)
+            PassChecker(state, scoring).follow(scope)
             if trainer.state.fn == "fit":
-                epochs.install(patches)
-            return proceed()
+                EpochChecker(state, scope.position, scoring).follow(scope)
+            yield
         finally:
-            patches.undo()
-            del _checkers[id(trainer)]
+            _running.remove(id(trainer))
 
-    def _predict(self, trainer: Any, proceed: Proceed) -> Any:
-        self._entry.undo()
+    @contextlib.contextmanager
+    def _predicting(self, trainer: Any, scope: Scope) -> Iterator[None]:
         is_sharded = self._may_repair(trainer) and kind_of(type(trainer.strategy)) is not Kind.DDP
-        serves = is_sharded and self._has(trainer, SERVING)
-        blocks, patches = blocks_of(trainer.strategy.model) if serves else None, Patches()
-        try:
-            if serves and (blocks is None or blocks.needs.is_available(blocks, warn=trainer.is_global_zero)):
-                serve_predictions(patches, trainer, blocks)
-            predictions = proceed()
-        finally:
-            patches.undo()
+        if is_sharded and self._has(trainer, _SERVING):
+            blocks = blocks_of(trainer.strategy.model)
+            if blocks is None or blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
+                PredictionServer(blocks).follow(scope)
+        yield
         self._reporter(trainer).findings(Stage.PREDICT, after_predict(trainer))
-        return predictions
 
     def _may_repair(self, trainer: Any) -> bool:
         return self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)

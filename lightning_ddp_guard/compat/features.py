@@ -3,8 +3,8 @@
 import dis
 import functools
 import inspect
-import operator
 import pkgutil
+from typing import Any
 
 from msgspec import Struct
 
@@ -39,14 +39,18 @@ def names_in(owner: str, *attributes: str) -> tuple[str, ...]:
     return tuple(f"{owner}.{attribute}" for attribute in attributes)
 
 
-def _exists(name: str, trainer: object) -> bool:
+def owner_of(name: str, trainer: object) -> tuple[Any, str]:
+    """The object that has the name's last part, and that part. Raises ImportError or AttributeError."""
     module, _, path = name.rpartition(":")
     tree = tree_of(trainer)
+    owner = pkgutil.resolve_name(module.format(tree=tree, fabric=FABRICS[tree])) if module else trainer
+    *parents, last = path.split(".")[0 if module else 1 :]
+    return functools.reduce(getattr, parents, owner), last
+
+
+def _exists(name: str, trainer: object) -> bool:
     try:
-        owner = pkgutil.resolve_name(module.format(tree=tree, fabric=FABRICS[tree])) if module else trainer
-        *parents, last = path.split(".")[0 if module else 1 :]
-        if parents:
-            owner = operator.attrgetter(".".join(parents))(owner)
+        owner, last = owner_of(name, trainer)
     except (ImportError, AttributeError):
         return False
     # The type first, so that no property is evaluated.

@@ -19,6 +19,7 @@ from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader, shard_
 from lightning_ddp_guard.data.padding import PaddingMode, PaddingPlan, reasons_to_keep
 from lightning_ddp_guard.data.requirements import Reason, Requirements, requirements_of_code
 from lightning_ddp_guard.data.rules import LoaderCounts
+from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
 from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
 from lightning_ddp_guard.syncing.replicas import ReplicaSample, replicas_differ, sample_replica
@@ -92,11 +93,13 @@ class _StartMessage(Struct, frozen=True):
     replica: ReplicaSample | None
 
 
-class DataAudit:
+class DataAudit(Subscriber):
     """Audits the data of one evaluation pass, and withholds its padding.
 
     Making one is a collective, after which every rank knows the loaders of all.
     """
+
+    order = Order.EVALUATION
 
     def __init__(self, state: AuditContext, history: History) -> None:
         self._state, self._history = state, history
@@ -129,15 +132,23 @@ class DataAudit:
         self._history.compared = True
         self._state.reporter.findings(self.stage, self._early)
 
-    def install(self, patches: Patches) -> None:
+    def follow(self, scope: Scope) -> None:
         """Withhold the padding, and count the batches."""
-        self.padding.install(patches, self._loaders, self._specs)
+        self.padding.install(scope.patches, self._loaders, self._specs)
         for loader, counter in zip(self._loaders, self._counters, strict=True):
-            counter.count_stream(patches, loader, warn=self._state.trainer.is_global_zero)
+            counter.count_stream(scope.patches, loader, warn=self._state.trainer.is_global_zero)
             if self._state.distributed and not self.sanity:
-                counter.count_indices(patches, loader)
-        if self._loaders:
-            self._state.loops.on_batch(patches, lambda n, batch: self._counters[n].add(batch))
+                counter.count_indices(scope.patches, loader)
+        scope.subscribe(self)
+
+    def next_batch(self, proceed: Proceed, owner: Any) -> Any:
+        """Each batch is counted as it is fetched, before it is moved to a device."""
+        fetched, loops = proceed(), self._state.loops
+        if owner is loops.combined_loader:
+            for loader, batch in loops.parts_of(fetched):
+                if batch is not None:
+                    self._counters[loader].add(batch)
+        return fetched
 
     def common_batches(self) -> list[int]:
         """For each loader, how many batches every rank is sure to have: a stream's length is only a promise."""

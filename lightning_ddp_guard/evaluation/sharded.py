@@ -9,9 +9,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.compat.lightning import prediction
 from lightning_ddp_guard.compat.torch.sharding import Blocks, Event
+from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.syncing.exchange import exchange
 
 _NAME = "the next batch or block"  # an idle rank cannot know which
@@ -25,8 +24,8 @@ class ShardServer:
         self._blocks, self._common = blocks, dict(enumerate(common))
         self._is_announcing = self._has_served = False
 
-    def install(self, patches: Patches) -> None:
-        self._blocks.watch(patches, self._announce)
+    def follow(self, scope: Scope) -> None:
+        self._blocks.watch(scope.patches, self._announce)
 
     def before_batch(self, loader: int, index: int) -> None:
         """Returns once it is this batch's turn."""
@@ -58,23 +57,34 @@ class ShardServer:
                 return
 
 
-def serve_predictions(patches: Patches, trainer: Any, blocks: Blocks | None) -> None:
-    """Lightning does not pad the data of ``predict``, so its shards are uneven as a rule.
+class PredictionServer(Subscriber):
+    """Serves the shards through ``predict``, whose data Lightning does not pad, so that it is uneven as a rule.
 
     With no ``blocks``, as under ZeRO 1 and 2, a rank without batches has nothing to serve, and only runs the hooks.
     """
-    prediction.allow_empty_shards(patches, trainer, lambda skip: all(exchange("the start of predict", bool(skip()))))
-    if blocks is None:
-        return
-    server = ShardServer(blocks)
 
-    def step(proceed: Proceed, batch: Any, index: int, loader: int, *args: Any, **kwargs: Any) -> None:
-        server.before_batch(loader, index)
-        proceed(batch, index, loader, *args, **kwargs)
+    order = Order.EVALUATION
 
-    def end(proceed: Proceed) -> Any:
-        server.after_batches()
-        return proceed()
+    def __init__(self, blocks: Blocks | None) -> None:
+        self._server = None if blocks is None else ShardServer(blocks)
 
-    server.install(patches)
-    prediction.intercept(patches, trainer, step=step, end=end)
+    def follow(self, scope: Scope) -> None:
+        scope.subscribe(self)
+        if self._server:
+            self._server.follow(scope)
+
+    def check_prediction_length(self, proceed: Proceed, loader: Any, strategy: Any, may_be_empty: bool) -> Any:
+        return proceed(loader, strategy, True)
+
+    def skips_prediction(self, proceed: Proceed) -> bool:
+        return all(exchange("the start of predict", bool(proceed())))
+
+    def prediction_batch(self, batch: Any, index: int, loader: int) -> Span:
+        if self._server:
+            self._server.before_batch(loader, index)
+        yield None
+
+    def ending_prediction(self) -> Span:
+        if self._server:
+            self._server.after_batches()
+        yield None

@@ -131,10 +131,6 @@ class Guard:
         return self._node.run
 
     @property
-    def hook(self) -> str:
-        return self._position.place[1]
-
-    @property
     def at_gate(self) -> bool:
         """It can be true only for a signal handler, which has interrupted the wait."""
         return self._main.at_gate

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lightning_ddp_guard.monitor.limits import Limit, Limits
 from lightning_ddp_guard.monitor.node import Place, SharedMemory
-from lightning_ddp_guard.monitor.node.ordering import seal
+from lightning_ddp_guard.monitor.node.memory import seal
 from lightning_ddp_guard.records import Stage
 
 

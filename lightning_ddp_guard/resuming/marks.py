@@ -13,11 +13,9 @@ from typing import Any
 from msgspec import Struct, structs
 
 from lightning_ddp_guard._errors import tolerating
-from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.compat.lightning import position
-from lightning_ddp_guard.compat.lightning.position import Counts
-from lightning_ddp_guard.resuming.generators import Generators, States
-from lightning_ddp_guard.resuming.snapshots import BufferCopy, Buffers, CallbackStates
+from lightning_ddp_guard.loop import LoopPosition, Order, Span, Subscriber
+from lightning_ddp_guard.loop.position import Counters
+from lightning_ddp_guard.resuming.snapshots import BufferCopy, Buffers, CallbackStates, Generators, States
 
 _KEPT = 4  # the rank that writes a rescue may be a mark or two behind this one
 
@@ -33,7 +31,7 @@ class Phase(IntEnum):
 
 
 class Mark(Struct, frozen=True):
-    counts: Counts
+    counts: Counters
     phase: Phase
     moment: str  # the same on ranks whose generators have had the same things to do
     generators: States
@@ -47,34 +45,30 @@ class Mark(Struct, frozen=True):
         return {"generators": self.generators, "epoch": self.epoch_generators, "loaders": self.loader_states}
 
 
-def after_batches(counts: Counts) -> str:
+def after_batches(counts: Counters) -> str:
     """A moment for any time between one batch and the next."""
     return f"after {counts.total}"
 
 
-class Marker:
-    """It works on the main thread. Once the job is halted, other threads may call ``for_checkpoint`` and ``recent``."""
+class Marker(Subscriber):
+    """Notes the marks of one ``fit``.
 
-    def __init__(self, trainer: Any) -> None:
+    Once the job is halted, other threads may call ``for_checkpoint`` and ``recent``.
+    """
+
+    order = Order.RESUMING
+
+    def __init__(self, trainer: Any, position: LoopPosition) -> None:
         self.is_paused = True  # until the loops start, and while a resumed run gets back to its place
         self.generators = Generators(trainer.strategy.root_device)
         self.buffers = Buffers(trainer.lightning_module, trainer.strategy.root_device)
         self.callbacks = CallbackStates(trainer)
-        self._trainer = trainer
+        self._trainer, self._position = trainer, position
         self._marks: collections.deque[Mark] = collections.deque(maxlen=_KEPT)
         self._epoch = 0
         self._epoch_generators: dict[str, States] = {}
         self._loader_states: dict[int, list[Any] | None] = {}  # by the number of batches fetched
-        self._has_validated = self._is_ending_epoch = False
-
-    def install(self, patches: Patches) -> None:
-        fit_loop, epoch_loop = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
-        position.wrap_fetchers(patches, self._trainer, start=self._start_loaders, fetch=self._fetch)
-        patches.intercept(fit_loop, "on_advance_start", self._start_epoch)
-        patches.intercept(fit_loop, "on_advance_end", self._end_epoch)
-        patches.intercept(epoch_loop, "advance", self._run_batch)
-        patches.intercept(epoch_loop, "on_advance_end", self._follow_batch)
-        patches.intercept(epoch_loop.val_loop, "run", self._validate)
+        self._has_validated = self._is_ending_epoch = self._loaders_have_state = False
 
     def start_at(self, epoch: int, phase: Phase, moment: str, epoch_generators: dict[str, States]) -> None:
         """A resumed run is back at its mark."""
@@ -89,7 +83,7 @@ class Marker:
         mark = self._marks[-1]
         if self._trainer.global_step > mark.counts.step:
             return self._take(Phase.TRAINED)
-        if hook and self._is_ending_epoch and position.is_epoch_over(self._trainer):
+        if hook and self._is_ending_epoch and self._position.is_epoch_over:
             return self._take(Phase.EPOCH_ENDING)
         if hook == "on_validation_end" and mark.phase is Phase.TRAINED:
             return self._take(Phase.VALIDATED)
@@ -107,84 +101,85 @@ class Marker:
 
     def loader_states(self) -> list[Any] | None:
         """None unless every training loader can save and load its own."""
-        loaders = position.loaders_of(self._trainer)
-        if not all(hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict") for loader in loaders):
+        loaders = self._position.loaders
+        if not all(map(_has_state, loaders)):
             return None
         with tolerating(Exception, when="taking a loader's state"):
             return [copy.deepcopy(loader.state_dict()) for loader in loaders]
         return None
 
     def _take(self, phase: Phase) -> Mark:
-        counts = position.counts_of(self._trainer, self._epoch)
+        counts = self._position.counters(self._epoch)
         moment = f"{counts.epoch} {counts.batches} {phase}"
-        states = self._loader_states.get(position.batches_fetched(self._trainer))
+        states = self._loader_states.get(self._position.batches_fetched)
         buffers, callbacks = self.buffers.take(), self.callbacks.take()
-        return Mark(counts, phase, moment, self._random(), self._epoch_generators, states, buffers, callbacks)
+        generators = self.generators.take(self._position.loaders)
+        return Mark(counts, phase, moment, generators, self._epoch_generators, states, buffers, callbacks)
 
     def _mark(self, phase: Phase) -> None:
         if not self.is_paused:
             self._marks.append(self._take(phase))
 
-    def _random(self) -> States:
-        return self.generators.take(position.loaders_of(self._trainer))
-
     def _note_generators(self, when: str) -> None:
-        self._epoch_generators = {**self._epoch_generators, when: self._random()}
-
-    # The wrappers
-
-    def _start_loaders(self, wrapped: Proceed, fetcher: Any, args: Any, kwargs: Any) -> Any:
-        if fetcher is not position.fetcher_of(self._trainer):
-            return wrapped(*args, **kwargs)
-        self._note_generators("loaders")
-        result = wrapped(*args, **kwargs)
-        self._loader_states = {0: self.loader_states()}
-        return result
-
-    def _fetch(self, wrapped: Proceed, fetcher: Any, args: Any, kwargs: Any) -> Any:
-        batch = wrapped(*args, **kwargs)
-        if fetcher is position.fetcher_of(self._trainer):
-            self._loader_states[fetcher.fetched] = self.loader_states()
-            self._loader_states.pop(fetcher.fetched - 3, None)
-        return batch
+        self._epoch_generators = {**self._epoch_generators, when: self.generators.take(self._position.loaders)}
 
     def note_fetched(self, count: int, states: list[Any] | None) -> None:
         """The loaders have been moved to that batch, and may have read one ahead."""
         self._loader_states = {count + fetched: each for fetched, each in self._loader_states.items()} | {count: states}
 
-    def _start_epoch(self, proceed: Proceed) -> None:
+    # The events
+
+    def starting_epoch(self) -> Span:
         self._epoch = self._trainer.current_epoch
         self._note_generators("hooks")
-        proceed()
+        yield None
 
-    def _run_batch(self, proceed: Proceed, fetcher: Any) -> None:
-        if position.batches_begun(self._trainer) == 0:
+    def starting_loaders(self, owner: Any) -> Span:
+        is_training = owner is self._position.fetcher
+        if is_training:
+            self._note_generators("loaders")
+            self._loaders_have_state = all(map(_has_state, self._position.loaders))
+        yield None
+        if is_training:
+            self._loader_states = {0: self.loader_states()}
+
+    def reading_loaders(self, owner: Any) -> Span:
+        yield None
+        if self._loaders_have_state and owner is self._position.fetcher:
+            self._loader_states[owner.fetched] = self.loader_states()
+            self._loader_states.pop(owner.fetched - 3, None)
+
+    def training_batch(self, fetcher: Any) -> Span:
+        if self._position.batches_begun == 0:
             self._note_generators("batch")
             self._mark(Phase.READY)
         step = self._trainer.global_step
-        proceed(fetcher)
+        yield None
         if self._trainer.global_step > step:
             self._mark(Phase.TRAINED)
 
-    def _validate(self, proceed: Proceed) -> Any:
-        self._has_validated = True
-        return proceed()
-
-    def _follow_batch(self, proceed: Proceed, fetcher: Any) -> None:
+    def following_batch(self) -> Span:
         self._has_validated = False
-        proceed(fetcher)
+        yield None
         if not self._marks or (mark := self._marks[-1]).phase >= Phase.READY:
             return  # gradients are being accumulated
         if self._has_validated:
             self._mark(Phase.READY)
         else:
-            counts = position.counts_of(self._trainer, self._epoch)
-            self._marks[-1] = structs.replace(mark, counts=counts, phase=Phase.READY)
+            self._marks[-1] = structs.replace(mark, counts=self._position.counters(self._epoch), phase=Phase.READY)
 
-    def _end_epoch(self, proceed: Proceed) -> None:
+    def evaluating(self, owner: Any) -> Span:
+        self._has_validated = True
+        yield None
+
+    def ending_epoch(self) -> Span:
         """An epoch that ``max_steps`` or ``should_stop`` cuts short keeps the mark of its last step."""
         self._is_ending_epoch = True
-        proceed()
+        yield None
         self._is_ending_epoch = False
-        if position.is_epoch_over(self._trainer):
+        if self._position.is_epoch_over:
             self._mark(Phase.EPOCH_ENDED)
+
+
+def _has_state(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")

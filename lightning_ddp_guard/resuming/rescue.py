@@ -4,33 +4,58 @@ import contextlib
 import math
 import os
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_ddp_guard._deadlines import TIMING, now, polling, within
+from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch, on_host
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.compat.torch.weights import first_unsound
+from lightning_ddp_guard.loop import LoopPosition, Order, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.monitor.guard import Guard
+from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import RESCUE_FILE, replacing
 from lightning_ddp_guard.reporting.publishing import shown
+from lightning_ddp_guard.resuming.lending import Loan
 from lightning_ddp_guard.resuming.resumer import Resumer
 from lightning_ddp_guard.syncing.exchange import exchange
 
-if TYPE_CHECKING:
-    from lightning_ddp_guard.strategies.tracker import Tracker
 
+class Rescue(Subscriber):
+    """Saves the training state of a halted ``fit`` from one rank.
 
-class Rescue:
-    """The watchdog calls ``is_wanted``, and a thread of the shutdown ``save``, which may take ``limit`` seconds."""
+    The watchdog calls ``is_wanted``, and a thread of the shutdown ``save``, which may take ``limit`` seconds.
+    """
+
+    order = Order.RESUMING
 
     def __init__(self, trainer: Any, report_dir: str, limit: float) -> None:
-        # Both are set as soon as the guard has started.
-        self.tracker: Tracker | None = None
-        self.resumer: Resumer | None = None
         self._trainer, self._report_dir, self._limit = trainer, report_dir, limit
+        self._followed: tuple[Guard, LoopPosition] | None = None
+        self._resumer: Resumer | None = None
+        self._swapped: Loan | None = None  # during the validation after a training batch
+
+    def follow(self, guard: Guard, scope: Scope, resumer: Resumer | None) -> None:
+        """As soon as the guard has started."""
+        self._followed, self._resumer = (guard, scope.position), resumer
+        scope.subscribe(self)
+        scope.callback(setattr, self, "_followed", None)
+
+    def evaluating(self, owner: Any) -> Span:
+        if self._followed and self._followed[1].stage is Stage.TRAIN:
+            with tolerating(RuntimeError, when="sampling the weights"):
+                self._swapped = Loan(self._trainer)
+        yield None
+        self._swapped = None  # not after an error, which a rescue may follow
+
+    def starting_pass(self) -> Span:
+        yield None
+        if self._swapped is not None:
+            self._swapped.batches_begin()
 
     def is_wanted(self) -> bool:
         return bool(self._trainer.global_step > 0)
@@ -53,33 +78,31 @@ class Rescue:
         return self._end(f"Training state saved: {url}")
 
     def _resumable_state(self) -> dict[str, Any]:
-        trainer, tracker = self._trainer, self.tracker
+        assert self._followed is not None
+        trainer, (guard, position) = self._trainer, self._followed
         # The job is halted: a step that is under way may finish, and no other can begin.
-        if tracker is None or not any(tracker.is_between_steps for _ in polling(TIMING.optimizer_step)):
+        if not any(guard.counts.can_rescue for _ in polling(TIMING.optimizer_step)):
             raise RuntimeError(f"rank {trainer.global_rank} is in the middle of an optimizer step")
-        if self.resumer is not None and self.resumer.is_restoring:
+        if self._resumer is not None and self._resumer.is_restoring:
             raise RuntimeError(f"the run had not got beyond {trainer.ckpt_path}")
         streams.use_in_thread(trainer.strategy.root_device)
         try:
-            self._watch_device().await_idle()
-            state = self._state(tracker)
+            device = DeviceWatch(trainer.strategy.root_device, guard.has_busy_device)
+            device.await_idle()
+            state = self._state(device)
         except Blocked as error:
             raise RuntimeError(f"rank {trainer.global_rank} was the best placed to write one, but {error}") from None
-        if tracker.owes_validation:
+        if position.owes_validation:
             checkpoint.resume_before_validation(state)
         else:
-            checkpoint.resume_before_batch(state, tracker.in_new_epoch)
+            checkpoint.resume_before_batch(state, position.in_new_epoch)
         return state
 
-    def _watch_device(self) -> DeviceWatch:
-        assert Guard.running is not None
-        return DeviceWatch(self._trainer.strategy.root_device, Guard.running.has_busy_device)
-
-    def _state(self, tracker: "Tracker") -> dict[str, Any]:
+    def _state(self, device: DeviceWatch) -> dict[str, Any]:
         """With its tensors on the host."""
-        if tracker.loan is not None:
-            tracker.loan.recall()
-        state, device = checkpoint.dump(self._trainer), self._watch_device()
+        if self._swapped is not None:
+            self._swapped.recall()
+        state = checkpoint.dump(self._trainer)
         # The main thread may yet reach backward, and enqueue an all_reduce in front of the copies.
         moved: dict[str, Any] = within(math.inf, lambda: on_host(state), meanwhile=device.count_in_flight)
         weights = checkpoint.trained_weights(moved)
@@ -101,8 +124,8 @@ class Rescue:
         return ""
 
     def _list(self, state: dict[str, Any], path: str) -> None:
-        if self.resumer is not None and self._speaks_for_node():
-            self.resumer.list_checkpoint(state, path)
+        if self._resumer is not None and self._speaks_for_node():
+            self._resumer.list_checkpoint(state, path)
 
     def _speaks_for_node(self) -> bool:
         return True
@@ -114,15 +137,22 @@ class Rescue:
 class JointRescue(Rescue):
     """For the sharded strategies: all ranks write the strategy's own checkpoint, as ``save_checkpoint`` would."""
 
+    _last_saved: object = None
+
+    def writing_checkpoint(self, checkpoint: dict[str, Any], path: Any) -> Span:
+        yield None
+        if Guard.current():  # and not the rescue's own thread
+            self._last_saved = path
+
     def last_checkpoint(self) -> str:
-        last = (self.tracker and self.tracker.last_checkpoint) or self._trainer.ckpt_path
+        last = self._last_saved or self._trainer.ckpt_path
         return f"The last checkpoint is {last}" if last else "This run has saved no checkpoint."
 
-    def _state(self, tracker: "Tracker") -> dict[str, Any]:
+    def _state(self, device: DeviceWatch) -> dict[str, Any]:
         if blocks := blocks_of(self._trainer.strategy.model):
             blocks.reset()  # the main thread may be held in the middle of a forward
-        if tracker.loan is not None:
-            tracker.loan.recall()
+        if self._swapped is not None:
+            self._swapped.recall()
         _refuse(self._first_of_all(first_unsound(dict(self._trainer.lightning_module.named_parameters()))))
         return checkpoint.dump(self._trainer)
 
@@ -149,6 +179,9 @@ class JointRescue(Rescue):
 
     def _first_of_all(self, mine: str | None) -> str | None:
         return next(filter(None, exchange("the rescue", mine)), None)
+
+
+RESCUE = Feature("no rescue checkpoint is written", (*points_of(JointRescue), *checkpoint.DUMPING))
 
 
 def _refuse(unsound: str | None) -> None:

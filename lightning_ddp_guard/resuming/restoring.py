@@ -13,17 +13,17 @@ from typing import Any
 from msgspec import Struct
 
 from lightning_ddp_guard._errors import GuardError, warn_user
-from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.compat.lightning import position
-from lightning_ddp_guard.compat.lightning.position import Counts
+from lightning_ddp_guard.compat.lightning.checkpoint import callback_metrics
 from lightning_ddp_guard.compat.torch import skipping
+from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
+from lightning_ddp_guard.loop.position import Counters
 from lightning_ddp_guard.resuming.marks import Marker, Phase
 
 
 class Target(Struct, frozen=True):
     """A mark as one rank knows it. What is empty is not restored."""
 
-    counts: Counts
+    counts: Counters
     phase: Phase
     moment: str = ""
     own: dict[str, Any] = {}  # from `Mark.own_state`
@@ -31,50 +31,52 @@ class Target(Struct, frozen=True):
     metrics: dict[str, Any] = {}  # for plateau schedulers and callbacks
 
 
-class Restorer:
-    """``on_data`` is told, once, how the loaders' place falls short of exact: with an empty text if it does not."""
+class Restorer(Subscriber):
+    """Steers the first epoch of a resumed ``fit``.
+
+    ``on_data`` is told, once, how the loaders' place falls short of exact: with an empty text if it does not.
+    """
+
+    order = Order.RESTORING
 
     def __init__(self, trainer: Any, marker: Marker, target: Target, on_data: Callable[[str], None]) -> None:
         self._trainer, self._marker, self._target, self._on_data = trainer, marker, target, on_data
         self._epoch_generators = target.own.get("epoch", {})
-        self._patches = Patches()  # each wrapper is for the first epoch alone
+        self.scope = Scope(trainer)  # it closes it as soon as it is done
+        self._position = self.scope.position
 
-    def run_fit_loop(self, proceed: Proceed) -> None:
-        trainer, target, fit_loop = self._trainer, self._target, self._trainer.fit_loop
-        position.forget_restart(trainer)
-        position.move_to_epoch(trainer, target.counts.epoch)
-        position.move_to_batch(trainer, target.counts)
-        position.callback_metrics(trainer).update(target.metrics)
+    def begin(self) -> None:
+        """As the fit loop starts."""
+        target, position = self._target, self._position
+        position.forget_restart()
+        position.move_to_epoch(target.counts.epoch)
+        position.move_to_batch(target.counts)
+        callback_metrics(self._trainer).update(target.metrics)
         if target.phase is Phase.EPOCH_ENDING:
-            fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            self._trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         if target.phase >= Phase.EPOCH_ENDING:
-            position.move_to_epoch(trainer, target.counts.epoch + 1)
-            self._patches.intercept(fit_loop, "on_advance_start", self._start_next_epoch)
-        else:
-            self._patches.intercept(fit_loop, "on_advance_start", self._start_epoch_again)
-            self._patches.intercept(fit_loop.epoch_loop, "on_run_start", self._start_batches)
-            self._patches.intercept(fit_loop, "on_advance_end", self._end_epoch)
-        try:
-            proceed()
-        finally:
-            self._patches.undo()
+            position.move_to_epoch(target.counts.epoch + 1)
+        self.scope.subscribe(self)
 
-    def _start_next_epoch(self, proceed: Proceed) -> None:
-        self._patches.undo()
+    def starting_epoch(self) -> Span:
+        return self._start_next_epoch() if self._target.phase >= Phase.EPOCH_ENDING else self._start_epoch_again()
+
+    def _start_next_epoch(self) -> Span:
+        self.scope.close()
         self._end_last_epoch(self._target.own.get("loaders"))
         self._marker.buffers.put(self._target.buffers)
         self._set_generators(self._target.own.get("generators"))
         self._on_data("")
         self._marker.is_paused = False
-        proceed()
+        yield None
 
     def _end_last_epoch(self, states: list[Any] | None) -> None:
         """A loader with a state is taken to the end of the last epoch, from where it goes on by itself."""
         if states:
             self._load(states)
-            iter(position.fetcher_of(self._trainer))
+            iter(self._position.fetcher)
 
-    def _start_epoch_again(self, proceed: Proceed) -> None:
+    def _start_epoch_again(self) -> Span:
         trainer = self._trainer
         self._end_last_epoch(self._target.own.get("last loaders"))
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -82,7 +84,7 @@ class Restorer:
         scheduled = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
         rates, callbacks = [copy.copy(group.get("lr")) for group in groups], self._marker.callbacks.take()
         self._set_generators(self._epoch_generators.get("hooks"))
-        proceed()
+        yield None
         self._marker.callbacks.put(callbacks)
         for scheduler, state in zip(schedulers, scheduled, strict=True):
             scheduler.load_state_dict(state)
@@ -90,48 +92,41 @@ class Restorer:
             if rate is not None:
                 group["lr"] = rate
 
-    def _start_batches(self, proceed: Proceed, fetcher: Any) -> None:
+    def start_batches(self, proceed: Proceed, fetcher: Any) -> None:
         trainer, target = self._trainer, self._target
         counts = _within(target.counts, trainer.num_training_batches)
         self._on_data(self._move_loaders(proceed, fetcher, counts))
-        position.move_to_batch(trainer, counts)
+        self._position.move_to_batch(counts)
         self._marker.buffers.put(target.buffers)
         self._set_generators(target.own.get("generators"))
         self._marker.start_at(counts.epoch, target.phase, target.moment, self._epoch_generators)
         if target.phase < Phase.READY:
-            patches = Patches()
-            if target.phase is Phase.VALIDATED:
-                position.skip_validation(patches, trainer)
-            try:
+            with Scope(trainer) as scope:
+                if target.phase is Phase.VALIDATED:
+                    scope.subscribe(AlreadyValidated())
                 trainer.fit_loop.epoch_loop.on_advance_end(fetcher)
-            finally:
-                patches.undo()
 
-    def _end_epoch(self, proceed: Proceed) -> None:
-        self._patches.undo()
-        if position.batches_begun(self._trainer) <= self._target.counts.batches:
-            self._patches.intercept(self._trainer.lightning_module, "on_train_epoch_end", _without_outputs)
-        try:
-            proceed()
-        finally:
-            self._patches.undo()
+    def ending_epoch(self) -> Span:
+        self.scope.close()
+        with Scope(self._trainer) as scope:
+            if self._position.batches_begun <= self._target.counts.batches:
+                scope.subscribe(WithoutOutputs())
+            yield None
 
-    def _move_loaders(self, start: Proceed, fetcher: Any, counts: Counts) -> str:
+    def _move_loaders(self, start: Proceed, fetcher: Any, counts: Counters) -> str:
         """``start`` is Lightning's, and makes the iterators in every epoch but the first. Returns the shortfall."""
-        loaders, states, patches = position.loaders_of(self._trainer), self._target.own.get("loaders"), Patches()
+        loaders, states = self._position.loaders, self._target.own.get("loaders")
         can_skip = not states and all(skipping.can_skip(loader, counts.fetched) for loader in loaders)
         if counts.epoch == 0:
             for loader in loaders:
                 skipping.end_workers(loader)
-        try:
-            skips = [skipping.Skip(patches, loader, counts.fetched) for loader in loaders if can_skip]
+        with Scope(self._trainer) as scope:
+            skips = [skipping.Skip(scope.patches, loader, counts.fetched) for loader in loaders if can_skip]
             self._load(states)
             self._set_generators(self._epoch_generators.get("loaders"))
             start(fetcher)
             if counts.epoch == 0:
                 iter(fetcher)
-        finally:
-            patches.undo()
         self._set_generators(self._epoch_generators.get("batch"))
         for skip in skips:
             skip.now()
@@ -149,14 +144,14 @@ class Restorer:
         return ""
 
     def _load(self, states: list[Any] | None) -> None:
-        for loader, state in zip(position.loaders_of(self._trainer), states or (), strict=False):
+        for loader, state in zip(self._position.loaders, states or (), strict=False):
             loader.load_state_dict(copy.deepcopy(state))
 
     def _set_generators(self, states: Any) -> None:
-        self._marker.generators.put(states, position.loaders_of(self._trainer))
+        self._marker.generators.put(states, self._position.loaders)
 
 
-def _within(counts: Counts, length: float) -> Counts:
+def _within(counts: Counters, length: float) -> Counters:
     """The epoch may be shorter than it was, as on more ranks."""
     if math.isinf(length) or (counts.batches < length and not counts.is_last):
         return counts
@@ -170,14 +165,27 @@ def _drop(fetcher: Any, batches: int) -> None:
             return
 
 
-def _without_outputs(proceed: Proceed) -> None:
+class AlreadyValidated(Subscriber):
+    """The checkpoint was saved at the end of this batch's validation."""
+
+    order = Order.RESTORING
+
+    def is_validation_due(self, proceed: Proceed) -> bool:
+        return False
+
+
+class WithoutOutputs(Subscriber):
     """The hook often averages a list that the steps have filled, and no step of this epoch ran in this process."""
-    try:
-        proceed()
-    except GuardError:
-        raise
-    except (RuntimeError, ValueError, ArithmeticError, IndexError) as error:
-        warn_user(
-            f"ddp-guard: on_train_epoch_end raised {error!r} in the resumed epoch, whose batches had all been trained "
-            "before the restart. Training goes on."
-        )
+
+    order = Order.RESTORING
+
+    def end_epoch_in_module(self, proceed: Proceed) -> None:
+        try:
+            proceed()
+        except GuardError:
+            raise
+        except (RuntimeError, ValueError, ArithmeticError, IndexError) as error:
+            warn_user(
+                f"ddp-guard: on_train_epoch_end raised {error!r} in the resumed epoch, whose batches had all been "
+                "trained before the restart. Training goes on."
+            )

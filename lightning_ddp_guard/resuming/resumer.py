@@ -12,57 +12,57 @@ from torch import Tensor
 
 from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard._errors import tolerating, warn_user
-from lightning_ddp_guard._patching import Proceed
-from lightning_ddp_guard.compat.lightning import position
+from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.lightning import checkpoint as private
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
 from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.buckets import GradientOrder
 from lightning_ddp_guard.compat.torch.devices import on_host
 from lightning_ddp_guard.compat.torch.weights import first_unsound
+from lightning_ddp_guard.loop import Instead, Order, Proceed, Scope, Span, Subscriber, points_of
+from lightning_ddp_guard.loop.position import MOVING
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import group_by, name_ranks
 from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.terminal import say
-from lightning_ddp_guard.resuming import files, generators, job
+from lightning_ddp_guard.resuming import files, job
 from lightning_ddp_guard.resuming.finding import Finder
 from lightning_ddp_guard.resuming.ledger import Entry, Ledger, Page
 from lightning_ddp_guard.resuming.marks import Mark, Marker
-from lightning_ddp_guard.resuming.restoring import Restorer, Target
+from lightning_ddp_guard.resuming.restoring import AlreadyValidated, Restorer, Target
 from lightning_ddp_guard.resuming.saved import Saved, target_in_stock, target_of
+from lightning_ddp_guard.resuming.snapshots import torch_seed
 from lightning_ddp_guard.syncing.exchange import exchange
 
 
-class Resumer:
-    """It works on the main thread. Once the job is halted, other threads may make a checkpoint and list it, and call
-    ``leave_states``.
+class Resumer(Subscriber):
+    """Chooses the checkpoint of one ``fit``, restores it, and adds to those that are saved what a resume needs.
 
-    ``root`` is the function that entered Lightning. ``finds`` says whether the checkpoint is the guard's to choose,
-    as it is unless the user has named one.
+    ``root`` is the function that entered Lightning. ``finds`` says whether the checkpoint is the guard's to choose, as
+    it is unless the user has named one. Once the job is halted, other threads may make a checkpoint and list it, and
+    call ``leave_states``.
     """
 
+    order = Order.RESUMING
+
     def __init__(
-        self, guard: Guard, trainer: Any, report_dir: str, root: CodeType, *, finds: bool, earlier_fits: int
+        self, guard: Guard, scope: Scope, report_dir: str, root: CodeType, *, finds: bool, earlier_fits: int
     ) -> None:
+        trainer: Any = scope.trainer
         self._guard, self._trainer, self._report_dir, self._finds = guard, trainer, report_dir, finds
-        self._root = root
+        self._position, self._root = scope.position, root
         self._thread, self._is_sharded = threading.get_ident(), kind_of(type(trainer.strategy)) is not Kind.DDP
         mine = job.describe(trainer, earlier_fits), secrets.token_hex(4)
         traits, self._attempt = exchange("the job", mine if trainer.is_global_zero else None)[0] or mine
         self._ledger, self._page = Ledger(report_dir, job.digest(sorted(traits.items()))), Page(guard.run, traits)
-        self._marker, self._order = Marker(trainer), GradientOrder(None)
+        self._marker, self._order = Marker(trainer, scope.position), GradientOrder(None)
         self._saved: Saved | None = None  # of the loaded checkpoint
         self._target: Target | None = None
         self._differences: list[str] = []  # from an unbroken run
         self._alike: list[str] = []
         self._has_loaded = self._has_warned = False
         self._outer_error = sys.exc_info()[1]  # `fit` may itself be a retry
-        patches, connector = guard.patches, position.connector_of(trainer)
-        self._marker.install(patches)
-        patches.intercept(connector, "resume_start", self._load)
-        patches.intercept(connector, "dump_checkpoint", self._dump)
-        patches.intercept(trainer.strategy, "save_checkpoint", self._save)
-        patches.intercept(trainer.fit_loop, "run", self._run_fit_loop)
-        patches.intercept(trainer.fit_loop, "on_run_start", self._start_training)
+        scope.subscribe(self, self._marker)
 
     @property
     def is_restoring(self) -> bool:
@@ -119,18 +119,18 @@ class Resumer:
 
     # Loading
 
-    def _load(self, proceed: Proceed, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+    def loading_checkpoint(self, path: Any) -> Span:
         if self._has_loaded:  # a callback that tunes the learning rate restores a checkpoint of its own
-            proceed(checkpoint_path, *args, **kwargs)
+            yield None
             return
         self._has_loaded, trainer = True, self._trainer
         if self._finds:
             finder = Finder(self._guard, trainer, self._ledger, self._page.traits, self._report_dir)
-            checkpoint_path = finder.path_to_resume(checkpoint_path)
+            path = finder.path_to_resume(path)
         if trainer.is_global_zero:
             self._write_page()
-        proceed(checkpoint_path, *args, **kwargs)
-        if checkpoint := position.loaded_checkpoint(trainer):
+        yield Instead(path)
+        if checkpoint := private.loaded_checkpoint(trainer):
             self._aim_at(checkpoint)
 
     def _aim_at(self, checkpoint: dict[str, Any]) -> None:
@@ -147,12 +147,12 @@ class Resumer:
             sizes = f"there are {trainer.world_size} ranks, and were {saved.world_size}"
             self._differences.append(f"the batches and the random generators, since {sizes}")
         checkpoint.setdefault("callbacks", {}).update(saved.callbacks)
-        position.take_loader_states(checkpoint)
+        private.take_loader_states(checkpoint)
 
-    def _run_fit_loop(self, proceed: Proceed) -> None:
+    def fitting(self) -> Span:
         trainer = self._trainer
-        if self._guard.hook:  # the same callback
-            proceed()
+        if self._position.hook:  # the same callback
+            yield None
             return
         self._order = GradientOrder(trainer.strategy.model)
         try:
@@ -163,20 +163,23 @@ class Resumer:
                 self._marker.is_paused = False
                 if trainer.ckpt_path:
                     self._tell_differences("")
-                proceed()
+                yield None
             else:
-                Restorer(trainer, self._marker, self._target, self._tell_differences).run_fit_loop(proceed)
+                restorer = Restorer(trainer, self._marker, self._target, self._tell_differences)
+                with restorer.scope:
+                    restorer.begin()
+                    yield None
         finally:
             self._order.stop()
 
-    def _start_training(self, proceed: Proceed) -> None:
-        """Ranks that begin alike can stand in for a dead one, as a rule."""
-        if not self._guard.hook:
+    def starting_training(self) -> Span:
+        """Check whether all ranks start with the same states. If so, a dead rank's can be taken from a survivor."""
+        if not self._position.hook:
             random = self._marker.generators.take(())
-            mine = job.digest(generators.of_torch(random)), job.digest(self._marker.loader_states())
+            mine = job.digest(torch_seed(random)), job.digest(self._marker.loader_states())
             seeds, loaders = (len(set(column)) == 1 for column in zip(*exchange("the seeds", mine), strict=True))
             self._alike = ["generators", "epoch"] * seeds + ["loaders"] * loaders
-        proceed()
+        yield None
 
     def _tell_differences(self, of_data: str) -> None:
         everyone = exchange("what the resume could not restore", [*self._differences, of_data])
@@ -188,12 +191,12 @@ class Resumer:
 
     # Saving
 
-    def _dump(self, proceed: Proceed, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = proceed(*args, **kwargs)
+    def dump_checkpoint(self, proceed: Proceed) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = proceed()
         trainer, is_rescue = self._trainer, threading.get_ident() != self._thread
         # Otherwise the ranks may be at different places, or only this one here, and an exchange could hang.
         in_step = not is_rescue and sys.exc_info()[1] is self._outer_error and _is_saved_by_all(trainer, self._root)
-        mark = self._marker.for_checkpoint((self._guard.hook or "a loop") if in_step else "")
+        mark = self._marker.for_checkpoint((self._position.hook or "a loop") if in_step else "")
         if mark is None or "optimizer_states" not in checkpoint:  # weights alone resume nothing
             return checkpoint
         ranks, is_sound = {trainer.global_rank: mark.own_state()}, True
@@ -205,8 +208,8 @@ class Resumer:
             is_sound = all(theirs for _, theirs in everyone)
         elif not is_rescue:
             self.leave_states()
-        metrics = position.callback_metrics(trainer)
-        is_behind = not in_step or mark.counts.batches < position.batches_begun(trainer)
+        metrics = private.callback_metrics(trainer)
+        is_behind = not in_step or mark.counts.batches < self._position.batches_begun
         Saved(
             job=self._ledger.job,
             attempt=self._attempt,
@@ -227,15 +230,15 @@ class Resumer:
         ).put_into(checkpoint)
         return checkpoint
 
-    def _save(self, proceed: Proceed, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any) -> None:
+    def writing_checkpoint(self, checkpoint: dict[str, Any], path: Any) -> Span:
         """A file is listed first, since the process may not outlive the write. A folder's files are known after."""
         lists = self._trainer.is_global_zero and threading.get_ident() == self._thread
         listed = dict(checkpoint)  # the strategies take it apart
         if lists and not self._is_sharded:
-            self.list_checkpoint(listed, str(filepath))
-        proceed(checkpoint, filepath, *args, **kwargs)
+            self.list_checkpoint(listed, str(path))
+        yield None
         if lists and self._is_sharded:
-            self.list_checkpoint(listed, str(filepath))
+            self.list_checkpoint(listed, str(path))
 
     def on_halt(self) -> None:
         """A step that is under way may yet finish."""
@@ -244,6 +247,15 @@ class Resumer:
                 break
         streams.use_in_thread(self._trainer.strategy.root_device)
         self.leave_states()
+
+
+RESUMING = Feature(
+    "resume=True does nothing",
+    (
+        *points_of(Resumer, Marker, Restorer, AlreadyValidated),
+        *(*MOVING, *private.LOADING, "Trainer.fit_loop.epoch_loop.update_lr_schedulers"),
+    ),
+)
 
 
 def _is_saved_by_all(trainer: Any, root: CodeType) -> bool:

@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec import Struct, convert, structs
 
-from lightning_ddp_guard.compat.lightning import position
-from lightning_ddp_guard.compat.lightning.position import Counts
+from lightning_ddp_guard.loop.position import Counters, counters_in
 from lightning_ddp_guard.resuming.marks import Phase, after_batches
 from lightning_ddp_guard.resuming.restoring import Target
 
@@ -52,7 +51,7 @@ def target_of(saved: Saved, rank: int, world_size: int, left: Callable[[], dict[
 
     ``left`` reads the states that this rank left.
     """
-    target = Target(Counts(**saved.counts), Phase(saved.phase), saved.moment, {}, saved.buffers, saved.metrics)
+    target = Target(Counters(**saved.counts), Phase(saved.phase), saved.moment, {}, saved.buffers, saved.metrics)
     if world_size != saved.world_size:
         counts = target.counts
         scaled = {name: getattr(counts, name) * saved.world_size // world_size for name in ("batches", "fetched")}
@@ -79,7 +78,7 @@ def _nearest(left: dict[str, Any], target: Target) -> Any:
 
 def target_in_stock(checkpoint: dict[str, Any], accumulated: int) -> Target | None:
     """For a checkpoint that was written without ``resume=True``: the counters alone give the place in the data."""
-    if found := position.counts_in(checkpoint, accumulated):
+    if found := counters_in(checkpoint, accumulated):
         counts, owes_validation = found
         return Target(counts, Phase.TRAINED if owes_validation else Phase.READY)
     return None

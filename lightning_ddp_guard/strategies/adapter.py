@@ -12,13 +12,13 @@ from datetime import timedelta
 from typing import Any
 
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.compat.lightning import position
+from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.lightning import strategy as private
 from lightning_ddp_guard.compat.lightning.trainer import constructor_arguments
 from lightning_ddp_guard.monitor.limits import backstop
 from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.reporting.folder import report_dir
-from lightning_ddp_guard.strategies.call import TrainerCall, run_guarded
+from lightning_ddp_guard.strategies.call import calls, run_guarded
 from lightning_ddp_guard.strategies.offline import OfflineMode
 from lightning_ddp_guard.strategies.startup import StartupChecks
 
@@ -32,7 +32,7 @@ class Adapter:
     def __init__(self, strategy: Any, settings: Settings) -> None:
         self.settings = settings
         self._strategy = strategy
-        self._awaits_trainer = True
+        self.awaits_trainer = True
         # The user's `timeout` becomes the limit of stages that have none, and the backend's own comes after it.
         self.default_limit = private.timeout_of(strategy).total_seconds()
         private.set_timeout(strategy, timedelta(seconds=backstop(settings, self.default_limit, Stage.STARTUP)))
@@ -41,7 +41,7 @@ class Adapter:
 
     def look_for_trainer(self) -> None:
         """The Trainer's constructor may be on the stack, about to reject the GPUs or the launcher's settings."""
-        if self._awaits_trainer and (arguments := constructor_arguments()):
+        if arguments := constructor_arguments():
             self._startup.trainer_being_built(arguments, self._met_trainer(arguments.get("default_root_dir")))
 
     def take_over(self, launcher: Any) -> None:
@@ -69,15 +69,15 @@ class Adapter:
     @contextlib.contextmanager
     def making_process_group(self) -> Iterator[None]:
         """The block makes the group under the start-up checks. From its end on the call is guarded."""
-        self._awaits_trainer = False
+        self.awaits_trainer = False
         with self._startup.making_process_group(self._report_dir()):
             yield
-        if (call := TrainerCall.of(self._strategy)) and (trainer := self._trainer()) is not None:
+        if (call := calls.get(id(self._strategy))) and (trainer := self._trainer()) is not None:
             call.start_guard(trainer, self.settings, self.default_limit, self._report_dir())
 
     def _met_trainer(self, root_dir: str | None) -> str:
         """Return the folder for that Trainer's reports, where offline mode keeps its spool from now on."""
-        self._awaits_trainer, folder = False, report_dir(self.settings.report_dir, root_dir)
+        self.awaits_trainer, folder = False, report_dir(self.settings.report_dir, root_dir)
         self._offline.follow(folder)
         return folder
 
@@ -97,7 +97,7 @@ def _launch(adapter: Adapter, launcher: Any, function: Callable[..., Any], /, *a
     fit = None
     if (trainer := kwargs.get("trainer")) is not None:
         adapter.before_launch(trainer)
-        if trainer.state.fn == "fit" and adapter.settings.resume and not position.is_tuning(trainer):
+        if trainer.state.fn == "fit" and adapter.settings.resume and not checkpoint.is_tuning(trainer):
             fit = report_dir(adapter.settings.report_dir, trainer.default_root_dir)
     guarded = functools.partial(run_guarded, adapter._strategy, _finished_fits[fit], function)
     result = type(launcher).launch(launcher, guarded, *args, **kwargs)

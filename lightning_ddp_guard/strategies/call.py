@@ -10,49 +10,49 @@ from typing import Any
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError, tolerating
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.compat.lightning import checkpoint, position, results
+from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of, launches_workers
+from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber, points_of
+from lightning_ddp_guard.loop.tracker import TRACKING, Tracker
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.records import Checking, Stage
-from lightning_ddp_guard.resuming.rescue import JointRescue, Rescue
-from lightning_ddp_guard.resuming.resumer import Resumer
+from lightning_ddp_guard.resuming.rescue import RESCUE, JointRescue, Rescue
+from lightning_ddp_guard.resuming.resumer import RESUMING, Resumer
 from lightning_ddp_guard.strategies import teardown
-from lightning_ddp_guard.strategies.tracker import Tracker
-from lightning_ddp_guard.strategies.witness import Witness
+from lightning_ddp_guard.strategies.facts import STARTING, GradientRecorder, StartRecorder
 
 # By the id of the strategy, and not on it: strategies are pickled and copied with the Trainer, at any time.
-_calls: dict[int, "TrainerCall"] = {}
+calls: dict[int, "TrainerCall"] = {}
 
 
 @dataclass
 class TrainerCall:
+    """The guard of one Trainer call, and those who follow its loops for it."""
+
     ckpt_path: object = None  # as the user gave it
     earlier_fits: int = 0
     trainer: Any = None
     guard: Guard | None = None
     tracker: Tracker | None = None
-    witness: Witness | None = None
+    gradients: GradientRecorder | None = None  # under DDP, which reduces them in C++
     resumer: Resumer | None = None
-    is_ddp: bool = False  # it reduces gradients in C++, and each rank holds the whole training state
-
-    @staticmethod
-    def of(strategy: object) -> "TrainerCall | None":
-        return _calls.get(id(strategy))
+    is_ddp: bool = False  # each rank holds the whole training state
 
     def start_guard(self, trainer: Any, settings: Settings, default_limit: float, report_dir: str) -> None:
         """Once the process group exists. Each part that the installed Lightning cannot serve is left out."""
         if self.guard is not None:
             return
         warn, self.is_ddp = trainer.is_global_zero, kind_of(type(trainer.strategy)) is Kind.DDP
-        tracks = private.TRACKING.is_available(trainer, warn=warn)
+        tracks = TRACKING.is_available(trainer, warn=warn)
         rescue, rescue_limit = None, settings.limit(Stage.CHECKPOINT) or math.inf
         if math.isinf(rescue_limit):
             rescue_limit = min(default_limit, TIMING.rescue)
-        if tracks and _wants_rescue(trainer, settings) and checkpoint.RESCUE.is_available(trainer, warn=warn):
+        if tracks and _wants_rescue(trainer, settings) and RESCUE.is_available(trainer, warn=warn):
             rescue = (Rescue if self.is_ddp else JointRescue)(trainer, report_dir, rescue_limit)
-        resumes = tracks and settings.resume and trainer.state.fn == "fit" and not position.is_tuning(trainer)
-        resumes = resumes and position.STEERING.is_available(trainer, warn=warn)
+        resumes = tracks and settings.resume and trainer.state.fn == "fit" and not checkpoint.is_tuning(trainer)
+        resumes = resumes and RESUMING.is_available(trainer, warn=warn)
         if not tracks:  # a stage's limit would fall on the whole call
             settings = replace(settings, stage_timeouts={})
 
@@ -64,19 +64,33 @@ class TrainerCall:
         self.trainer, self.guard = trainer, Guard.start(config)
         if self.guard is None:
             return
-        _defer_to_guard(self.guard, trainer)
-        self.guard.note(val_check=Checking.ABSENT)  # until the callback says otherwise
-        if trainer.state.fn == "fit":
-            self.witness = Witness(self.guard, trainer, callsites)
-            if results.MOVES.is_available(trainer, warn=False):
-                results.skip_needless_moves(self.guard.patches, trainer)
-        if tracks:
-            self.tracker = Tracker(self.guard, trainer, can_rescue=rescue is not None)
+        scope = Scope(trainer)
+        self.guard.patches.on_undo(scope.close)
+        try:
+            self._follow(self.guard, scope, callsites, tracks=tracks, can_rescue=rescue is not None)
+        except Exception as error:
+            self.guard.stand_down(error)
         if resumes:
-            finds = self.ckpt_path == "last" or (self.ckpt_path is None and not position.has_own_path(trainer))
-            self.resumer = Resumer(self.guard, trainer, report_dir, root, finds=finds, earlier_fits=self.earlier_fits)
+            finds = self.ckpt_path == "last" or (self.ckpt_path is None and not checkpoint.has_own_path(trainer))
+            self.resumer = Resumer(self.guard, scope, report_dir, root, finds=finds, earlier_fits=self.earlier_fits)
         if rescue is not None:
-            rescue.tracker, rescue.resumer = self.tracker, self.resumer
+            rescue.follow(self.guard, scope, self.resumer)
+
+    def _follow(self, guard: Guard, scope: Scope, callsites: Callsites, *, tracks: bool, can_rescue: bool) -> None:
+        trainer, warn = self.trainer, self.trainer.is_global_zero
+        guard.note(val_check=Checking.ABSENT)  # until the callback says otherwise
+        _SIGNALS.is_available(trainer, warn=warn)  # those that Lightning still has are followed
+        scope.subscribe(_Signals(guard))
+        _delay_launchers_kill(guard, trainer)
+        if trainer.state.fn == "fit" and self.is_ddp:
+            self.gradients = GradientRecorder(guard, trainer, callsites)
+            scope.subscribe(self.gradients)
+        if trainer.state.fn == "fit" and STARTING.is_available(trainer, warn=warn):
+            scope.subscribe(StartRecorder(guard, trainer))
+        if tracks:
+            self.tracker = Tracker(guard, trainer, scope.position, can_rescue)
+            scope.patches.set(scope.hooks, "tracker", self.tracker)
+            scope.subscribe(self.tracker)
 
     def _leave_states(self) -> None:
         if self.resumer is not None:
@@ -90,30 +104,38 @@ def _wants_rescue(trainer: Any, settings: Settings) -> bool:
     return wanted and trainer.state.fn == "fit"
 
 
-def _defer_to_guard(guard: Guard, trainer: Any) -> None:
-    """Lightning ends a job from outside its loops in two ways. The guard has a word before each."""
+class _Signals(Subscriber):
+    """Gives the guard a word before Lightning's handler: the signal may be the launcher's answer to a fault."""
 
-    def handle_signal(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-        # Lightning keeps its handlers after the call, and a forked child inherits them.
-        if guard.thread is not None and not guard.interrupt():
-            return None  # the signal is the launcher's answer to a fault
-        return wrapped(*args, **kwargs)
+    order = Order.MONITOR
 
-    def check_children(wrapped: Callable[..., Any], observer: object, args: Any, kwargs: Any) -> Any:
-        """Lightning's launcher kills all ranks once one has failed. Let the report and the rescue come first."""
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    def handle_signal(self, proceed: Proceed) -> None:
+        if self._guard.thread is None or self._guard.interrupt():
+            proceed()
+
+
+_SIGNALS = Feature("a pre-empted job may look like a fault", points_of(_Signals))
+
+
+def _delay_launchers_kill(guard: Guard, trainer: Any) -> None:
+    """Lightning's launcher kills all ranks once one has failed. Let the report and the rescue come first."""
+
+    def check_children(wrapped: Proceed, observer: object, args: Any, kwargs: Any) -> Any:
         if guard.thread is not None and private.a_child_failed(observer) and guard.await_verdict(TIMING.linger):
             return False  # its next look comes in a few seconds: by then the ranks have raised GuardError
         return wrapped(*args, **kwargs)
 
-    private.wrap_signal_handlers(guard.patches, trainer, handle_signal)
     private.wrap_launcher_kill(guard.patches, trainer, check_children)
 
 
 def run_guarded(strategy: object, earlier_fits: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run the body of a Trainer call, and close its guard however it ends."""
-    if id(strategy) in _calls or os.name != "posix":
+    if id(strategy) in calls or os.name != "posix":
         return function(*args, **kwargs)
-    _calls[id(strategy)] = call = TrainerCall(_ckpt_path(function, args, kwargs), earlier_fits)
+    calls[id(strategy)] = call = TrainerCall(_ckpt_path(function, args, kwargs), earlier_fits)
     try:
         result = function(*args, **kwargs)
     except BaseException as error:
@@ -136,7 +158,7 @@ def _ckpt_path(function: Callable[..., Any], args: Any, kwargs: Any) -> object:
 
 
 def _close(strategy: object, error: BaseException | None) -> None:
-    call = _calls.pop(id(strategy))
+    call = calls.pop(id(strategy))
     guard = call.guard
     if guard is None or guard.thread is None:
         return

@@ -18,7 +18,7 @@ from lightning_ddp_guard.compat.lightning.trees import GUARDED, stock_class_of
 from lightning_ddp_guard.compat.torch.groups import STOCK_TIMEOUT
 from lightning_ddp_guard.reporting import sentry
 from lightning_ddp_guard.strategies.adapter import Adapter
-from lightning_ddp_guard.strategies.call import TrainerCall
+from lightning_ddp_guard.strategies.call import calls
 from lightning_ddp_guard.strategies.tensor_order import check_tensor_order
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Hooks(_Base):
     @property
     def parallel_devices(self) -> Any:
         """Lightning reads this before it rejects missing GPUs, and calls no hook until after."""
-        if self._guard_adapter is not None:
+        if self._guard_adapter is not None and self._guard_adapter.awaits_trainer:
             self._guard_adapter.look_for_trainer()
         return super().parallel_devices
 
@@ -108,23 +108,19 @@ class Hooks(_Base):
             return super().setup_distributed()
 
     def setup(self, trainer: Any) -> None:
-        if (call := TrainerCall.of(self)) and call.is_ddp:
+        if (call := calls.get(id(self))) and call.is_ddp:
             check_tensor_order(trainer)
         super().setup(trainer)
 
     def pre_backward(self, closure_loss: Any) -> None:
         super().pre_backward(closure_loss)
-        if (call := TrainerCall.of(self)) and call.guard and call.is_ddp:
-            call.guard.start_backward(closure_loss)
-            if call.witness:
-                call.witness.start_backward()
+        if (call := calls.get(id(self))) and call.gradients:
+            call.gradients.start_backward(closure_loss)
 
     def post_backward(self, closure_loss: Any) -> None:
         super().post_backward(closure_loss)
-        if (call := TrainerCall.of(self)) and call.guard and call.is_ddp:
-            call.guard.end_backward()
-            if call.witness:
-                call.witness.end_backward()
+        if (call := calls.get(id(self))) and call.gradients:
+            call.gradients.end_backward()
 
     def on_exception(self, exception: BaseException) -> None:
         if self._guard_adapter is not None and sentry.is_echo(exception):
@@ -132,7 +128,7 @@ class Hooks(_Base):
         super().on_exception(exception)
 
     def teardown(self) -> None:
-        if (call := TrainerCall.of(self)) and call.tracker:
+        if (call := calls.get(id(self))) and call.tracker:
             call.tracker.start_teardown()
         super().teardown()
 

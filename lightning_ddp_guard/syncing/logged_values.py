@@ -17,9 +17,10 @@ from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.compat.lightning.results import LogCall, Results
 from lightning_ddp_guard.compat.torch.metrics import keeps_states_local, syncs_over_all_ranks
+from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
 from lightning_ddp_guard.records import Finding, Location
 from lightning_ddp_guard.syncing import rules
 from lightning_ddp_guard.syncing.code_scan import users_frames
@@ -81,8 +82,8 @@ class StepValues:
         self._logged: set[str] = set()  # in this step
         self._shown: set[str] = set()  # the other ranks' values that this rank shows
 
-    def install(self, patches: Patches) -> None:
-        self._results.on_log(patches, self._note)
+    def follow(self, scope: Scope) -> None:
+        scope.on_log(self._results, self._note)
 
     def cells(self) -> list[Tensor]:
         """This rank's, on the device."""
@@ -215,15 +216,15 @@ class LoggedValueSync:
         self._absent_metrics: list[Finding] = []
         self._guesses: dict[str, rules.WeightGuess] = {}  # by key
 
-    def install(self, patches: Patches) -> None:
+    def follow(self, scope: Scope) -> None:
         """Follow ``self.log`` and, with repair, answer all reads of the epoch's values. One device needs neither."""
         if is_distributed(self._trainer):
-            self.results.on_log(patches, self._note)
+            scope.on_log(self.results, self._note)
         if self._repairing:
-            self.results.on_read(patches, self._read)
+            scope.on_read(self.results, self._read)
 
     def catch_up(self) -> None:
-        """Take in what was logged before ``install``."""
+        """Take in what was logged before ``follow``."""
         for key in self.results.keys:
             self._note(key)
 
@@ -444,3 +445,21 @@ def _monitors(trainer: "pl.Trainer") -> dict[str, str]:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     pairs += [(getattr(callback, "monitor", None), callback) for callback in callbacks]
     return {label: type(monitor).__name__ for label, monitor in reversed(pairs) if isinstance(label, str)}
+
+
+class EpochEndSync(Subscriber):
+    """Syncs a training epoch's values at once, and again before the callbacks that monitor one."""
+
+    order = Order.EVALUATION
+
+    def __init__(self, loops: Loops, values: LoggedValueSync) -> None:
+        self._values = values
+        loops.end_training_batches()
+        values.sync(after_batches=True)
+
+    def read_for_progress_bar(self, proceed: Proceed) -> Any:
+        """It reads on rank 0 alone, before the module's hook and whatever that gathers."""
+        return self._values.read_quietly(proceed)
+
+    def before_monitoring_callbacks(self) -> None:
+        self._values.sync()

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from lightning_ddp_guard._errors import GuardWarning, tolerating, warn_user
-from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning import evaluation
-from lightning_ddp_guard.compat.lightning.training import Point, TrainingLoop
+from lightning_ddp_guard.compat.torch import ddp
 from lightning_ddp_guard.compat.torch.indices import RecentIndices
 from lightning_ddp_guard.data import training_audit as audit
 from lightning_ddp_guard.data.requirements import Reason
+from lightning_ddp_guard.loop import Instead, Order, Scope, Span, Subscriber, points_of
+from lightning_ddp_guard.loop.position import READING, STEPPING
+from lightning_ddp_guard.loop.tracker import HOOK_CALLS, STEP_RESULTS
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
 from lightning_ddp_guard.syncing.code_scan import reachable_uses
@@ -20,9 +22,9 @@ from lightning_ddp_guard.syncing.exchange import exchange
 from lightning_ddp_guard.syncing.logged_values import StepValues
 from lightning_ddp_guard.syncing.reporter import Reporter
 from lightning_ddp_guard.training import rules
-from lightning_ddp_guard.training.epoch_values import end_epoch_by_name
+from lightning_ddp_guard.training.absence import StepWithoutBatch, UnequalEpochEnd
 from lightning_ddp_guard.training.feed import Feed, Policy
-from lightning_ddp_guard.training.lockstep import Uneven, reason_in_code, reason_in_setup
+from lightning_ddp_guard.training.lockstep import EarlyAgreement, Uneven, reason_in_code, reason_in_setup
 from lightning_ddp_guard.training.pace import PaceJudge
 from lightning_ddp_guard.training.shares import FULL
 from lightning_ddp_guard.training.steps import Steps
@@ -36,29 +38,32 @@ _STEP_HOOKS = (
 _READING_VALUES = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
 
-class TrainingChecker:
-    """It works on the thread that runs the loops."""
+class TrainingChecker(Subscriber):
+    """Follows the epochs and batches of one ``fit``, and reports on them."""
 
-    def __init__(self, trainer: Any, uneven: Uneven, reporter: Reporter) -> None:
-        self._trainer, self._reporter, self._loop = trainer, reporter, TrainingLoop(trainer)
+    order = Order.TRAINING
+
+    def __init__(self, scope: Scope, uneven: Uneven, reporter: Reporter) -> None:
+        trainer: Any = scope.trainer
+        self._trainer, self._position, self._reporter = trainer, scope.position, reporter
         self._policy = Policy(uneven)
         self._watch, self._judge = Stopwatch(trainer.strategy.root_device), PaceJudge()
         self._values, self._indices = StepValues(trainer), RecentIndices()
-        self._steps = Steps(self._loop, self._policy, self._watch, self._values)
-        self._while_absent = Patches()  # those of a step in which this rank has no batch
+        self._steps = Steps(scope, self._policy, self._watch, self._values)
+        self._without_batch: Scope | None = None  # of a step in which this rank has none
         self._audit: audit.TrainingAudit | None = None
         self._is_audited = self._has_bad_loss = self._has_new_pace = False
         self._slow_ranks: set[int] = set()
         self._start_counting()
 
-    def install(self, patches: Patches) -> None:
+    def follow(self, scope: Scope) -> None:
         """The first exchange of an epoch settles what the ranks may read differently here."""
-        trainer, loop, policy = self._trainer, self._loop, self._policy
+        trainer, policy, patches = self._trainer, self._policy, scope.patches
         in_step = self._names_used(*_STEP_HOOKS)
         # A script that reads a synced value before the step is over needs Lightning's sync, which is immediate.
         reads_values = not in_step.isdisjoint(_READING_VALUES)
         if not reads_values:
-            self._values.install(patches)
+            self._values.follow(scope)
         policy.needs_last_early = "is_last_batch" in in_step | self._names_used("on_train_batch_start")
         policy.suspicion = reason_in_code(trainer.lightning_module, reads_values)
         if Guard.current() is None:  # nobody watches the step's collectives
@@ -67,12 +72,9 @@ class TrainingChecker:
         if self._reporter.strict:  # so that the job stops before the loss has spoilt the weights
             patches.set(self._steps, "before_backward", self._check_losses)
 
-        self._steps.install(patches)
         self._indices.install(patches, warn=trainer.is_global_zero)
-        loop.drop_sigterm_broadcast(patches)
-        loop.intercept(patches, Point.EPOCH, self._run_epoch)
-        loop.intercept(patches, Point.BATCH, self._run_batch)
-        evaluation.Loops(trainer).intercept(patches, evaluation.Point.EPOCH_END, self._end_epoch)
+        self._steps.follow(scope)
+        scope.subscribe(self)
 
     def _names_used(self, *hooks: str) -> set[str]:
         module = self._trainer.lightning_module
@@ -86,18 +88,18 @@ class TrainingChecker:
         self._first_skip: int | None = None
         self._idle, self._skipped = np.zeros((2, self._trainer.world_size), int)
 
-    def _run_epoch(self, proceed: Proceed, fetcher: Any) -> None:
+    def training_epoch(self, fetcher: Any) -> Span:
         trainer, policy = self._trainer, self._policy
-        feed = Feed(self._loop, fetcher, policy, self._watch, self._on_fetch)
+        feed = Feed(trainer, self._position, policy, self._watch, self._on_fetch)
         policy.lockstep = policy.lockstep or reason_in_setup(trainer)
         if feed.step_fetches:
             policy.lockstep = policy.lockstep or Reason("training_step takes dataloader_iter")
         if not self._is_audited:
-            self._audit = audit.TrainingAudit(trainer, self._loop.loaders)
+            self._audit = audit.TrainingAudit(trainer, self._position.loaders)
         self._start_counting()
         self._steps.feed = feed
         try:
-            proceed(fetcher)
+            yield None
         finally:
             del self._steps.feed  # it refers back to this checker
 
@@ -116,17 +118,20 @@ class TrainingChecker:
         self._reporter.callback.report |= {"epoch": counts.epoch, "batches": batches, "skipped": skipped}
         self._end_audit()
         self._reporter.findings(Stage.TRAIN, rules.after_epoch(counts))
-        if feed.outlasting and not self._loop.batches_begun and trainer.max_epochs == -1:
+        if feed.outlasting and not self._position.batches_begun and trainer.max_epochs == -1:
             trainer.should_stop = True  # a rank has no data, so no epoch would ever take a step
 
-    def _end_epoch(self, proceed: Proceed) -> None:
+    def ending_epoch(self) -> Span:
         trainer, guard = self._trainer, Guard.current()
         is_synced = guard and guard.facts.val_check == Checking.REPAIRS and getattr(trainer.strategy, "_guarded", False)
-        if self._were_batches_unequal and not is_synced:
-            missed = self._idle + self._skipped
-            end_epoch_by_name(trainer, int(self._step_count - missed[trainer.global_rank]), proceed)
-        else:
-            proceed()
+        if is_synced or not self._were_batches_unequal:
+            yield None
+            return
+        missed, end = self._idle + self._skipped, UnequalEpochEnd(trainer)
+        with Scope(trainer) as scope:
+            end.follow(scope, int(self._step_count - missed[trainer.global_rank]))
+            yield None
+        end.values.close()
 
     def _end_audit(self) -> None:
         if self._audit is not None:
@@ -135,20 +140,31 @@ class TrainingChecker:
 
     # Batches
 
-    def _run_batch(self, proceed: Proceed, fetcher: Any) -> None:
+    def training_batch(self, fetcher: Any) -> Span:
         feed = self._steps.feed
-        self._watch.start_step()
         if feed.step_fetches and not feed.lengths:
-            feed.start(has_batch=not fetcher.done)
+            feed.start(has_batch=not fetcher.done)  # its StopIteration could not leave a generator
+        return self._run_batch(feed)
+
+    def _run_batch(self, feed: Feed) -> Span:
+        watch = self._watch
+        if watch.is_on:
+            watch.start_step()
         try:
-            proceed(fetcher if feed.step_fetches else feed)
+            yield None if feed.step_fetches else Instead(feed)
         except (TypeError, AttributeError, KeyError):
             if feed.absence is not None:
                 _advise_on_hooks(self._trainer.global_rank)
             raise
         finally:
-            self._while_absent.undo()
-        self._watch.mark(Moment.END)
+            if self._without_batch is not None:
+                self._without_batch.close()
+                self._without_batch = None
+        if watch.is_on:
+            watch.mark(Moment.END)
+        else:
+            watch.pause -= 1
+            watch.is_on = not watch.pause
         # A strict stop here, between two steps, can save the training state.
         if self._has_new_pace:
             self._check_pace()
@@ -157,7 +173,8 @@ class TrainingChecker:
 
     def _on_fetch(self, batch: Any) -> None:
         if batch is None:
-            self._loop.go_without_batch(self._while_absent, self._values.stale_labels)
+            self._without_batch = Scope(self._trainer)
+            StepWithoutBatch(self._values.stale_labels).follow(self._without_batch)
         elif self._audit is not None:
             self._audit.add(batch)
 
@@ -170,9 +187,9 @@ class TrainingChecker:
             self._skipped += parts == Part.SKIPPED
             self._did_some_skip_alone |= Part.SKIPPED in parts and Part.TRAINED in parts
             if self._first_skip is None and self._skipped.any():
-                self._first_skip = self._loop.batches_begun - 1
+                self._first_skip = self._position.batches_begun - 1
         self._check_losses(table)
-        self._has_new_pace = self._judge.add(table[:, Column.TIMINGS])
+        self._has_new_pace = self._watch.is_on and self._judge.add(table[:, Column.TIMINGS])
 
     def _check_losses(self, table: Table) -> None:
         """Only the first is reported: from there on every rank's is usually NaN."""
@@ -181,17 +198,20 @@ class TrainingChecker:
         trainer, rank, mine = self._trainer, self._trainer.global_rank, None
         self._has_bad_loss = True
         if not np.isfinite(loss := float(table[rank, Column.LOSS])):
-            iterators, order = self._loop.iterators, self._steps.first_bad_loss
+            iterators, order = self._position.iterators, self._steps.first_bad_loss
             indices = self._indices.of_last_batch(iterators[0]) if len(iterators) == 1 else []
             mine = rules.BadLoss(rank, loss, socket.gethostname(), list(map(str, indices)), int(order or 0))
         bad = list(filter(None, exchange("the non-finite loss", mine)))
         trained = int((table[:, Column.PART] == Part.TRAINED).sum())
         has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
-        finding = rules.non_finite_loss(bad, trained, trainer.current_epoch, self._loop.batches_begun - 1, has_scaler)
+        finding = rules.non_finite_loss(
+            bad, trained, trainer.current_epoch, self._position.batches_begun - 1, has_scaler
+        )
         self._reporter.findings(Stage.TRAIN, [finding])
 
     def _check_pace(self) -> None:
         self._has_new_pace = False
+        self._watch.rest(self._judge.steps_to_next_block())
         if guard := Guard.current():
             guard.note(pace=self._judge.blocks[-1].pace_of(self._trainer.global_rank))
         ranks = self._judge.slow_ranks()
@@ -199,6 +219,12 @@ class TrainingChecker:
             self._slow_ranks.update(ranks)
             hosts = exchange("the hosts", socket.gethostname())
             self._reporter.findings(Stage.TRAIN, [rules.slow_rank(ranks, self._judge.total(), hosts)])
+
+
+NEEDS = (
+    *points_of(TrainingChecker, Steps, EarlyAgreement, StepWithoutBatch, UnequalEpochEnd),
+    *(*READING, *HOOK_CALLS, *STEPPING, STEP_RESULTS, *evaluation.AUDIT, *evaluation.REPAIR, *ddp.NAMES),
+)
 
 
 def _advise_on_hooks(rank: int) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from lightning_ddp_guard.compat.lightning.training import NO_BATCH, TrainingLoop
 from lightning_ddp_guard.data.checksums import batch_size
 from lightning_ddp_guard.data.loaders import LoaderSpec, describe_training_loader
 from lightning_ddp_guard.data.requirements import Reason
+from lightning_ddp_guard.loop import LoopPosition
+from lightning_ddp_guard.loop.position import NO_BATCH
 from lightning_ddp_guard.syncing.exchange import exchange
 from lightning_ddp_guard.training.lockstep import Uneven
 from lightning_ddp_guard.training.shares import FULL, FirstBatch, Shares
@@ -53,32 +54,35 @@ class Feed:
     and None where this rank has none."""
 
     def __init__(
-        self, loop: TrainingLoop, fetcher: Any, policy: Policy, watch: Stopwatch, on_batch: Callable[[Any], None]
+        self, trainer: Any, position: LoopPosition, policy: Policy, watch: Stopwatch, on_batch: Callable[[Any], None]
     ) -> None:
         self.done = False  # as far as is known, this batch is the epoch's last
         self.absence: Part | None = None  # why this rank has no batch in this step
         self.weight = FULL  # of the batch in hand
         self.lengths: list[int | None] = []  # of each rank's data, in batches
         self.outlasting: list[int] = []  # the ranks that had data left when the epoch ended with the shortest
-        self.step_fetches = loop.step_fetches(fetcher)  # then the loop keeps its own fetcher
-        self._loop, self._fetcher, self._policy, self._watch, self._on_batch = loop, fetcher, policy, watch, on_batch
+        self.step_fetches = position.step_fetches  # then the loop keeps its own fetcher
+        self._trainer, self._position, self._fetcher = trainer, position, position.fetcher
+        self._policy, self._watch, self._on_batch = policy, watch, on_batch
         self._shares = Shares(())
-        self._has_ended = self._always_meets = self._knows_of_next = False
+        self._has_ended = self._are_lengths_even = self._always_meets = self._knows_of_next = False
 
     def __next__(self) -> Any:
-        self._watch.mark(Moment.FETCH)
+        if self._watch.is_on:
+            self._watch.mark(Moment.FETCH)
         item = self._fetch()
-        self._watch.mark(Moment.FETCHED)
+        if self._watch.is_on:
+            self._watch.mark(Moment.FETCHED)
         batch = None if item is None else item[0]
         if not self.lengths:
             self.start(batch, has_batch=item is not None)
         elif self._always_meets or not self._knows_of_next:
-            tally = Tally("the next batch", self._loop.trainer.strategy.root_device, [item is None, self.is_last])
+            tally = Tally("the next batch", self._trainer.strategy.root_device, [item is None, self.is_last])
             self._meet(*tally.read().T)
-        elif self._are_lengths_even():
+        elif self._are_lengths_even:
             self.done = item is not None and self._fetcher.done
         else:
-            self.done = self._loop.batches_begun + 1 == self._loop.trainer.num_training_batches
+            self.done = self._position.batches_begun + 1 == self._trainer.num_training_batches
         self._knows_of_next = False
         return self._hand_out(item, batch)
 
@@ -89,34 +93,35 @@ class Feed:
 
     def start(self, batch: Any = None, *, has_batch: bool = True) -> None:
         """A collective. Raises StopIteration if the epoch has no step."""
-        loop, policy, length = self._loop, self._policy, self._fetcher.length
-        specs = list(map(describe_training_loader, loop.loaders))
+        policy, length = self._policy, self._fetcher.length
+        specs = list(map(describe_training_loader, self._position.loaders))
         first = FirstBatch(specs[0], batch_size(batch) if len(specs) == 1 else None, self.is_last)
         is_sure = length is None or all(map(_has_exact_length, specs))  # with no length, Lightning reads a batch ahead
         mine = _Start(first, has_batch, length, is_sure, policy.lockstep, policy.suspicion, policy.needs_last_early)
         starts = exchange("the start of the training epoch", mine)
 
         self.lengths, self._shares = [each.length for each in starts], Shares([each.first for each in starts])
+        self._are_lengths_even = len(set(self.lengths)) == 1
         reasons = [each.lockstep for each in starts]
         if not all(each.has_batch for each in starts):
             reasons += [each.suspicion for each in starts]
         policy.lockstep = next(filter(None, reasons), None)
         self.fit_length()
         # Accumulated gradients are averaged in the last batch, and DDP must know that before its forward.
-        needs_last_early = loop.trainer.accumulate_grad_batches > 1 or any(each.needs_last_early for each in starts)
+        needs_last_early = self._trainer.accumulate_grad_batches > 1 or any(each.needs_last_early for each in starts)
         self._always_meets = not all(each.is_sure for each in starts) or (length is None and needs_last_early)
         self._meet([not each.has_batch for each in starts], [each.first.is_last for each in starts])
 
     def fit_length(self) -> None:
         """Make Lightning's length of the epoch that of the longest data, or of the shortest."""
-        if not self._are_lengths_even() and None not in self.lengths:
+        if not self._are_lengths_even and None not in self.lengths:
             choose = min if self._policy.stops_at_shortest else max
-            self._loop.set_length(choose(length or 0 for length in self.lengths))
+            self._position.set_length(choose(length or 0 for length in self.lengths))
 
     def end_step(self, are_last: Flags) -> None:
         """Given for each rank whether it has no further batch, tell Lightning whether the epoch is over."""
         self._knows_of_next, self.done = True, self._ends(are_last)
-        self._loop.set_is_last(self.done)
+        self._position.is_last_batch = self.done
         if self.done and self.step_fetches:
             self._fetcher.done = True
 
@@ -124,7 +129,7 @@ class Feed:
         """None at the end of this rank's data."""
         fetcher = self._fetcher
         # After a resume, a rank with short data may be past its end already.
-        if fetcher.length is not None and fetcher.length < self._loop.trainer.num_training_batches:
+        if fetcher.length is not None and fetcher.length < self._trainer.num_training_batches:
             self._has_ended |= fetcher.fetched >= fetcher.length
         item = None if self._has_ended else next(fetcher, None)
         self._has_ended = item is None
@@ -148,7 +153,7 @@ class Feed:
         self.absence, self.weight = None, FULL
         if batch is not None:
             self._on_batch(batch)
-            if self._shares.needs_sizes:
+            if self._shares.full_size is not None:
                 self.weight = self._shares.weigh(batch_size(batch), self.is_last)
             return item
         if self._policy.lockstep is None:
@@ -158,9 +163,6 @@ class Feed:
         if item is None:
             raise StopIteration
         return item
-
-    def _are_lengths_even(self) -> bool:
-        return self.lengths.count(self.lengths[0]) == len(self.lengths)
 
 
 def _has_exact_length(spec: LoaderSpec) -> bool:

@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
-from lightning_ddp_guard.compat.lightning.training import on_length
+from lightning_ddp_guard.compat.torch.c10d import without_broadcasts
 from lightning_ddp_guard.compat.torch.ddp import bypasses_reducer
 from lightning_ddp_guard.compat.torch.metrics import metrics_in
 from lightning_ddp_guard.data.requirements import Reason
+from lightning_ddp_guard.loop import LoopPosition, Order, Proceed, Span, Subscriber
 from lightning_ddp_guard.records import Call, Location, Name
 from lightning_ddp_guard.syncing.code_scan import reachable_uses
 from lightning_ddp_guard.syncing.exchange import exchange
@@ -31,15 +31,38 @@ class Uneven(Name):
     STOP = "stop"
 
 
-def agree_on_lengths(patches: Patches, trainer: Any, uneven: Uneven) -> None:
-    """Give ``num_training_batches``, and all that Lightning works out from it, one value on every rank."""
+class EarlyAgreement(Subscriber):
+    """Agrees on the epoch's length from ``setup`` on, since ``estimated_stepping_batches`` loads the data early."""
 
-    def agree(length: int) -> int:
-        stops = uneven is Uneven.STOP or reason_in_setup(trainer) is not None
+    order = Order.TRAINING
+
+    def __init__(self, trainer: Any, position: LoopPosition, uneven: Uneven) -> None:
+        self._trainer, self._position, self._uneven = trainer, position, uneven
+
+    def count_batches(self, proceed: Proceed, loader: Any) -> int | None:
+        """Give ``num_training_batches``, and all that Lightning works out from it, one value on every rank."""
+        length: int | None = proceed(loader)
+        if length is None or not self._position.is_training_data(loader):
+            return length
+        stops = self._uneven is Uneven.STOP or reason_in_setup(self._trainer) is not None
         lengths, stopping = zip(*exchange("the lengths of the training data", (length, stops)), strict=True)
         return int(min(lengths) if any(stopping) else max(lengths))
 
-    on_length(patches, trainer, agree)
+    def check_training_length(self, proceed: Proceed, loader: Any, strategy: Any, may_be_empty: bool) -> Any:
+        return proceed(loader, strategy, may_be_empty or strategy is self._trainer.strategy)
+
+
+class SigtermInStep(Subscriber):
+    """The step's exchange carries the SIGTERM flag, so neither of Lightning's two broadcasts of it is made."""
+
+    order = Order.TRAINING
+
+    def broadcast_sigterm(self, proceed: Proceed) -> None:
+        pass
+
+    def noting_sigterm(self) -> Span:
+        with without_broadcasts():
+            yield None
 
 
 def reason_in_setup(trainer: Any) -> Reason | None:

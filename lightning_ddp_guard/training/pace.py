@@ -1,4 +1,4 @@
-"""Which ranks hold the others back? Judged from every rank's timings, in blocks of steps. All of it is pure.
+"""Which ranks hold the others back? Judged from every rank's timings, in blocks of sampled steps. All of it is pure.
 
 Every rank's whole step takes as long as the slowest's, so only its *own* time counts: loading data, the forward and the
 backward. Hooks do not count, since that is where rank 0 logs. A rank is slow if it lags in nearly every block, which a
@@ -6,6 +6,8 @@ straggler that moves, or a burst of noise, does not.
 """
 
 import collections
+import math
+import random
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,9 @@ from numpy.typing import NDArray
 
 from lightning_ddp_guard.records import Pace
 
-_BLOCK_STEPS, _BLOCK_SECONDS = 5, 1.0  # a block has at least both
+_BLOCK_STEPS, _BLOCK_SECONDS = 5, 0.1  # a block has at least both
+_PERIOD_SECONDS = 1.0  # from one block to the next, where steps are short enough to leave some untimed
+WARM_UP_STEPS = 3  # from the end of a pause to the first timing
 _BLOCKS, _LAGGING_BLOCKS = 10, 9
 _LAG = 0.2  # of the time that a step would take without it
 
@@ -58,11 +62,11 @@ def _usual(seconds: Seconds) -> float:
 
 
 class PaceJudge:
-    """Every rank feeds its own with the same timings."""
+    """Sums the ranks' timings in blocks, and says which ranks lag. Every rank feeds its own with the same timings."""
 
     def __init__(self) -> None:
         self.blocks: collections.deque[Block] = collections.deque(maxlen=_BLOCKS)
-        self._steps = 0
+        self._steps, self._random = 0, random.Random(0)
         self._sums: Seconds = np.zeros(())
 
     def add(self, timings: Seconds) -> bool:
@@ -76,6 +80,14 @@ class PaceJudge:
         self.blocks.append(block_of(self._steps, self._sums))
         self._steps, self._sums = 0, np.zeros(())
         return True
+
+    def steps_to_next_block(self) -> int:
+        """How many need no timing, after a block. Every rank gets the same number."""
+        last = self.blocks[-1]
+        steps = math.ceil(_PERIOD_SECONDS * last.steps / last.seconds) - last.steps
+        if steps <= 0:
+            return 0
+        return max(steps - WARM_UP_STEPS, 1) + self._random.randrange(_BLOCK_STEPS)  # so as not to follow a rhythm
 
     def slow_ranks(self) -> list[int]:
         if len(self.blocks) < _BLOCKS:

@@ -147,6 +147,6 @@ def slow_rank(ranks: Sequence[int], total: Block, hosts: Sequence[str]) -> Findi
     )
     detail = (
         f"That costs the job up to {lag / total.seconds:.0%} of its time: {a_step(lag)} of each step's "
-        f"{a_step(total.seconds)}, over the last {total.steps} steps."
+        f"{a_step(total.seconds)}, over a sample of {total.steps} steps."
     )
     return Finding("slow-rank", summary, fix, detail, ranks=tuple(ranks))

@@ -25,25 +25,21 @@ class Shares:
     """Weighs one rank's batches through an epoch, given every rank's first."""
 
     def __init__(self, firsts: Sequence[FirstBatch]) -> None:
-        self._full: int | None = None  # the size of a full batch; None where all weigh the same
+        self.full_size: int | None = None  # the size of a full batch; None where all weigh the same
         self._any_may_be_short = False  # as each worker's last batch is
         specs, sizes = [first.spec for first in firsts], [first.size for first in firsts if first.size]
         are_even = not any(spec.stream for spec in specs) and len({spec.size for spec in specs}) == 1
         if are_even or not sizes:
             return
         if all(spec.stream and spec.batch_size == max(sizes) for spec in specs):
-            self._full, self._any_may_be_short = max(sizes), True
+            self.full_size, self._any_may_be_short = max(sizes), True
         elif all(first.is_last or first.size == max(sizes) for first in firsts):
-            self._full = max(sizes)
-
-    @property
-    def needs_sizes(self) -> bool:
-        return self._full is not None
+            self.full_size = max(sizes)
 
     def weigh(self, size: int | None, is_last: bool) -> int:
-        if self._full is None or not size or size == self._full:
+        if self.full_size is None or not size or size == self.full_size:
             return FULL
-        if size < self._full and (is_last or self._any_may_be_short):
-            return FULL * size // self._full
-        self._full = None
+        if size < self.full_size and (is_last or self._any_may_be_short):
+            return FULL * size // self.full_size
+        self.full_size = None
         return FULL

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
-from lightning_ddp_guard.compat.lightning.training import Point, TrainingLoop
 from lightning_ddp_guard.compat.torch import ddp
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.data.requirements import Reason
+from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Call, Caller
 from lightning_ddp_guard.syncing.exchange import exchange
@@ -24,36 +23,35 @@ from lightning_ddp_guard.syncing.logged_values import StepValues
 from lightning_ddp_guard.training.feed import Feed, Policy
 from lightning_ddp_guard.training.lockstep import reason_in_call
 from lightning_ddp_guard.training.shares import FULL
-from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
+from lightning_ddp_guard.training.stopwatch import UNTIMED, Moment, Stopwatch
 from lightning_ddp_guard.training.tally import Column, Part, Table, Tally
 
 
-class Steps:
+class Steps(Subscriber):
     """Runs the steps of one ``fit``. Its owner sets the public attributes, and takes them away again."""
 
+    order = Order.TRAINING
     feed: Feed  # of the epoch in progress
     on_tally: Callable[[Table], None]  # gets each step's tally once the step is over
     before_backward: Callable[[Table], None] | None = None  # gets it earlier too
 
-    def __init__(self, loop: TrainingLoop, policy: Policy, watch: Stopwatch, values: StepValues) -> None:
+    def __init__(self, scope: Scope, policy: Policy, watch: Stopwatch, values: StepValues) -> None:
+        trainer = scope.trainer
         self.first_bad_loss: Tensor | None = None  # in a step with several losses: how many came before a non-finite
-        self._loop, self._policy, self._watch, self._values = loop, policy, watch, values
-        self._device = loop.trainer.strategy.root_device
-        self._model = Loops(loop.trainer).ddp_model
+        self._trainer, self._position, self._hooks = trainer, scope.position, scope.hooks
+        self._policy, self._watch, self._values = policy, watch, values
+        self._device = trainer.strategy.root_device
+        self._model = Loops(trainer).ddp_model
         self._no_loss = torch.zeros((), device=self._device)
         self._tally: Tally | None = None
         self._losses: list[Tensor] = []  # of manual optimization
         self._seen: Reason | None = None  # a collective of the step's own, of which the others have yet to hear
         self._has_gradients = False  # some rank has accumulated some
 
-    def install(self, patches: Patches) -> None:
-        loop = self._loop
-        loop.intercept(patches, Point.AUTOMATIC, self._run_automatic)
-        loop.intercept(patches, Point.STEP, self._step)
-        loop.intercept(patches, Point.MANUAL, self._run_manual)
-        loop.intercept(patches, Point.BACKWARD, self._backward)
+    def follow(self, scope: Scope) -> None:
+        scope.subscribe(self)
         if guard := Guard.current():
-            guard.observe(patches, self._observe)
+            guard.observe(scope.patches, self._observe)
 
     def _observe(self, call: Call) -> None:
         if self._values.in_step and call.via != Caller.DDP and not (self._seen or self._policy.lockstep):
@@ -61,22 +59,25 @@ class Steps:
 
     # Automatic optimization
 
-    def _run_automatic(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
-        if self._loop.starts_accumulating:
-            self._has_gradients = False
-        output = proceed(*args, **kwargs)
+    def optimizing(self) -> Span:
+        if (self._position.batches_begun - 1) % self._trainer.accumulate_grad_batches == 0:
+            self._has_gradients = False  # they have been zeroed
+        yield None
         self._end_step()
-        return output
 
-    def _step(self, _: Proceed, kwargs: Mapping[str, Any]) -> Any:
+    def training_step(self, proceed: Proceed, kwargs: Mapping[str, Any]) -> Any:
         part = self.feed.absence
         if part is None:
-            result = self._forward(self._loop.run_step, kwargs)
+            self._start_forward()
+            try:
+                result = self._hooks.run_training_step(kwargs)
+            finally:
+                self._end_forward()
             part = Part.SKIPPED if result.loss is None else Part.TRAINED
         else:
             assert self._model is not None  # or the job would be in lockstep
             ddp.forward_without_batch(self._model)
-            result = self._loop.result()
+            result = self._hooks.step_result()
         weight = self.feed.weight if part is Part.TRAINED else 0
         tally = self._make_tally(part, weight, result.loss)
 
@@ -86,8 +87,11 @@ class Steps:
         if part is not Part.TRAINED or (in_lockstep and tally.read()[:, Column.PART].any()):
             return self._without_loss(tally.read())
         if result.closure_loss.requires_grad:
-            scale = None if in_lockstep else tally.against_the_mean(Column.WEIGHT)
-            result.closure_loss.register_hook(lambda gradient: self._start_backward(gradient, scale))
+            if self._watch.is_on:
+                result.closure_loss.register_hook(self._time_backward)
+            if not in_lockstep:
+                scale = tally.against_the_mean(Column.WEIGHT)
+                result.closure_loss.register_hook(lambda gradient: gradient * scale.to(gradient))
         return result
 
     def _without_loss(self, table: Table) -> Any:
@@ -95,55 +99,58 @@ class Steps:
         self._watch.forget_step()
         trained = table[:, Column.PART] == Part.TRAINED
         others_go_on = trained.any() and not (self._policy.lockstep or table[:, Column.OWN_COLLECTIVES].any())
-        must_average = self._has_gradients and not self._loop.is_accumulating
+        must_average = self._has_gradients and not self._position.is_accumulating
         if self._model is not None and (others_go_on or must_average):
             mean = table[trained, Column.LOSS].sum() / max(trained.sum(), 1)
-            return self._loop.result(ddp.zero_loss(self._model, self._device), shown=mean)
-        if (blocks := blocks_of(self._loop.trainer.strategy.model)) and blocks.needs.is_available(blocks, warn=False):
+            return self._hooks.step_result(ddp.zero_loss(self._model, self._device), shown=mean)
+        if (blocks := blocks_of(self._trainer.strategy.model)) and blocks.needs.is_available(blocks, warn=False):
             blocks.reset()  # a backward would have sharded them again
-        return self._loop.result()
+        return self._hooks.step_result()
 
-    def _start_backward(self, gradient: Tensor, scale: Tensor | None) -> Tensor:
+    def _time_backward(self, _: Tensor) -> None:
         self._watch.mark(Moment.BACKWARD)
         ddp.after_own_backward(lambda: self._watch.mark(Moment.BACKWARD_END))
-        return gradient if scale is None else gradient * scale.to(gradient)
-
-    def _backward(self, proceed: Proceed, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._values.in_step:
-            self._losses.append(_scalar(loss))
-            return proceed(loss, *args, **kwargs)
-        output = proceed(loss, *args, **kwargs)
-        self._watch.mark(Moment.REDUCED)
-        return output
 
     # Manual optimization
 
-    def _run_manual(self, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
-        output = self._forward(proceed, *args, **kwargs)
+    def optimizing_manually(self) -> Span:
+        self._start_forward()
+        try:
+            yield None
+        finally:
+            self._end_forward()
         loss = None
         if self._losses:
             losses = torch.stack([each.to(self._device) for each in self._losses])
             loss, self.first_bad_loss = losses.sum(), losses.isfinite().cumprod(0).sum()
         self._make_tally(Part.TRAINED, FULL, loss)
         self._end_step()
-        return output
 
     # Both
 
-    def _forward(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._watch.mark(Moment.FORWARD)
+    def backward(self, loss: Tensor) -> Span:
+        if self._values.in_step:
+            self._losses.append(_scalar(loss))
+        yield None
+        if self._watch.is_on and not self._values.in_step:
+            self._watch.mark(Moment.REDUCED)
+
+    def _start_forward(self) -> None:
+        if self._watch.is_on:
+            self._watch.mark(Moment.FORWARD)
         self._losses, self._values.in_step = [], True
-        try:
-            return step(*args, **kwargs)
-        finally:
-            self._values.in_step = False
+
+    def _end_forward(self) -> None:
+        self._values.in_step = False
+        if self._watch.is_on:
             self._watch.mark(Moment.FORWARD_END)
 
     def _make_tally(self, part: Part, weight: int, loss: Tensor | None) -> Tally:
         values = self._values
-        flags = part, self.feed.is_last, self._loop.has_sigterm, values.has_new_names, self._seen is not None
+        flags = part, self.feed.is_last, self._trainer.received_sigterm, values.has_new_names, self._seen is not None
         scalars = self._no_loss if loss is None else _scalar(loss), *values.cells()
-        self._tally = Tally("the training step", self._device, (*flags, weight, *self._watch.timings()), scalars)
+        timings = self._watch.timings() if self._watch.is_on else UNTIMED
+        self._tally = Tally("the training step", self._device, (*flags, weight, *timings), scalars)
         return self._tally
 
     def _end_step(self) -> None:
@@ -161,7 +168,7 @@ class Steps:
         elif self._policy.lockstep is None:
             self._after_absences(table[:, Column.PART] == Part.TRAINED)
         if sigterm:
-            self._loop.take_sigterm()
+            self._position.end_on_sigterm()
         self._values.end_step(table[:, Column.VALUES], table[:, Column.WEIGHT], new_names)
         self.feed.end_step(table[:, Column.IS_LAST] if some_end else ())
         self.on_tally(table)

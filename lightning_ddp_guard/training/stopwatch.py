@@ -1,4 +1,4 @@
-"""Times the parts of this rank's steps. On CUDA it records events, and reads them two steps later."""
+"""Times the parts of a sample of this rank's steps. On CUDA it records events, and reads them two steps later."""
 
 import collections
 import time
@@ -23,19 +23,26 @@ class Timings(NamedTuple):
     step: float = 0.0  # the whole, waits included
 
 
-_UNTIMED = Timings()
+UNTIMED = Timings()
 _NEEDED = frozenset((Moment.FORWARD, Moment.FORWARD_END, Moment.END))
 
 
 class Stopwatch:
-    """The main thread uses it, and autograd's while that one waits in backward."""
+    """Notes the moments of steps while ``is_on``. The main thread uses it, and autograd's while that one waits."""
 
     def __init__(self, device: torch.device) -> None:
+        self.is_on = True
+        self.pause = 0  # steps until it is on again, which its owner counts down
         self._device = device if device.type == "cuda" else None
         self._laps: collections.deque[dict[int, Any]] = collections.deque([{}, {}, {}, {}], maxlen=4)
 
     def start_step(self) -> None:
         self._laps.append({})
+
+    def rest(self, steps: int) -> None:
+        if steps > 0:
+            self.is_on, self.pause = False, steps
+            self._laps.extend([{}, {}, {}, {}])
 
     def forget_step(self) -> None:
         """One with no backward would make the other ranks look slow."""
@@ -52,9 +59,9 @@ class Stopwatch:
         """Of the step before the last."""
         earlier, lap = self._laps[0], self._laps[1]
         if not (earlier.keys() >= _NEEDED and lap.keys() >= _NEEDED):
-            return _UNTIMED
+            return UNTIMED
         if self._device is not None and not lap[Moment.END].query():
-            return _UNTIMED
+            return UNTIMED
         between, get = self._between, lap.get
         return Timings(
             between(earlier.get(Moment.REDUCED, earlier[Moment.FORWARD_END]), lap[Moment.FORWARD]),

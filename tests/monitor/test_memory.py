@@ -8,7 +8,7 @@ import torch
 from lightning_ddp_guard.compat.torch.c10d import Arguments
 from lightning_ddp_guard.monitor.collectives.descriptions import describe
 from lightning_ddp_guard.monitor.collectives.journal import RING, Journal
-from lightning_ddp_guard.monitor.node import ordering
+from lightning_ddp_guard.monitor.node import memory as sealing
 from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
 from lightning_ddp_guard.monitor.node.status import GENERATION_SHIFT, Place
 
@@ -46,31 +46,31 @@ def test_a_record_is_read_whole_or_not_at_all_in_whatever_order_its_words_arrive
     rng = random.Random(0)
     for _ in range(200):
         old, new = rng.randbytes(rng.randrange(1, 120)), rng.randbytes(rng.randrange(1, 120))
-        seen, written = bytearray(ordering.seal(old).ljust(128)), ordering.seal(new).ljust(128)
+        seen, written = bytearray(sealing.seal(old).ljust(128)), sealing.seal(new).ljust(128)
         for word in rng.sample(range(0, 128, 8), 16):
             seen[word : word + 8] = written[word : word + 8]
-            assert ordering.read_sealed(memoryview(seen)) in (old, new, b"")
-        assert ordering.read_sealed(memoryview(seen)) == new
+            assert sealing.read_sealed(memoryview(seen)) in (old, new, b"")
+        assert sealing.read_sealed(memoryview(seen)) == new
 
 
 def test_a_fence_follows_each_write_and_precedes_each_read(monkeypatch):
     memory, at_fences = memoryview(bytearray(32)), []
 
     def arrives():
-        memory[:11] = ordering.seal(b"new")
+        memory[:11] = sealing.seal(b"new")
 
-    monkeypatch.setattr(ordering, "fence", lambda: at_fences.append(bytes(memory[:11])))
-    ordering.write_sealed(memory, b"old")
-    assert at_fences == [ordering.seal(b"old")]
-    monkeypatch.setattr(ordering, "fence", arrives)
-    assert ordering.read_sealed(memory) == b"new"
+    monkeypatch.setattr(sealing, "fence", lambda: at_fences.append(bytes(memory[:11])))
+    sealing.write_sealed(memory, b"old")
+    assert at_fences == [sealing.seal(b"old")]
+    monkeypatch.setattr(sealing, "fence", arrives)
+    assert sealing.read_sealed(memory) == b"new"
 
 
 def test_a_place_that_is_caught_in_mid_write_reads_as_the_one_before(own, peers):
     first = Place(5.0, True, False, "data", "")
-    own.sealed_place[:] = ordering.seal(first.pack())
+    own.sealed_place[:] = sealing.seal(first.pack())
     assert peers.place() == first
-    own.sealed_place[:20] = ordering.seal(Place(9.0, False, False, "train", "").pack())[:20]
+    own.sealed_place[:20] = sealing.seal(Place(9.0, False, False, "train", "").pack())[:20]
     assert peers.place() == first
 
 

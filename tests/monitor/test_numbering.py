@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lightning_ddp_guard.monitor.collectives.numbering import Numbering
+from lightning_ddp_guard.monitor.collectives.journal import Numbering
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,13 +1,39 @@
-"""A checkpoint that needs no collective, with the loops' progress set for stock Lightning to resume from."""
+"""The private side of Lightning's checkpoints: the one that it has loaded, and one that needs no collective."""
 
 from typing import Any
 
-from lightning_ddp_guard.compat.features import Feature, names_in
+from lightning_ddp_guard.compat.features import names_in
 
-_PROGRESS = names_in("Trainer.fit_loop.epoch_loop", "_num_ready_batches_reached", "val_loop.batch_progress")
-RESCUE = Feature("no rescue checkpoint is written", ("Trainer._checkpoint_connector.dump_checkpoint", *_PROGRESS))
+DUMPING = ("Trainer._checkpoint_connector.dump_checkpoint", "Trainer.fit_loop.epoch_loop.val_loop.batch_progress")
+LOADING = names_in("Trainer", "_logger_connector._callback_metrics", "_checkpoint_connector._loaded_checkpoint")
 
 _COUNTS = ("ready", "started", "processed", "completed")
+
+
+def callback_metrics(trainer: Any) -> dict[str, Any]:
+    """Those computed so far. The Trainer's property would compute the rest, with collectives."""
+    metrics: dict[str, Any] = trainer._logger_connector._callback_metrics
+    return metrics
+
+
+def loaded_checkpoint(trainer: Any) -> dict[str, Any]:
+    checkpoint: dict[str, Any] = trainer._checkpoint_connector._loaded_checkpoint or {}
+    return checkpoint
+
+
+def has_own_path(trainer: Any) -> bool:
+    """Whether the user has set ``trainer.ckpt_path``."""
+    return bool(getattr(trainer._checkpoint_connector, "_user_managed", False))
+
+
+def is_tuning(trainer: Any) -> bool:
+    """The Tuner runs inside a ``fit`` of its own."""
+    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+
+
+def take_loader_states(checkpoint: dict[str, Any]) -> None:
+    """Lightning would give rank 0's to every rank."""
+    checkpoint["loops"]["fit_loop"].get("state_dict", {}).pop("combined_loader", None)
 
 
 def dump(trainer: Any) -> dict[str, Any]:

@@ -1,67 +1,29 @@
-"""The private side of Lightning's evaluation and training loops, as far as ValSyncCheck needs it.
+"""The private state of Lightning's evaluation loop, and of the DDP wrapper around a pass."""
 
-Lightning's hooks are too few for the job: a rank without batches runs none of them, and none runs after an error. So
-ValSyncCheck intercepts methods of the loops, at the ``Point``s below.
-"""
-
-import functools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.compat.features import Feature, names_in
+from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.lightning import results
-from lightning_ddp_guard.compat.lightning.trees import lightning_module
 from lightning_ddp_guard.compat.torch import metrics
-from lightning_ddp_guard.records import Name
 
-
-class Point(Name):
-    """Where ValSyncCheck steps in. Each value is the path of a method or property from the Trainer."""
-
-    PASS = "_evaluation_loop.run"
-    LOAD = "_evaluation_loop.setup_data"
-    SKIP = "_evaluation_loop.skip"
-    START = "_evaluation_loop.on_run_start"
-    STEP = "_evaluation_loop._evaluation_step"
-    STEP_ROW = "_logger_connector.update_eval_step_metrics"
-    LOADER_END = "_evaluation_loop._store_dataloader_outputs"
-    BATCHES_END = "_evaluation_loop.on_run_end"
-    RESULTS_END = "_logger_connector.on_epoch_end"
-    PROGRESS_BAR = "_logger_connector.progress_bar_metrics"
-    EPOCH_END = "fit_loop.on_advance_end"
-    VALIDATION_DUE = "fit_loop.epoch_loop._should_check_val_fx"
-
-
-AUDIT = Feature(
-    "ValSyncCheck does nothing",
-    names_in("Trainer", "_run_stage", Point.PASS, Point.LOAD, Point.RESULTS_END, Point.EPOCH_END, Point.VALIDATION_DUE)
-    + names_in("Trainer._evaluation_loop", "_combined_loader", "max_batches", "restarting")
-    + names_in("Trainer.fit_loop", "_data_fetcher", "epoch_loop._should_check_val_epoch", "epoch_loop.batch_progress")
-    + ("{tree}.utilities.combined_loader:CombinedLoader._mode", *results.AUDIT, *metrics.AUDIT),
+AUDIT = (
+    *names_in("Trainer._evaluation_loop", "_combined_loader", "max_batches", "restarting"),
+    "Trainer.fit_loop.epoch_loop._should_check_val_epoch",
+    "{tree}.utilities.combined_loader:CombinedLoader._mode",
+    *results.AUDIT,
+    *metrics.AUDIT,
 )
-REPAIR = Feature(
-    "ValSyncCheck audits without repairing",
-    names_in("Trainer", *Point)
-    + names_in("Trainer._evaluation_loop", "_has_run", "_logged_outputs", "_seen_batches_per_dataloader")
-    + names_in("Trainer._logger_connector", "_first_loop_iter", "epoch_end_reached", "log_metrics", "metrics")
-    + names_in("torch.nn.parallel:DistributedDataParallel", "_sync_buffers", "will_sync_module_buffers")
-    + ("torch.nn.parallel:DistributedDataParallel.require_forward_param_sync",)
-    + ("{tree}.trainer.call:_call_callback_hooks", "{tree}.loops.evaluation_loop:has_len_all_ranks")
-    + (*results.REPAIR, *metrics.REPAIR),
+REPAIR = (
+    *names_in("Trainer._evaluation_loop", "_has_run", "_logged_outputs", "_seen_batches_per_dataloader"),
+    *names_in("Trainer._logger_connector", "_first_loop_iter", "epoch_end_reached", "log_metrics", "metrics"),
+    *names_in("torch.nn.parallel:DistributedDataParallel", "_sync_buffers", "will_sync_module_buffers"),
+    "torch.nn.parallel:DistributedDataParallel.require_forward_param_sync",
+    *results.REPAIR,
+    *metrics.REPAIR,
 )
-_DROPPING_ADVICE = Feature(
-    "Lightning may still advise testing on one device", ("{tree}.trainer.connectors.data_connector:rank_zero_warn",)
-)
-
-
-def around_loops(patches: Patches, trainer: Any, handler: Callable[[Any, Proceed], Any]) -> None:
-    """Turn the part of a Trainer call that runs the loops into ``handler(trainer, proceed)``."""
-    # Not wrapt: this stays on the Trainer while hooks such as on_fit_start run, and they may pickle or copy it.
-    patches.set(trainer, "_run_stage", functools.partial(handler, trainer, trainer._run_stage))
 
 
 class Loops:
@@ -74,11 +36,6 @@ class Loops:
         # Neither is in a Feature: where the name is absent, so is what it stands for.
         self.validates_by_clock = getattr(trainer, "_val_check_time_interval", None) is not None
         self.averages_models = getattr(trainer.strategy, "_model_averager", None) is not None  # as in post-local SGD
-
-    def intercept(self, patches: Patches, point: Point, handler: Callable[..., Any]) -> None:
-        """Turn Lightning's calls at ``point`` into ``handler(proceed, ...)``."""
-        owner, _, name = point.rpartition(".")
-        patches.intercept(operator.attrgetter(owner)(self.trainer), name, handler)
 
     # Evaluation
 
@@ -106,36 +63,16 @@ class Loops:
         together = min if self.mode == "min_size" else max
         return [(loader, together(limits)) for loader in loaders]
 
-    def on_batch(self, patches: Patches, count: Callable[[int, Any], None]) -> None:
-        """Call ``count(loader's index, batch)`` for each batch as it is fetched, before it is moved to a device."""
-        combined, sequential = self.combined_loader, self.mode == "sequential"
+    def is_own(self, loop: object) -> bool:
+        """Whether ``loop`` is this Trainer call's, and not that of a call which a hook has made."""
+        return loop is self._loop
 
-        def fetch(proceed: Proceed) -> Any:
-            batch, _, index = fetched = proceed()
-            parts: Iterable[tuple[int, Any]] = ((index, batch),)
-            if not sequential:
-                parts = enumerate(_split(batch, combined.iterables, combined.flattened))
-            for index, part in parts:
-                if part is not None:
-                    count(index, part)
-            return fetched
-
-        patches.intercept(combined, "__next__", fetch)
-
-    def allow_empty_shards(self, patches: Patches) -> None:
-        """Lightning refuses a rank whose loader has length 0, because that rank would skip the pass alone."""
-        module = lightning_module(self.trainer, "loops.evaluation_loop")
-        patches.wrap(module, "has_len_all_ranks", lambda wrapped, _, args, kwargs: wrapped(*args[:2], True))
-
-    def drop_one_device_advice(self, patches: Patches) -> None:
-        """Lightning advises testing on one device because of the padding, which ValSyncCheck withholds or reports."""
-
-        def warn(wrapped: Proceed, _: None, args: Any, kwargs: Any) -> None:
-            if not str(args[0]).startswith("Using `DistributedSampler` with the dataloaders"):
-                wrapped(*args, **{"stacklevel": 5, **kwargs})
-
-        if _DROPPING_ADVICE.is_available(self.trainer, warn=self.trainer.is_global_zero):
-            patches.wrap(lightning_module(self.trainer, "trainer.connectors.data_connector"), "rank_zero_warn", warn)
+    def parts_of(self, fetched: Any) -> Iterable[tuple[int, Any]]:
+        """Each loader's index and batch, in what the combined loader has given."""
+        batch, _, index = fetched
+        if self.mode == "sequential":
+            return ((index, batch),)
+        return enumerate(_split(batch, self.combined_loader.iterables, self.combined_loader.flattened))
 
     def mark_as_run(self) -> None:
         self._loop._has_run = True
@@ -188,10 +125,6 @@ class Loops:
     def in_training_batch(self) -> bool:
         return bool(self.trainer.training) and self._connector._first_loop_iter is not None
 
-    def training_batches(self) -> int:
-        """How many this epoch has taken."""
-        return int(self.trainer.fit_loop.epoch_loop.batch_progress.current.ready)
-
     def epoch_owed_validation(self) -> bool:
         """Whether the epoch that is ending was one to validate, and ran until its data ended."""
         trainer, fit = self.trainer, self.trainer.fit_loop
@@ -202,16 +135,6 @@ class Loops:
     def end_training_batches(self) -> None:
         """From here on, Lightning reads the epoch's values and not the last step's."""
         self._connector.epoch_end_reached()
-
-    def before_monitoring_callbacks(self, patches: Patches, action: Callable[[], object]) -> None:
-        """Run ``action`` between the module's ``on_train_epoch_end`` and that of checkpoints and early stopping."""
-
-        def call_hooks(wrapped: Proceed, _: None, args: Any, kwargs: Any) -> None:
-            if kwargs.get("monitoring_callbacks") and args[0] is self.trainer:
-                action()
-            wrapped(*args, **kwargs)
-
-        patches.wrap(lightning_module(self.trainer, "trainer.call"), "_call_callback_hooks", call_hooks)
 
 
 def _split(batch: Any, node: Any, loaders: list[Any]) -> Iterator[Any]:

@@ -12,8 +12,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from lightning_ddp_guard._patching import Patches, Proceed
-from lightning_ddp_guard.compat.features import Feature, names_in
+from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
 
 _MODULE = "trainer.connectors.logger_connector.result"
@@ -22,7 +21,8 @@ _OTHERS = "other_ranks"  # in place of a hook's name
 
 # The names that ValSyncCheck needs to audit and to repair. They are checked together with those of the loops.
 AUDIT = (
-    names_in("Trainer", "_evaluation_loop._results.update_metrics", "fit_loop.epoch_loop._results")
+    names_in("Trainer", "_evaluation_loop._results.update_metrics", "_evaluation_loop._results.metrics")
+    + names_in("Trainer", "fit_loop.epoch_loop._results")
     + names_in(f"{_IN}_ResultMetric", "meta", "is_tensor", "has_reset", "_forward_cache")
     + (f"{_IN}_Metadata.sync", f"{_IN}_Sync.no_op")
 )
@@ -31,21 +31,9 @@ REPAIR = (
     + names_in("Trainer._logger_connector", "_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
     + (f"{_IN}_ResultMetric.to", f"{_IN}_Metadata.forked_name", f"{_IN}_Sync._fn")
 )
-MOVES = Feature("self.log takes as long as in stock", names_in(f"{_IN}_ResultMetric", "to", "is_tensor"))
 
 # The fields of a LogCall that say how a value is shown. Lightning's _Metadata has them under the same names.
 _SHOWING = ("name", "dataloader_idx", "add_dataloader_idx", "on_step", "prog_bar", "logger")
-
-
-def skip_needless_moves(patches: Patches, trainer: Any) -> None:
-    """Each ``self.log`` walks all attributes of its entry to move them to where they are, which is most of its cost."""
-
-    def to(wrapped: Proceed, entry: Any, args: Any, kwargs: Any) -> Any:
-        if entry.is_tensor and not kwargs and args == (entry.value.device,):
-            return entry
-        return wrapped(*args, **kwargs)
-
-    patches.wrap(lightning_module(trainer, _MODULE)._ResultMetric, "to", to)
 
 
 class LogCall(Struct, frozen=True):
@@ -87,32 +75,20 @@ class Results:
         self.training = training
         self._module, self._connector = lightning_module(trainer, _MODULE), trainer._logger_connector
         loop = trainer.fit_loop.epoch_loop if training else trainer._evaluation_loop
-        self._entries = loop._results
-        self.keys = self._entries.keys()  # a live view, in the order in which Lightning syncs
+        self.collection = loop._results
+        self.keys = self.collection.keys()  # a live view, in the order in which Lightning syncs
 
-    def on_log(self, patches: Patches, note: Callable[[str], bool]) -> None:
-        """Call ``note(key)`` for each logged value. Where it returns true, the step's value is not synced."""
-        entries, no_op = self._entries, self._module._Sync.no_op
-
-        # This runs in every self.log, so it does without the second call that `intercept` would add.
-        def update(wrapped: Proceed, collection: Any, args: Any, kwargs: Any) -> Any:
-            if collection is not entries or not note(args[0]):
-                return wrapped(*args, **kwargs)
-            sync = entries[args[0]].meta.sync
-            stock, sync._fn = sync._fn, no_op  # `sync_dist` itself must stay: Lightning compares it between calls
-            try:
-                return wrapped(*args, **kwargs)
-            finally:
-                sync._fn = stock
-
-        patches.wrap(type(entries), "update_metrics", update)
-
-    def on_read(self, patches: Patches, read: Callable[[], Mapping[str, Any]]) -> None:
-        """Let ``read`` answer every request for the epoch's values."""
-        patches.intercept(self._entries, "metrics", lambda proceed, on_step: proceed(True) if on_step else read())
+    def without_sync(self, key: str, update: Callable[[], None]) -> None:
+        """Let Lightning ``update`` the entry with this rank's own value."""
+        sync = self.collection[key].meta.sync  # its `sync_dist` must stay: Lightning compares it between calls
+        stock, sync._fn = sync._fn, self._module._Sync.no_op
+        try:
+            update()
+        finally:
+            sync._fn = stock
 
     def log_call(self, key: str) -> LogCall:
-        entry = self._entries[key]
+        entry = self.collection[key]
         meta, attribute = entry.meta, None
         if not entry.is_tensor:
             attribute = meta.metric_attribute or ""
@@ -129,15 +105,15 @@ class Results:
 
     def holds(self, key: str) -> bool:
         """Whether the entry has been logged since Lightning last reset it."""
-        return key in self._entries and not self._entries[key].has_reset
+        return key in self.collection and not self.collection[key].has_reset
 
     def metric(self, key: str) -> Any:
         """The torchmetrics object that this rank logged under ``key``, in this epoch or before; or None."""
-        return getattr(self._entries.get(key), "value", None)
+        return getattr(self.collection.get(key), "value", None)
 
     def total(self, key: str, *, last_step: bool) -> list[Tensor]:
         """The accumulated value, followed for a mean by the weight that is still to divide it; or the last step's."""
-        entry = self._entries[key]
+        entry = self.collection[key]
         if last_step:
             return [self.step_value(key)]
         if hasattr(entry, "cumulated_batch_size"):
@@ -146,7 +122,7 @@ class Results:
 
     def step_value(self, key: str) -> Tensor:
         """The entry's own copy of what was logged last, which loggers and callbacks will get."""
-        value: Tensor = self._entries[key]._forward_cache
+        value: Tensor = self.collection[key]._forward_cache
         return value
 
     def show_step_value(self, key: str, call: LogCall, value: Tensor) -> None:
@@ -155,17 +131,17 @@ class Results:
             logger, prog_bar = bool(fork) and call.logger, bool(fork) and call.prog_bar
             meta = self._module._Metadata(_OTHERS, call.label(fork), prog_bar, logger, on_step=True, on_epoch=False)
             meta.sync = self._module._Sync()
-            self._entries[f"{_OTHERS}{fork}.{key}"] = entry = self._module._ResultMetric(meta, is_tensor=True)
+            self.collection[f"{_OTHERS}{fork}.{key}"] = entry = self._module._ResultMetric(meta, is_tensor=True)
             entry._forward_cache = value
 
     def hide_step_value(self, key: str) -> None:
         """Undo ``show_step_value``."""
         for fork in ("", "_step"):
-            del self._entries[f"{_OTHERS}{fork}.{key}"]
+            del self.collection[f"{_OTHERS}{fork}.{key}"]
 
     def set_epoch_value(self, key: str, value: object) -> None:
         """Give the entry its epoch value, which lasts until it is logged again."""
-        self._entries[key]._computed = value
+        self.collection[key]._computed = value
 
     def extra_entry(self, call: LogCall, value: object) -> object:
         """An entry for an epoch value that Lightning does not hold on this rank. It stays out of the collection."""
@@ -180,14 +156,14 @@ class Results:
         """
         # Of two values with one name the later wins, and that is the one from the epoch's end.
         early = {key: entry for key, entry in extra.items() if not entry.meta.fx.endswith("_epoch_end")}
-        view = type(self._entries)(self.training)
-        view.dataloader_idx = self._entries.dataloader_idx
-        view.update((key, entry) for key, entry in {**early, **self._entries, **extra}.items() if key not in hidden)
+        view = type(self.collection)(self.training)
+        view.dataloader_idx = self.collection.dataloader_idx
+        view.update((key, entry) for key, entry in {**early, **self.collection, **extra}.items() if key not in hidden)
         return view.metrics(False)  # type: ignore[no-any-return]
 
     def publish_if_empty(self, read: Callable[[], Mapping[str, Any]]) -> None:
         """Make values visible on a rank that logged nothing, where Lightning would not look for any."""
-        if not self._entries:
+        if not self.collection:
             metrics = read()
             self._connector._callback_metrics.update(metrics["callback"])
             self._connector._logged_metrics.update(metrics["log"])

@@ -1,7 +1,8 @@
 """torch.distributed's private side: the ProcessGroup methods, their arguments, and the default store."""
 
+import contextlib
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -158,6 +159,16 @@ def all_gather_small(output: Tensor, tensor: Tensor) -> None:
         dist.all_to_all_single(output, tensor.repeat(len(output) // len(tensor)))
     else:  # torch 2.13 has renamed it, and warns of the old name
         (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
+
+
+@contextlib.contextmanager
+def without_broadcasts() -> Iterator[None]:
+    patches = Patches()
+    patches.set(dist, "broadcast", lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        patches.undo()
 
 
 def prefix_new_stores(patches: Patches, prefix: str) -> None:

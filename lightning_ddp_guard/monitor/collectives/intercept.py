@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from lightning_ddp_guard._errors import log
 from lightning_ddp_guard._patching import Patches, Proceed, Wrapper
-from lightning_ddp_guard.compat.torch import c10d, functional, groups
+from lightning_ddp_guard.compat.torch import c10d, devices, functional, groups
 from lightning_ddp_guard.compat.torch.c10d import Arguments
 from lightning_ddp_guard.compat.torch.execution import Line, uncompiled
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
@@ -28,6 +28,7 @@ class Interceptor:
     def install(self, patches: Patches) -> None:
         patches.set(self, "_world", dist.group.WORLD)
         self._recorder.served = groups.device_types(self._world)
+        self._recorder.follows_device = devices.uses_nccl() or devices.queue() is not None
         for name, method in c10d.methods().items():
             patches.wrap(dist.ProcessGroup, name, uncompiled(self._wrapper_of(method)))
         c10d.wrap_buffer_broadcast(patches, uncompiled(self._broadcast_buffers))
@@ -79,7 +80,7 @@ class Interceptor:
     def _run_uncounted(self, method: c10d.Method, run: Callable[[], Any]) -> Any:
         if self._counts_messages and method.op in ("send", "recv"):
             return self._numbering.skip_one(run)
-        if self._numbering.is_paused or not self._recorder.is_own():
+        if self._numbering.paused_at is not None or not self._recorder.is_own():
             return run()
         self._numbering.pause()
         try:

@@ -1,17 +1,28 @@
-"""A rank's journal: a ring of its latest collectives, in shared memory, for its peers and the watchdogs to read.
+"""A rank's journal: a ring of its latest collectives, by number, in shared memory for its peers and the watchdogs.
 
 Calls outside the world group's order (``send``, ``recv``, and calls on subgroups or a second backend) are *asides*.
 They have a small ring of their own, and pass no gate.
 """
 
 import struct
+import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 from lightning_ddp_guard.diagnosis.pairing import difference
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, read_call
 from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, index_of, optional
-from lightning_ddp_guard.monitor.node.memory import JOURNAL_BYTES, SharedMemory
-from lightning_ddp_guard.monitor.node.ordering import SEAL_BYTES, fence, read_sealed, write_sealed
+from lightning_ddp_guard.monitor.node.memory import (
+    JOURNAL_BYTES,
+    SEAL_BYTES,
+    SharedMemory,
+    fence,
+    read_sealed,
+    write_sealed,
+)
 from lightning_ddp_guard.records import Call
+
+T = TypeVar("T")
 
 RING = 256
 _ASIDE_RING = 32
@@ -19,22 +30,85 @@ _SLOT_BYTES = JOURNAL_BYTES // (RING + _ASIDE_RING)
 _HEAD = struct.Struct("qqqq")  # seq, signature (for an aside, its number), epoch, batch; then the description's text
 
 
+class Numbering:
+    """Sequence numbers for the collectives of the world group's main backend.
+
+    DDP makes some collectives from C++, where nothing can intercept them, but the backend counts them all. So a
+    sequence number is the backend's count plus an offset, which takes out the calls that ranks need not make equally
+    often. Any thread may use it: the lock is never held across a call that waits for another rank.
+    """
+
+    def __init__(self, counter: Callable[[], int], first: int) -> None:
+        self._counter, self._offset = counter, first - counter()
+        self.paused_at: int | None = None
+        self._lock = threading.RLock()  # a signal handler may make a collective of its own
+
+    def next(self) -> int:
+        with self._lock:
+            return self._counter() + self._offset
+
+    def settled(self) -> int | None:
+        """``next`` for the watchdog, which may not wait: None while the number is about to be corrected."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            return self.next() if self.paused_at is None else None
+        finally:
+            self._lock.release()
+
+    def use_up(self, seq: int) -> None:
+        """The peers have seen a call at ``seq``, so it keeps that number even if the backend rejected it."""
+        with self._lock:
+            if self.next() == seq:
+                self._offset += 1
+
+    def skip_one(self, start: Callable[[], T]) -> T:
+        """Make a call that returns at once and counts as one operation, whatever other threads do meanwhile."""
+        with self._lock:
+            before = self._counter()
+            try:
+                return start()
+            finally:
+                self._offset -= min(self._counter() - before, 1)
+
+    def pause(self) -> None:
+        """Leave out all that the backend counts until ``resume``. Only for the thread that makes the collectives."""
+        with self._lock:
+            if self.paused_at is None:
+                self.paused_at = self.next()
+
+    def resume(self) -> None:
+        with self._lock:
+            if self.paused_at is not None:
+                self._offset -= self.next() - self.paused_at
+                self.paused_at = None
+
+    def retire(self) -> None:
+        """Let go of the process group: the user may destroy it, and expect its port back."""
+        with self._lock:
+            self._counter, self._offset = int, self.next()
+
+
 class Journal:
     """The rank's own calls write their entries. Any thread of any rank may read."""
 
     def __init__(self, memory: SharedMemory) -> None:
         self.memory = memory
+        self._slots = [memory.journal[at : at + _SLOT_BYTES] for at in range(0, JOURNAL_BYTES, _SLOT_BYTES)]
 
     def write(self, seq: int, description: Description) -> None:
-        write_sealed(self._slot(seq % RING), self._entry(seq, description.signature, description))
+        counts = self.memory.counts
+        head = _HEAD.pack(seq, description.signature, counts.epoch, counts.batch)
+        write_sealed(self._slots[seq % RING], head + description.text)
 
     def write_aside(self, description: Description, number: int = UNSET) -> None:
-        calls = self.memory.calls
-        write_sealed(self._slot(RING + calls.asides % _ASIDE_RING), self._entry(calls.claimed, number, description))
+        calls, counts = self.memory.calls, self.memory.counts
+        head = _HEAD.pack(calls.claimed, number, counts.epoch, counts.batch)
+        write_sealed(self._slots[RING + calls.asides % _ASIDE_RING], head + description.text)
         calls.asides += 1
 
     def erase(self, seq: int) -> None:
-        write_sealed(self._slot(seq % RING), b"")
+        write_sealed(self._slots[seq % RING], b"")
 
     def signature(self, seq: int) -> int | None:
         """None if the rank made this call from C++, or too long ago."""
@@ -66,21 +140,14 @@ class Journal:
                 made.append((seq, call))
         count = self.memory.calls.asides
         for number in range(max(0, count - _ASIDE_RING), count):
-            entry = read_sealed(self._slot(RING + number % _ASIDE_RING))
+            entry = read_sealed(self._slots[RING + number % _ASIDE_RING])
             if entry and (next_seq := _HEAD.unpack_from(entry)[0]) >= start:
                 made.append((next_seq - 0.5, _call(entry, None)))
         made.sort(key=lambda pair: pair[0])
         return tuple(call for _, call in made[-most:])
 
-    def _slot(self, number: int) -> memoryview:
-        return self.memory.journal[number * _SLOT_BYTES : (number + 1) * _SLOT_BYTES]
-
-    def _entry(self, seq: int, key: int, description: Description) -> bytes:
-        counts = self.memory.counts
-        return _HEAD.pack(seq, key, counts.epoch, counts.batch) + description.text
-
     def _read(self, seq: int) -> bytes:
-        entry = read_sealed(self._slot(seq % RING))
+        entry = read_sealed(self._slots[seq % RING])
         return entry if entry and _HEAD.unpack_from(entry)[0] == seq else b""
 
 

@@ -5,8 +5,8 @@ backward. Calls of other threads, such as a background save, come at other momen
 journalled nor taken for progress, and where the backend counts them they pass like calls from C++.
 """
 
-import threading
 from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import TypeVar
 
@@ -19,8 +19,7 @@ from lightning_ddp_guard.monitor.collectives.callsites import Callsites, Origin
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, describe, read_call
 from lightning_ddp_guard.monitor.collectives.device_progress import DeviceProgress
 from lightning_ddp_guard.monitor.collectives.gate import Gate
-from lightning_ddp_guard.monitor.collectives.journal import Journal
-from lightning_ddp_guard.monitor.collectives.numbering import Numbering
+from lightning_ddp_guard.monitor.collectives.journal import Journal, Numbering
 from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, Node
 from lightning_ddp_guard.monitor.position import Position
 from lightning_ddp_guard.records import Call, Caller
@@ -48,6 +47,7 @@ class Recorder:
         self.gating = True
         self.served: frozenset[str] = frozenset()  # the types of device for which the world group has a backend
         self.device = DeviceProgress()
+        self.follows_device = False  # only a backend such as NCCL lets the host run ahead of it
         self.made_in: dict[str, int] = {}  # how many collectives, in each group but the main one
         self.numbering = Numbering(counter, node.generation << GENERATION_SHIFT)
         self._node, self._position, self._callsites = node, position, callsites
@@ -55,7 +55,7 @@ class Recorder:
         self._journal, self._calls = Journal(node.me.memory), node.me.memory.calls
         self._gate = Gate(node, hold)
         self._blocks = BlockOrder()
-        self._main = threading.get_ident()
+        self._main = get_ident()
         self._misses: dict[object, int] = {}  # in a row, by line
         self._ungated_until: dict[object, int] = {}
         self._names = 0
@@ -69,19 +69,21 @@ class Recorder:
 
     def collective(self, op: str, arguments: Arguments, frame: FrameType, blocks: bool, run: Callable[[], T]) -> T:
         """A collective of the world group's main backend. ``blocks`` says whether its caller goes on to wait for it."""
-        if self.numbering.is_paused or not self.is_own():
+        if self.numbering.paused_at is not None or not self.is_own():
             self.aside(op, arguments, frame)
             return run()
         origin, place = self._callsites.origin(frame), self._position.place
         description, line = self._describe(op, arguments, origin), (op, origin.via, origin.site, place)
         in_gated_place = self._position.gated
-        if origin.via is Caller.SHARDED_BLOCK and self._is_main():
+        if origin.via is Caller.SHARDED_BLOCK and get_ident() == self._main:
             in_gated_place &= not self._blocks.continues_forward(place[0], origin.name)
         seq = self._announce(description, line, blocks, in_gated_place)
         while self._calls.claimed != seq + 1:  # a signal handler made collectives of its own meanwhile
             seq = self._announce(description, line, blocks, in_gated_place)
-        self._tell_observer(description)
-        self.device.before_collective(arguments.device)
+        if not self.name:
+            self._tell_observer(description)
+        if self.follows_device:
+            self.device.before_collective(arguments.device)
         try:
             return run()
         finally:
@@ -99,18 +101,19 @@ class Recorder:
             description = self._describe(op, arguments, self._callsites.origin(frame), group)
             self._journal.write_aside(description, number)
             self._tell_observer(description)
-            if group and arguments.device:  # without a tensor it may be gloo's
+            if self.follows_device and group and arguments.device:  # without a tensor it may be gloo's
                 self.device.before_collective(arguments.device)
 
     def is_own(self) -> bool:
-        return threading.get_ident() == self._main or in_backward()
+        return get_ident() == self._main or in_backward()
 
     def start_backward(self, loss: Tensor) -> None:
         """DDP reduces gradients in C++. Leave an entry for that, which counts only if the backend gets there."""
         self._backward_at = self.numbering.next()
         description = describe("all_reduce", _UNKNOWN, "gradients", Caller.BACKWARD, None, self._position.place)
         self._journal.write(self._backward_at, description)
-        self.device.before_backward(loss, self._count_reductions)
+        if self.follows_device:
+            self.device.before_backward(loss, self._count_reductions)
 
     def _count_reductions(self) -> int:
         """In this backward. A communication hook makes them from Python, and those have been announced."""
@@ -127,7 +130,7 @@ class Recorder:
         """Journal the call, and pass the gate with it. Returns its seq."""
         if self._node.is_halted():
             self._hold()
-        seq, on_main = self.numbering.next(), self._is_main()
+        seq, on_main = self.numbering.next(), get_ident() == self._main
         gated = on_main and blocks and in_gated_place and seq >= self._ungated_until.get(line, 0)
         if gated:
             self._names_at, self._names = (seq, self._names), 0
@@ -152,12 +155,9 @@ class Recorder:
         if self._misses[line] >= _MISSES:
             self._ungated_until[line] = (seq // _RETRY_EVERY + 1) * _RETRY_EVERY  # the same call on every rank
 
-    def _is_main(self) -> bool:
-        return threading.get_ident() == self._main
-
     def _describe(self, op: str, arguments: Arguments, origin: Origin, group: str = "") -> Description:
         via, name, site = origin
-        if self.name and self._is_main():
+        if self.name and get_ident() == self._main:
             name = self.name
             is_metric = via is Caller.COMPUTE or (via is Caller.LOG and name.startswith("self."))
             if not is_metric and via is not Caller.GATHER_ALL:
@@ -166,5 +166,5 @@ class Recorder:
         return describe(op, arguments, name, via, site, self._position.place, group, served)
 
     def _tell_observer(self, description: Description) -> None:
-        if self.observer is not None and not self.name and self._is_main():
+        if self.observer is not None and not self.name and get_ident() == self._main:
             self.observer(read_call(description.text, None, UNSET, UNSET))  # with no batch, every step hits the cache

@@ -1,7 +1,7 @@
 """A rank's status: typed views of the words that it shares with its node. Writing one is a plain store to memory.
 
 There is one view for each writer, so every field has exactly one. Peers get views that refuse to be written.
-``ordering`` says what a reader may rely on.
+``memory`` says what a reader may rely on.
 
 A *generation* counts the guarded calls that a process group has seen. A *sequence number* (``seq``) counts the
 collectives of the world group, with the generation in its high bits, so that it only ever grows.

@@ -5,45 +5,48 @@ It decides nothing, and adds no collective. The rules in ``diagnosis.rules.train
 
 import sys
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_guard._patching import Proceed
-from lightning_ddp_guard.compat.lightning import trainer as private
+from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.torch import reducer
 from lightning_ddp_guard.compat.torch.execution import in_backward, uncompiled
+from lightning_ddp_guard.loop import Order, Proceed, Span, Subscriber, points_of
 from lightning_ddp_guard.monitor.guard import Callsites, Guard
 from lightning_ddp_guard.records import Frame
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _MOST_NAMES, _LONGEST_TEXT = 8, 500
 
 
-class Witness:
-    """It works on the guard's main thread."""
+class GradientRecorder(Subscriber):
+    """Records which parameters got no gradient in a backward, and a backward that bypassed DDP."""
 
-    def __init__(self, guard: Guard, trainer: Any, callsites: Callsites) -> None:
+    order = Order.MONITOR
+
+    def __init__(self, guard: Guard, trainer: "pl.Trainer", callsites: Callsites) -> None:
         self._guard, self._trainer, self._callsites = guard, trainer, callsites
         self._ddp: DistributedDataParallel | None = None  # if its reducer can be asked
         self._in_lightnings_backward = False
-        if private.RESUMING.is_available(trainer, warn=trainer.is_global_zero):
-            private.intercept_resuming(guard.patches, trainer, start=self._start_resuming, end=self._end_resuming)
-        guard.patches.intercept(trainer.strategy, "setup", self._set_up)
 
-    def start_backward(self) -> None:
+    def start_backward(self, loss: torch.Tensor) -> None:
+        self._guard.start_backward(loss)
         self._in_lightnings_backward = True
         self._guard.counts.backwards += 1
 
     def end_backward(self) -> None:
+        self._guard.end_backward()
         self._in_lightnings_backward = False
         if self._ddp is not None and (names := reducer.awaited_parameters(self._ddp)):
             moment = self._guard.counts.backwards, self._guard.reached
             self._guard.note(no_gradient=tuple(names[:_MOST_NAMES]), no_gradient_at=moment)
 
-    def _set_up(self, proceed: Proceed, *args: Any, **kwargs: Any) -> None:
-        """The strategy wraps the model here, and no hook of the user's runs after that."""
-        proceed(*args, **kwargs)
+    def setting_up_strategy(self) -> Span:
+        yield None
         model = self._trainer.strategy.model
         if not isinstance(model, DistributedDataParallel):
             return
@@ -55,23 +58,35 @@ class Witness:
         if not self._trainer.lightning_module.automatic_optimization:
             self._guard.patches.wrap(torch.autograd, "backward", uncompiled(self._run_backward))
 
-    def _start_resuming(self, proceed: Proceed, checkpoint_path: object = None, *args: Any, **kwargs: Any) -> None:
-        self._guard.note(checkpoint=str(checkpoint_path or "")[-_LONGEST_TEXT:])
-        proceed(checkpoint_path, *args, **kwargs)
-
-    def _end_resuming(self, proceed: Proceed) -> None:
-        """Lightning's barrier here is named for the step, so that the gate compares the ranks' steps at no cost."""
-        epoch, step = self._trainer.current_epoch, self._trainer.global_step
-        if step and not self._guard.facts.checkpoint:  # an earlier fit may have left the ranks at different steps
-            proceed()
-            return
-        self._guard.note(start=(epoch, step))
-        with self._guard.named(f"the start at epoch {epoch}, step {step}"):
-            proceed()
-
     def _run_backward(self, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
         guard = self._guard
         is_plain = get_ident() == guard.thread and not self._in_lightnings_backward and not in_backward()
         if is_plain and guard.facts.plain_backward is None and (site := self._callsites.origin(sys._getframe()).site):
             guard.note(plain_backward=Frame(*site, user=True))
         return wrapped(*args, **kwargs)
+
+
+class StartRecorder(Subscriber):
+    """Records the checkpoint and the step at which a ``fit`` begins."""
+
+    order = Order.MONITOR
+
+    def __init__(self, guard: Guard, trainer: "pl.Trainer") -> None:
+        self._guard, self._trainer = guard, trainer
+
+    def loading_checkpoint(self, path: Any) -> Span:
+        self._guard.note(checkpoint=str(path or "")[-_LONGEST_TEXT:])
+        yield None
+
+    def ending_load(self) -> Span:
+        """Lightning's barrier here is named for the step, so that the gate compares the ranks' steps at no cost."""
+        epoch, step = self._trainer.current_epoch, self._trainer.global_step
+        if step and not self._guard.facts.checkpoint:  # an earlier fit may have left the ranks at different steps
+            yield None
+            return
+        self._guard.note(start=(epoch, step))
+        with self._guard.named(f"the start at epoch {epoch}, step {step}"):
+            yield None
+
+
+STARTING = Feature("ranks that resume from different checkpoints are not named", points_of(StartRecorder))
