@@ -66,7 +66,7 @@ class AuditContext:
         return sample_replica(self.loops.ddp_model, self.trainer.optimizers)
 
 
-class History(Struct):
+class PassHistory(Struct):
     """What the earlier passes of a Trainer call have shown. The dicts are by loader, and go with the loaders."""
 
     combined_loader: Callable[[], object] = lambda: None  # a weak reference
@@ -93,7 +93,7 @@ class _StartMessage(Struct, frozen=True):
     replica: ReplicaSample | None
 
 
-class DataAudit(Subscriber):
+class EvaluationAudit(Subscriber):
     """Audits the data of one evaluation pass, and withholds its padding.
 
     Making one is a collective, after which every rank knows the loaders of all.
@@ -101,7 +101,7 @@ class DataAudit(Subscriber):
 
     order = Order.EVALUATION
 
-    def __init__(self, state: AuditContext, history: History) -> None:
+    def __init__(self, state: AuditContext, history: PassHistory) -> None:
         self._state, self._history = state, history
         self.stage = Stage.TEST if state.trainer.testing else Stage.VALIDATION
         self.sanity = bool(state.trainer.sanity_checking)

@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_ddp_guard._errors import GuardError, GuardWarning, tolerating, warn_user
 from lightning_ddp_guard.compat.torch.metrics import on_sync
-from lightning_ddp_guard.data.evaluation_audit import DataAudit, History
+from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit, PassHistory
 from lightning_ddp_guard.data.padding import PaddingMode
 from lightning_ddp_guard.data.requirements import Reason, Requirements, requirements_of_call
 from lightning_ddp_guard.evaluation.context import EvaluationContext
@@ -31,7 +31,7 @@ class PassChecker(Subscriber):
 
     def __init__(self, state: EvaluationContext, scoring: ScoringAudit) -> None:
         self._state, self._scoring = state, scoring
-        self._history = History()
+        self._history = PassHistory()
         self._pass: AuditedPass | None = None
         self._is_evaluating = self._awaits_loaders = False
 
@@ -68,7 +68,7 @@ class PassChecker(Subscriber):
         begins, self._awaits_loaders = self._awaits_loaders, False
         yield None
         if begins:
-            data = DataAudit(self._state, self._history)
+            data = EvaluationAudit(self._state, self._history)
             data.report_start()
             kind = RepairedPass if self._state.repairing and any(data.ranks_with_batches) else AuditedPass
             self._pass = kind(self._state, data, self._scoring)
@@ -107,7 +107,7 @@ class AuditedPass(Subscriber):
 
     order = Order.EVALUATION
 
-    def __init__(self, state: EvaluationContext, data: DataAudit, scoring: ScoringAudit) -> None:
+    def __init__(self, state: EvaluationContext, data: EvaluationAudit, scoring: ScoringAudit) -> None:
         self._state, self._loops, self._data, self._stage = state, state.loops, data, data.stage
         self._scoring, self._values = scoring, state.value_sync(data.stage, training=False)
         self._scope, self._during_batches = Scope(state.trainer), Scope(state.trainer)
@@ -145,7 +145,7 @@ class RepairedBatches(Subscriber):
 
     order = Order.EVALUATION
 
-    def __init__(self, state: EvaluationContext, data: DataAudit, values: LoggedValueSync) -> None:
+    def __init__(self, state: EvaluationContext, data: EvaluationAudit, values: LoggedValueSync) -> None:
         self.rows = StepRows()
         self.outputs: dict[int | None, dict[str, Any]] = {}  # what each loader gave on this rank, before any sync
         self.in_step = False

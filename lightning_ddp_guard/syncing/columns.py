@@ -1,4 +1,4 @@
-"""The epoch's logged values as they travel: a ``RankValue`` from each rank, which arrive together as a ``ByRank``.
+"""The epoch's logged values as they travel: a ``RankValue`` from each rank, and a ``GatheredValue`` of all.
 
 A *column* is a key with its spec, and its id is a digest of the two, so every rank gives it the same id unasked. A rank
 describes a column only while no exchange has done so. From then on a thousand ranks' values are one array, and no
@@ -67,7 +67,7 @@ class RankValue(Struct, frozen=True):
     double: bool = False
 
 
-class ByRank(Struct, frozen=True):
+class GatheredValue(Struct, frozen=True):
     """One logged value on the ranks that logged it: the fields of their ``RankValue``, as arrays in rank order."""
 
     spec: ValueSpec  # the lowest rank's
@@ -95,19 +95,19 @@ class ByRank(Struct, frozen=True):
     def double(self) -> bool:
         return bool(self.parts[0, 3])
 
-    def without(self, copies: Collection[int]) -> "ByRank":
+    def without(self, copies: Collection[int]) -> "GatheredValue":
         """Less the ranks that have the same data as another, unless only those have logged the value."""
         counts = ~np.isin(self.ranks, list(copies))
         if not counts.any():
             return self
-        return ByRank(self.spec, self.ranks[counts], self.parts[counts], self.is_synced_anywhere)
+        return GatheredValue(self.spec, self.ranks[counts], self.parts[counts], self.is_synced_anywhere)
 
-    def updated(self, newer: "ByRank") -> "ByRank":
+    def updated(self, newer: "GatheredValue") -> "GatheredValue":
         """With the parts of ``newer`` in place of those that the same ranks sent before."""
         ranks, rows = np.unique(np.concatenate([newer.ranks, self.ranks]), return_index=True)
         spec = newer.spec if newer.ranks[0] == ranks[0] else self.spec
         parts = np.concatenate([newer.parts, self.parts])[rows]
-        return ByRank(spec, ranks, parts, self.is_synced_anywhere or newer.is_synced_anywhere)
+        return GatheredValue(spec, ranks, parts, self.is_synced_anywhere or newer.is_synced_anywhere)
 
 
 class Columns:
@@ -129,7 +129,7 @@ class Columns:
             rows.append((column, value.total, value.weight, value.weighed, value.double))
         return np.array(rows, dtype=np.float64).tobytes(), zlib.compress(pickle.dumps(new)) if new else b""
 
-    def unpack(self, everyone: Sequence[Packed]) -> dict[str, ByRank]:
+    def unpack(self, everyone: Sequence[Packed]) -> dict[str, GatheredValue]:
         """What the ranks packed, by key, in the order of the keys' first appearance."""
         for new in {new for _, new in everyone if new}:
             self._known |= pickle.loads(zlib.decompress(new))
@@ -147,7 +147,7 @@ class Columns:
         for key, by_spec in found.items():
             chosen = np.sort(np.concatenate(list(by_spec.values())), kind="stable")
             parts, is_synced = rows.take(chosen, axis=0)[:, 1:], any(spec.synced for spec in by_spec)
-            unpacked[key] = ByRank(next(iter(by_spec)), ranks[chosen], parts, is_synced)
+            unpacked[key] = GatheredValue(next(iter(by_spec)), ranks[chosen], parts, is_synced)
         return unpacked
 
     def _id_of(self, key: str, spec: ValueSpec) -> int:

@@ -24,7 +24,7 @@ from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
 from lightning_ddp_guard.records import Finding, Location
 from lightning_ddp_guard.syncing import rules
 from lightning_ddp_guard.syncing.code_scan import users_frames
-from lightning_ddp_guard.syncing.columns import ByRank, Columns, Packed, RankValue, ValueSpec
+from lightning_ddp_guard.syncing.columns import Columns, GatheredValue, Packed, RankValue, ValueSpec
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_floats
 
 if TYPE_CHECKING:
@@ -210,7 +210,7 @@ class LoggedValueSync:
         self._calls: Counter[str] = Counter()
         self._logged: dict[str, None] = {}  # an ordered set
         self._outbox: dict[str, RankValue] = {}
-        self._received: dict[str, ByRank] = {}
+        self._received: dict[str, GatheredValue] = {}
         self._unresolved: dict[str, None] = {}  # an ordered set
         self._extra_entries: dict[str, object] = {}  # resolved values for which Lightning has no entry on this rank
         self._absent_metrics: list[Finding] = []
@@ -251,11 +251,13 @@ class LoggedValueSync:
             self.results.publish_if_empty(self._read)
 
     @property
-    def received(self) -> list[ByRank]:
+    def received(self) -> list[GatheredValue]:
         """The values exchanged so far."""
         return list(self._received.values())
 
-    def findings(self, active: rules.ActiveRanks, coverage: Callable[[ByRank], rules.Coverage]) -> Iterator[Finding]:
+    def findings(
+        self, active: rules.ActiveRanks, coverage: Callable[[GatheredValue], rules.Coverage]
+    ) -> Iterator[Finding]:
         """What the values and metrics exchanged so far show."""
         yield from self._absent_metrics
         yield from self._metrics.take_findings()
@@ -403,7 +405,7 @@ class LoggedValueSync:
             self._extra_entries[key] = self.results.extra_entry(spec.call, value)
 
 
-def epoch_value(by_rank: ByRank, samples: NDArray[np.int64]) -> float | None:
+def epoch_value(by_rank: GatheredValue, samples: NDArray[np.int64]) -> float | None:
     """The value for every rank, or None where each keeps its own. ``samples`` is how many each rank saw."""
     spec, values = by_rank.spec, by_rank.values
     if spec.call.rank_zero_only:

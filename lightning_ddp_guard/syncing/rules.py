@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from lightning_ddp_guard.compat.torch import metrics as compat
 from lightning_ddp_guard.records import Finding, Location, group_by, name_ranks
 from lightning_ddp_guard.syncing.code_scan import reachable_uses
-from lightning_ddp_guard.syncing.columns import ByRank, ValueSpec
+from lightning_ddp_guard.syncing.columns import GatheredValue, ValueSpec
 
 ActiveRanks = Callable[[int | None], set[int]]  # those that had batches of a loader, or for None of any
 
@@ -53,7 +53,7 @@ def listing(lines: list[str]) -> str:
     return "\n".join(lines)
 
 
-def absent_ranks(values: Iterable[ByRank], active: ActiveRanks) -> Iterator[tuple[ByRank, list[int]]]:
+def absent_ranks(values: Iterable[GatheredValue], active: ActiveRanks) -> Iterator[tuple[GatheredValue, list[int]]]:
     """Each value, with the ranks that had batches and did not log it."""
     expected = functools.cache(lambda loader: np.fromiter(active(loader), np.int64))
     for value in values:
@@ -61,10 +61,10 @@ def absent_ranks(values: Iterable[ByRank], active: ActiveRanks) -> Iterator[tupl
 
 
 def keys_differ(
-    values: Iterable[ByRank],
+    values: Iterable[GatheredValue],
     active: ActiveRanks,
     repaired: bool,
-    coverage: Callable[[ByRank], Coverage] = lambda _: Coverage.WHOLE,
+    coverage: Callable[[GatheredValue], Coverage] = lambda _: Coverage.WHOLE,
 ) -> Iterator[Finding]:
     """Some ranks lack a synced value. Only those in ``active(loader)`` count, since the others had no batches.
 
@@ -77,7 +77,7 @@ def keys_differ(
             yield _keys_differ(groups[covered], repaired, covered)
 
 
-def _keys_differ(gaps: Sequence[tuple[ByRank, list[int]]], repairing: bool, covered: Coverage) -> Finding:
+def _keys_differ(gaps: Sequence[tuple[GatheredValue, list[int]]], repairing: bool, covered: Coverage) -> Finding:
     value, absent = gaps[0]
     spec, logged = value.spec, name_ranks(value.ranks.tolist())
     summary = f"{logged} logged {spec.call.label()!r} to be synced, and {name_ranks(absent)} did not."
@@ -132,9 +132,9 @@ def order_differs(orders: Sequence[list[str]]) -> Iterator[Finding]:
         yield Finding("keys-differ", summary, fix, ranks=tuple(ranks))
 
 
-def unsynced_values(values: Iterable[ByRank], repairing: bool) -> Iterator[Finding]:
+def unsynced_values(values: Iterable[GatheredValue], repairing: bool) -> Iterator[Finding]:
     """Values without ``sync_dist`` differ: one finding for those that were reduced, and one for the others."""
-    groups: dict[bool, list[ByRank]] = {False: [], True: []}
+    groups: dict[bool, list[GatheredValue]] = {False: [], True: []}
     for value in values:
         spec = value.spec
         if spec.synced or spec.call.rank_zero_only or value.agree:
@@ -148,7 +148,7 @@ def unsynced_values(values: Iterable[ByRank], repairing: bool) -> Iterator[Findi
             yield _unsynced_value(group, repaired, repairing)
 
 
-def _unsynced_value(group: list[ByRank], repaired: bool, repairing: bool) -> Finding:
+def _unsynced_value(group: list[GatheredValue], repaired: bool, repairing: bool) -> Finding:
     value, spec = group[0], group[0].spec
     ranked = value.values.argsort(kind="stable")
     low, high = (f"{value.values[row]:.6g} on rank {value.ranks[row]}" for row in (ranked[0], ranked[-1]))

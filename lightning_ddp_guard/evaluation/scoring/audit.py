@@ -6,14 +6,14 @@ from typing import Any
 from msgspec import structs
 
 from lightning_ddp_guard.compat.torch.metrics import metrics_in, states, syncs_over_all_ranks
-from lightning_ddp_guard.data.evaluation_audit import DataAudit
+from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit
 from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader
 from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.scoring import rules
 from lightning_ddp_guard.evaluation.scoring.script import Script, read_script
 from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.code_scan import uses_in_callers
-from lightning_ddp_guard.syncing.columns import ByRank
+from lightning_ddp_guard.syncing.columns import GatheredValue
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
 from lightning_ddp_guard.syncing.rules import ActiveRanks, Coverage, unreduced_state
 
@@ -28,7 +28,7 @@ class ScoringAudit:
         self._state = state
         self._scripts: dict[str, Script] = {}
 
-    def after_pass(self, values: LoggedValueSync, data: DataAudit) -> list[Finding]:
+    def after_pass(self, values: LoggedValueSync, data: EvaluationAudit) -> list[Finding]:
         """All findings on the values of an evaluation pass."""
         stage, active = data.stage, data.active_ranks
         if not any(read.is_split for read in data.passes):  # a rank's share is the whole
@@ -38,7 +38,7 @@ class ScoringAudit:
             on_metrics = self._read(stage, [read.specs[0] for read in data.passes], values.local_metrics)
         script = self._script(stage)
 
-        def coverage(value: ByRank) -> Coverage:
+        def coverage(value: GatheredValue) -> Coverage:
             return Coverage.WHOLE if self._skips_only_copies(value) else rules.coverage(value, script)
 
         judged = [value for value in values.received if not self._skips_only_copies(value)]
@@ -52,7 +52,7 @@ class ScoringAudit:
     def after_epoch(self, values: LoggedValueSync, active: ActiveRanks) -> list[Finding]:
         """All findings on the values of a training epoch. Its last hook may score the outputs of validation."""
 
-        def coverage(value: ByRank) -> Coverage:
+        def coverage(value: GatheredValue) -> Coverage:
             if Stage.TRAIN not in self._scripts:
                 self._read(Stage.TRAIN)
             return rules.coverage(value, self._script(Stage.TRAIN))
@@ -62,7 +62,7 @@ class ScoringAudit:
             findings += rules.partial_values(values.received, active, self._script(Stage.VALIDATION))
         return findings
 
-    def _skips_only_copies(self, value: ByRank) -> bool:
+    def _skips_only_copies(self, value: GatheredValue) -> bool:
         """Of the ranks that share a batch, one may log for all, as the last stage of a pipeline does."""
         world = self._state.trainer.world_size
         return bool(world - len(self._state.copies) <= len(value.ranks) < world)

@@ -8,7 +8,7 @@ from lightning_ddp_guard.evaluation.scoring.operations import RATIO
 from lightning_ddp_guard.evaluation.scoring.script import Script
 from lightning_ddp_guard.evaluation.scoring.values import Logged, Source
 from lightning_ddp_guard.records import Finding, name_ranks, name_site
-from lightning_ddp_guard.syncing.columns import ByRank
+from lightning_ddp_guard.syncing.columns import GatheredValue
 from lightning_ddp_guard.syncing.rules import (
     GATHER_FIRST,
     ActiveRanks,
@@ -21,7 +21,7 @@ from lightning_ddp_guard.syncing.rules import (
 _NAMED_LIKE_A_RATIO = re.compile(r"f1|prec|recall|iou|dice|jaccard", re.IGNORECASE)
 
 
-def coverage(value: ByRank, script: Script) -> Coverage:
+def coverage(value: GatheredValue, script: Script) -> Coverage:
     """Whose samples stand behind a value that only some ranks logged."""
     spec, calls = value.spec, script.calls_behind(value.spec)
     if spec.call.attribute is not None or spec.from_start:
@@ -36,7 +36,7 @@ def coverage(value: ByRank, script: Script) -> Coverage:
     return Coverage.UNKNOWN
 
 
-def partial_values(values: Iterable[ByRank], active: ActiveRanks, script: Script) -> Iterator[Finding]:
+def partial_values(values: Iterable[GatheredValue], active: ActiveRanks, script: Script) -> Iterator[Finding]:
     """Logged values that score one rank's share, or are a mean of such scores. One finding for each kind."""
     alone, averaged = [], []
     for value, absent in absent_ranks(values, active):
@@ -62,7 +62,7 @@ def partial_values(values: Iterable[ByRank], active: ActiveRanks, script: Script
         yield _partial_value(summary, GATHER_FIRST, averaged)
 
 
-def _partial_value(summary: str, fix: str, values: list[ByRank]) -> Finding:
+def _partial_value(summary: str, fix: str, values: list[GatheredValue]) -> Finding:
     detail = listing([f"the same holds for {other.spec.call.label()!r}" for other in values[1:]])
     return Finding("partial-value", summary, fix, detail, location=values[0].spec.location)
 
@@ -71,7 +71,7 @@ def _is_of_a_share(calls: list[Logged], script: Script) -> bool:
     return script.is_sure and bool(calls) and all(call.source is Source.SHARE for call in calls)
 
 
-def _is_no_mean(value: ByRank, calls: list[Logged]) -> bool:
+def _is_no_mean(value: GatheredValue, calls: list[Logged]) -> bool:
     """A ratio may be a mean over the samples, or one that ``batch_size`` weights rightly. Its name has to tell."""
     is_ratio_right = value.weighed or not _NAMED_LIKE_A_RATIO.search(value.spec.call.name)
     return all(call.not_a_mean and not (call.not_a_mean == RATIO and is_ratio_right) for call in calls)
