@@ -16,6 +16,7 @@ from lightning_ddp_guard.records import codec, reading
 from lightning_ddp_guard.records.opening import STDIN, Unreadable, opened
 from lightning_ddp_guard.reporting import fulltext, page, runs, status, terminal, verdicts
 from lightning_ddp_guard.reporting.fetching import fetched
+from lightning_ddp_guard.reporting.folder import EVENTS_FILE
 
 
 class Report(NamedTuple):
@@ -54,6 +55,8 @@ def _read_report(paths: Sequence[str], everything: bool) -> Report:
     """Read one run, or any number of logs as those of one job. With ``everything``, the text leaves no rank out."""
     evidence = Evidence()
     for path in dict.fromkeys(paths):
+        if os.path.basename(path) == EVENTS_FILE:
+            raise Unreadable(f"{path} lists a run's events as JSON, and is no log. For an incident, name its folder.")
         with fetched(path) as local:
             if path != STDIN and os.path.isdir(local):
                 _must_be_alone(path, paths)

@@ -145,7 +145,13 @@ def test_the_commands_point_at_the_events_of_a_run_that_left_nothing_else(comman
         assert f"{folder}/events.jsonl" in refusal(command, named)
 
 
-def test_such_a_run_does_not_hide_an_earlier_incident(tmp_path):
+def test_explain_does_not_take_the_events_for_a_log_with_no_fault(tmp_path):
+    events.emit(events.of_incident(INCIDENT), str(tmp_path))
+    events.flush(60)
+    assert "name its folder" in refusal("explain", tmp_path / "events.jsonl")
+
+
+def test_a_run_with_only_events_does_not_hide_an_earlier_incident(tmp_path):
     save(tmp_path, incident := mismatch())
     events.emit(STALL, f"{tmp_path}/20990101-000000-abcd")
     events.flush(60)

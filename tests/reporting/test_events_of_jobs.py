@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_ddp_guard import GuardedDDP, ValSyncCheck
+from lightning_ddp_guard import GuardedDDP, GuardWarning, ValSyncCheck
+from lightning_ddp_guard.monitor.shutdown import stacks
 from tests.harness import run_ranks, trainer
 from tests.models import Scripted, loader
 
@@ -73,6 +74,42 @@ def test_the_death_of_rank_0_is_announced_once(ranks, nodes, tmp_path):
     outcome = run_ranks(loses_rank_zero, ranks=ranks, nodes=nodes, folder=tmp_path)
     assert [(event["event"], event["ranks"]) for event in outcome.events] == [("incident", [0])], outcome.output
     assert levels(tmp_path) == ["ERROR"]
+
+
+def raises(module, batch, index):
+    if module.global_rank == 1:
+        raise ValueError("a corrupt sample")
+
+
+def loses_the_reporter():
+    log_to_a_file()
+    stacks.with_silent_stacks = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # it has won, and has said nothing
+    trainer().validate(Scripted(validation_step=raises), loader())
+
+
+def test_the_rank_that_stands_in_for_a_dead_reporter_announces_the_incident(tmp_path):
+    outcome = run_ranks(loses_the_reporter, ranks=3, folder=tmp_path)
+    assert outcome.codes[0] == -signal.SIGKILL
+    assert [(event["event"], event["ranks"]) for event in outcome.events] == [("incident", [1])], outcome.output
+    assert levels(tmp_path) == ["ERROR"]
+    assert outcome.output.count("\nddp-guard: rank 1 raised") == 1
+
+
+def logs_to_the_terminal():
+    logging.basicConfig(force=True)
+    warnings.simplefilter("error", GuardWarning)
+    with pytest.raises(GuardWarning):
+        trainer(strategy="auto", callbacks=[ValSyncCheck()]).validate(
+            Scripted(), loader(5, batch_size=2, drop_last=True)
+        )
+
+
+def test_on_one_device_a_finding_that_is_an_error_and_is_logged_to_the_terminal_is_there_once():
+    outcome = run_ranks(logs_to_the_terminal, ranks=1)
+    assert outcome.values == [None]
+    assert [event["code"] for event in outcome.events] == ["dropped-samples"]
+    assert outcome.output.count("[ddp-guard:dropped-samples]") == 1
+    assert "WARNING:lightning_ddp_guard:[ddp-guard:dropped-samples]" in outcome.output
 
 
 def unguarded(captures_warnings):
