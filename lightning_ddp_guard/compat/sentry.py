@@ -39,6 +39,14 @@ def filter_events(processor: Callable[..., Any]) -> None:
         scope.add_global_event_processor(processor)
 
 
+def ignore_logger(name: str) -> None:
+    """Have the logging integration make no events or breadcrumbs of that logger's records."""
+    integration = sys.modules.get("sentry_sdk.integrations.logging")
+    ignore = getattr(integration, "ignore_logger_for_events", None) or getattr(integration, "ignore_logger", None)
+    if ignore is not None:
+        ignore(name)
+
+
 def divert(transports: ModuleType, take: Taker) -> None:
     """Offer ``take`` every envelope of every client with a stock HTTP transport, or one derived from it.
 

@@ -8,9 +8,10 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from lightning_ddp_guard._errors import log, tolerating
+from lightning_ddp_guard.compat import sentry
 from lightning_ddp_guard.records import EventKind, JobEvent, encode
 from lightning_ddp_guard.records.wording import printable
-from lightning_ddp_guard.reporting import remote, sentry
+from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import EVENTS_FILE
 
 if TYPE_CHECKING:
@@ -21,8 +22,7 @@ _OPPOSITES = {EventKind.STALL: EventKind.STALL_CLEARED, EventKind.STALL_CLEARED:
 
 
 def to_logger(event: JobEvent) -> None:
-    if event.kind is EventKind.INCIDENT:
-        sentry.mute_echoes()
+    sentry.ignore_logger(log.name)  # Sentry has an outlet of its own
     text = printable(event.message).encode(errors="backslashreplace").decode()  # a handler may be strict about UTF-8
     log.log(_level(event), "%s", text, extra={"ddp_guard_event": event.kind.value})
 

@@ -1,7 +1,7 @@
 """The outlet to the user's own Sentry project. The guard has no DSN, and never imports sentry_sdk.
 
 An incident becomes one Sentry event. The other events are no errors, so they go with it as its breadcrumbs.
-Sentry would also report each rank's ``GuardError``, and the incident's log record. Those are the incident's *echoes*.
+Every rank of a stopped job raises a ``GuardError``, and Sentry would report each. Those are the incident's *echoes*.
 """
 
 import collections
@@ -84,7 +84,5 @@ def is_echo(error: BaseException | None) -> bool:
 
 
 def _unless_echo(event: dict[str, Any], hint: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    hint = hint or {}
-    _, error, _ = hint.get("exc_info") or (None, None, None)
-    is_logged_incident = getattr(hint.get("log_record"), "ddp_guard_event", None) == EventKind.INCIDENT
-    return None if is_logged_incident or is_echo(error) else event
+    _, error, _ = (hint or {}).get("exc_info") or (None, None, None)
+    return None if is_echo(error) else event

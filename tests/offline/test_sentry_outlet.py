@@ -74,7 +74,7 @@ def test_nothing_is_sent_unless_the_user_set_up_sentry(island, tmp_path):
 def test_sentrys_logging_integration_adds_no_second_event_and_keeps_the_others_as_breadcrumbs(island, tmp_path, spool):
     setup = (
         "go_offline(); import logging, sentry_sdk; from sentry_sdk.integrations.logging import LoggingIntegration; "
-        "sentry_sdk.init('https://key@a.test/1', integrations=[LoggingIntegration(event_level=logging.ERROR)]); "
+        "sentry_sdk.init('https://key@a.test/1', integrations=[LoggingIntegration(event_level=logging.WARNING)]); "
         "events.emit(events.of_cleared_stall([1], 70), 'run'); events.flush(60)"
     )
     island.python(REPORT.format(setup=setup, ending="logging.error('their own')"), tmp_path)
