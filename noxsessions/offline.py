@@ -20,7 +20,7 @@ def _install(session: nox.Session, *requirements: str) -> None:
 def sentry(session: nox.Session, release: str) -> None:
     """Spool real clients' events on each major release of sentry-sdk."""
     _install(session, f"sentry-sdk{release}", *group("sentry"))
-    session.run("pytest", "tests/offline/test_routing.py", "tests/offline/test_incidents.py", *session.posargs)
+    session.run("pytest", "tests/offline/test_routing.py", "tests/offline/test_sentry_outlet.py", *session.posargs)
 
 
 @nox.session
