@@ -11,7 +11,7 @@ from torchmetrics import CatMetric, Metric, SumMetric
 from lightning_ddp_guard import GuardedDDP, ValSyncCheck, gather_all
 from lightning_ddp_guard.compat.torch.devices import on_host
 from lightning_ddp_guard.syncing import exchange
-from lightning_ddp_guard.training.tally import Tally
+from lightning_ddp_guard.training.step_exchange import StepExchange
 from tests import toy_device
 from tests.harness import run_ranks, trainer
 from tests.models import Shards, loader
@@ -137,17 +137,17 @@ def test_metrics_that_compute_on_the_cpu_give_the_value_of_one_process(data, mea
     assert run_ranks(validates_on_cpu, data, ranks=3).values == [({"logged": mean, "computed": mean}, "cpu", mean)] * 3
 
 
-def tallies():
+def exchanges_a_step():
     dist.init_process_group("gloo")
     device, rank = toy_device.install(), dist.get_rank()
-    tally = Tally("a step", device, [1 + 2 * rank], [torch.tensor(5.0).to(device), torch.tensor(7.0)])
-    scale = tally.against_the_mean(0)
-    return tally.read().tolist(), scale.device.type, scale.item()
+    step_exchange = StepExchange("a step", device, [1 + 2 * rank], [torch.tensor(5.0).to(device), torch.tensor(7.0)])
+    scale = step_exchange.against_the_mean(0)
+    return step_exchange.read().tolist(), scale.device.type, scale.item()
 
 
 def test_the_tally_is_made_on_the_ranks_device_and_scales_the_loss_there():
     table = [[1, 5, 7], [3, 5, 7]]
-    assert run_ranks(tallies).values == [(table, "toy", 0.5), (table, "toy", 1.5)]
+    assert run_ranks(exchanges_a_step).values == [(table, "toy", 0.5), (table, "toy", 1.5)]
 
 
 def moves_a_checkpoint():

@@ -6,24 +6,24 @@ from msgspec import Struct
 
 from lightning_ddp_guard.records import name_ranks
 from lightning_ddp_guard.resuming.files import Condition
-from lightning_ddp_guard.resuming.ledger import Entry, Page
+from lightning_ddp_guard.resuming.index import IndexEntry, ListedCheckpoint
 
-Survey = Callable[[Entry], Mapping[int, Condition]]  # by the first rank of each node
+Inspect = Callable[[ListedCheckpoint], Mapping[int, Condition]]  # by the first rank of each node
 
 
 class Choice(Struct, frozen=True):
-    entry: Entry | None
+    entry: ListedCheckpoint | None
     warnings: list[str]  # of further ones that were passed over
     is_split: bool  # one of those is whole, and only some nodes can see it
 
 
-def choose(pages: Iterable[Page], survey: Survey) -> Choice:
+def choose(attempts: Iterable[IndexEntry], inspect: Inspect) -> Choice:
     """The furthest checkpoint that is sound on every node."""
-    entries = {(entry.path, entry.token): entry for page in pages for entry in page.entries}.values()
+    entries = {(entry.path, entry.token): entry for attempt in attempts for entry in attempt.entries}.values()
     warnings: dict[str, str] = {}
     is_split = False
     for entry in sorted(entries, key=lambda entry: (entry.progress, entry.written, entry.path), reverse=True):
-        conditions = survey(entry)
+        conditions = inspect(entry)
         blind = [rank for rank, condition in conditions.items() if condition is not Condition.SOUND]
         if not blind:
             return Choice(entry, list(warnings.values()), is_split)
@@ -38,14 +38,14 @@ def choose(pages: Iterable[Page], survey: Survey) -> Choice:
     return Choice(None, list(warnings.values()), is_split)
 
 
-def why_afresh(traits: Mapping[str, str], own: Sequence[Page], all_jobs: Sequence[Page]) -> str:
+def why_afresh(traits: Mapping[str, str], own: Sequence[IndexEntry], all_jobs: Sequence[IndexEntry]) -> str:
     """With the nearest other job, in case the user takes it for this one."""
     if own:
         return "this job's earlier run left no sound checkpoint"
     differences = [
-        sorted(trait for trait in {*traits, *page.traits} if traits.get(trait) != page.traits.get(trait))
-        for page in all_jobs
-        if page.entries
+        sorted(trait for trait in {*traits, *attempt.traits} if traits.get(trait) != attempt.traits.get(trait))
+        for attempt in all_jobs
+        if attempt.entries
     ]
     if not differences:
         return "this job has no unfinished run"

@@ -1,4 +1,4 @@
-"""Whether a checkpoint is there, whole, and the one that the ledger means. Nothing is unpickled to find out."""
+"""Whether a checkpoint is there, whole, and the one that the index means. Nothing is unpickled to find out."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from typing import Any
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.records import Name
 from lightning_ddp_guard.reporting import remote
-from lightning_ddp_guard.resuming.ledger import Entry
+from lightning_ddp_guard.resuming.index import ListedCheckpoint
 
 TOKEN_PREFIX = "ddp-guard-checkpoint-"
 _METADATA = ("meta.pt", "model_states.pt")  # where FSDP and DeepSpeed keep Lightning's part of a checkpoint
@@ -20,7 +20,7 @@ class Condition(Name):
     DAMAGED = "damaged"
 
 
-def condition_of(entry: Entry) -> Condition:
+def condition_of(entry: ListedCheckpoint) -> Condition:
     try:
         return remote.request(
             entry.path, functools.partial(_inspect, token=entry.token, sizes=entry.sizes), TIMING.checkpoint_look

@@ -17,24 +17,24 @@ from lightning_ddp_guard.reporting.publishing import shown
 from lightning_ddp_guard.reporting.terminal import say
 from lightning_ddp_guard.resuming import files
 from lightning_ddp_guard.resuming.choice import choose, why_afresh
-from lightning_ddp_guard.resuming.ledger import FOLDER, Entry, Ledger, Page
+from lightning_ddp_guard.resuming.index import FOLDER, CheckpointIndex, IndexEntry, ListedCheckpoint
 from lightning_ddp_guard.syncing.exchange import exchange
 
 
-class Finder(Struct, frozen=True):
+class CheckpointFinder(Struct, frozen=True):
     """Its methods are collectives. The first rank of each node looks at the disk for its node."""
 
     guard: Guard
     trainer: Any
-    ledger: Ledger
+    index: CheckpointIndex
     traits: dict[str, str]
     report_dir: str
 
     def path_to_resume(self, lightnings: str | None) -> str | None:
         """``lightnings`` is what Lightning has found by itself: for ``"last"``, or after SLURM's requeue."""
-        found = self._from_each_node("the ledger", self._read_ledger).values()
-        pages = [page for some, _, _ in found for page in some]
-        choice = choose(pages, lambda entry: self._from_each_node("a checkpoint", lambda: files.condition_of(entry)))
+        found = self._from_each_node("the index", self._read_index).values()
+        attempts = [attempt for some, _, _ in found for attempt in some]
+        choice = choose(attempts, lambda entry: self._from_each_node("a checkpoint", lambda: files.condition_of(entry)))
         if choice.entry is None and choice.is_split:
             summary = "only some nodes can see this job's checkpoint"
             ranks = list(range(self.trainer.world_size))
@@ -53,7 +53,7 @@ class Finder(Struct, frozen=True):
             self._emit_resumed(str(lightnings), "as Lightning would: it was saved without resume=True")
             return lightnings
         if self.trainer.is_global_zero:
-            why = why_afresh(self.traits, pages, self.ledger.pages("*")[0])
+            why = why_afresh(self.traits, attempts, self.index.entries("*")[0])
             say(f"ddp-guard: starting afresh: {why}.{self._hint()}")
         return None
 
@@ -62,26 +62,26 @@ class Finder(Struct, frozen=True):
         self.guard.note_progress()
         return {rank: theirs[0] for rank, theirs in enumerate(exchange(f"the look at {what}", mine)) if theirs}
 
-    def _read_ledger(self) -> tuple[list[Page], str, tuple[float, str, str] | None]:
+    def _read_index(self) -> tuple[list[IndexEntry], str, tuple[float, str, str] | None]:
         """With the time, run and place of the latest attempt's fault."""
-        pages, failure = self.ledger.pages()
-        if latest := max(pages, key=lambda page: page.started, default=None):
+        attempts, failure = self.index.entries()
+        if latest := max(attempts, key=lambda attempt: attempt.started, default=None):
             for root in dict.fromkeys([remote.local_twin(self.report_dir), self.report_dir]):
                 with tolerating(OSError, ValueError, when="reading the last incident, if there was one"):
                     text = remote.request(os.path.join(root, latest.run, INCIDENT_FILE), lambda fs, at: fs.cat_file(at))
-                    return pages, failure, (latest.started, latest.run, place_of(decode(Incident, text)))
-        return pages, failure, None
+                    return attempts, failure, (latest.started, latest.run, place_of(decode(Incident, text)))
+        return attempts, failure, None
 
-    def _loadable(self, entry: Entry) -> str:
+    def _loadable(self, entry: ListedCheckpoint) -> str:
         if not remote.is_url(entry.path) or kind_of(type(self.trainer.strategy)) is StrategyKind.DDP:
             return entry.path
-        local = self.ledger.download_folder()
+        local = self.index.download_folder()
         self._from_each_node("the download", lambda: files.download(entry.path, local, entry.sizes))
         return local
 
     def _hint(self) -> str:
         """A rescue from before ``resume=True`` was set says nothing of its job."""
-        with tolerating(OSError, when="looking for a rescue that no ledger lists"):
+        with tolerating(OSError, when="looking for a rescue that no index lists"):
             runs = remote.request(self.report_dir, lambda fs, at: fs.ls(at, detail=False))
             others = (FOLDER, "telemetry", self.guard.run)
             latest = max(os.path.basename(run) for run in ["", *runs] if not run.endswith(others))

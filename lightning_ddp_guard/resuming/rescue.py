@@ -20,8 +20,8 @@ from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import RESCUE_FILE, replacing
 from lightning_ddp_guard.reporting.publishing import shown
-from lightning_ddp_guard.resuming.lending import Loan
 from lightning_ddp_guard.resuming.resumer import Resumer
+from lightning_ddp_guard.resuming.swapped_weights import SwappedWeights
 from lightning_ddp_guard.syncing.exchange import exchange
 
 
@@ -37,7 +37,7 @@ class Rescue(Subscriber):
         self._trainer, self._report_dir, self._limit = trainer, report_dir, limit
         self._followed: tuple[Guard, LoopPosition] | None = None
         self._resumer: Resumer | None = None
-        self._swapped: Loan | None = None  # during the validation after a training batch
+        self._swapped: SwappedWeights | None = None  # during the validation after a training batch
 
     def follow(self, guard: Guard, scope: Scope, resumer: Resumer | None) -> None:
         """As soon as the guard has started."""
@@ -48,7 +48,7 @@ class Rescue(Subscriber):
     def evaluating(self, owner: Any) -> Span:
         if self._followed and self._followed[1].stage is Stage.TRAIN:
             with tolerating(RuntimeError, when="sampling the weights"):
-                self._swapped = Loan(self._trainer)
+                self._swapped = SwappedWeights(self._trainer)
         yield None
         self._swapped = None  # not after an error, which a rescue may follow
 
@@ -101,7 +101,7 @@ class Rescue(Subscriber):
     def _state(self, device: DeviceWatch) -> dict[str, Any]:
         """With its tensors on the host."""
         if self._swapped is not None:
-            self._swapped.recall()
+            self._swapped.restore()
         state = checkpoint.dump(self._trainer)
         # The main thread may yet reach backward, and enqueue an all_reduce in front of the copies.
         moved: dict[str, Any] = within(math.inf, lambda: on_host(state), meanwhile=device.count_in_flight)
@@ -152,7 +152,7 @@ class JointRescue(Rescue):
         if blocks := blocks_of(self._trainer.strategy.model):
             blocks.reset()  # the main thread may be held in the middle of a forward
         if self._swapped is not None:
-            self._swapped.recall()
+            self._swapped.restore()
         _refuse(self._first_of_all(first_unsound(dict(self._trainer.lightning_module.named_parameters()))))
         return checkpoint.dump(self._trainer)
 

@@ -1,8 +1,8 @@
-"""Takes a resumed ``fit`` back to its mark, after Lightning has loaded the weights and the optimizers.
+"""Takes a resumed ``fit`` back to its resume point, after Lightning has loaded the weights and the optimizers.
 
 Within an epoch, the loop starts that epoch as usual and from the same random state, since its hooks may set up what
-no checkpoint holds. What they change of the saved state is put back. Then the loaders move on to the mark's batch, and
-the loop does whatever was still due after it.
+no checkpoint holds. What they change of the saved state is put back. Then the loaders move on to the resume point's
+batch, and the loop does whatever was still due after it.
 """
 
 import copy
@@ -17,16 +17,16 @@ from lightning_ddp_guard.compat.lightning.checkpoint import callback_metrics
 from lightning_ddp_guard.compat.torch import skipping
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.loop.position import Counters
-from lightning_ddp_guard.resuming.marks import Marker, Phase
+from lightning_ddp_guard.resuming.points import BatchPhase, ResumePointRecorder
 
 
-class Target(Struct, frozen=True):
-    """A mark as one rank knows it. What is empty is not restored."""
+class ResumeTarget(Struct, frozen=True):
+    """A resume point as one rank knows it. What is empty is not restored."""
 
     counts: Counters
-    phase: Phase
+    phase: BatchPhase
     moment: str = ""
-    own: dict[str, Any] = {}  # from `Mark.own_state`
+    own: dict[str, Any] = {}  # from `ResumePoint.own_state`
     buffers: dict[str, Any] = {}
     metrics: dict[str, Any] = {}  # for plateau schedulers and callbacks
 
@@ -39,8 +39,10 @@ class Restorer(Subscriber):
 
     order = Order.RESTORING
 
-    def __init__(self, trainer: Any, marker: Marker, target: Target, on_data: Callable[[str], None]) -> None:
-        self._trainer, self._marker, self._target, self._on_data = trainer, marker, target, on_data
+    def __init__(
+        self, trainer: Any, recorder: ResumePointRecorder, target: ResumeTarget, on_data: Callable[[str], None]
+    ) -> None:
+        self._trainer, self._recorder, self._target, self._on_data = trainer, recorder, target, on_data
         self._epoch_generators = target.own.get("epoch", {})
         self.scope = Scope(trainer)  # it closes it as soon as it is done
         self._position = self.scope.position
@@ -52,22 +54,22 @@ class Restorer(Subscriber):
         position.move_to_epoch(target.counts.epoch)
         position.move_to_batch(target.counts)
         callback_metrics(self._trainer).update(target.metrics)
-        if target.phase is Phase.EPOCH_ENDING:
+        if target.phase is BatchPhase.EPOCH_ENDING:
             self._trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-        if target.phase >= Phase.EPOCH_ENDING:
+        if target.phase >= BatchPhase.EPOCH_ENDING:
             position.move_to_epoch(target.counts.epoch + 1)
         self.scope.subscribe(self)
 
     def starting_epoch(self) -> Span:
-        return self._start_next_epoch() if self._target.phase >= Phase.EPOCH_ENDING else self._start_epoch_again()
+        return self._start_next_epoch() if self._target.phase >= BatchPhase.EPOCH_ENDING else self._start_epoch_again()
 
     def _start_next_epoch(self) -> Span:
         self.scope.close()
         self._end_last_epoch(self._target.own.get("loaders"))
-        self._marker.buffers.put(self._target.buffers)
+        self._recorder.buffers.put(self._target.buffers)
         self._set_generators(self._target.own.get("generators"))
         self._on_data("")
-        self._marker.is_paused = False
+        self._recorder.is_paused = False
         yield None
 
     def _end_last_epoch(self, states: list[Any] | None) -> None:
@@ -82,10 +84,10 @@ class Restorer(Subscriber):
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         scheduled = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
-        rates, callbacks = [copy.copy(group.get("lr")) for group in groups], self._marker.callbacks.take()
+        rates, callbacks = [copy.copy(group.get("lr")) for group in groups], self._recorder.callbacks.take()
         self._set_generators(self._epoch_generators.get("hooks"))
         yield None
-        self._marker.callbacks.put(callbacks)
+        self._recorder.callbacks.put(callbacks)
         for scheduler, state in zip(schedulers, scheduled, strict=True):
             scheduler.load_state_dict(state)
         for group, rate in zip(groups, rates, strict=True):
@@ -97,12 +99,12 @@ class Restorer(Subscriber):
         counts = _within(target.counts, trainer.num_training_batches)
         self._on_data(self._move_loaders(proceed, fetcher, counts))
         self._position.move_to_batch(counts)
-        self._marker.buffers.put(target.buffers)
+        self._recorder.buffers.put(target.buffers)
         self._set_generators(target.own.get("generators"))
-        self._marker.start_at(counts.epoch, target.phase, target.moment, self._epoch_generators)
-        if target.phase < Phase.READY:
+        self._recorder.start_at(counts.epoch, target.phase, target.moment, self._epoch_generators)
+        if target.phase < BatchPhase.READY:
             with Scope(trainer) as scope:
-                if target.phase is Phase.VALIDATED:
+                if target.phase is BatchPhase.VALIDATED:
                     scope.subscribe(AlreadyValidated())
                 trainer.fit_loop.epoch_loop.on_advance_end(fetcher)
 
@@ -138,7 +140,7 @@ class Restorer(Subscriber):
                 f"a loader has no state to restore, so its first {counts.fetched} batches were read again and dropped"
             )
         fetcher.fetched += counts.fetched
-        self._marker.note_fetched(counts.fetched, states)
+        self._recorder.note_fetched(counts.fetched, states)
         if can_skip and any(loader.num_workers for loader in loaders):
             return "any random draws in DataLoader workers, for the rest of this epoch"
         return ""
@@ -148,7 +150,7 @@ class Restorer(Subscriber):
             loader.load_state_dict(copy.deepcopy(state))
 
     def _set_generators(self, states: Any) -> None:
-        self._marker.generators.put(states, self._position.loaders)
+        self._recorder.generators.put(states, self._position.loaders)
 
 
 def _within(counts: Counters, length: float) -> Counters:

@@ -1,4 +1,4 @@
-"""``resume=True`` in one ``fit``: which checkpoint it loads, what its checkpoints hold, and the ledger of them."""
+"""``resume=True`` in one ``fit``: which checkpoint it loads, what its checkpoints hold, and the index of them."""
 
 import os
 import secrets
@@ -26,11 +26,11 @@ from lightning_ddp_guard.records import group_by, name_ranks
 from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.terminal import say
 from lightning_ddp_guard.resuming import files, job
-from lightning_ddp_guard.resuming.finding import Finder
-from lightning_ddp_guard.resuming.ledger import Entry, Ledger, Page
-from lightning_ddp_guard.resuming.marks import Mark, Marker
-from lightning_ddp_guard.resuming.restoring import AlreadyValidated, Restorer, Target
-from lightning_ddp_guard.resuming.saved import Saved, target_in_stock, target_of
+from lightning_ddp_guard.resuming.finding import CheckpointFinder
+from lightning_ddp_guard.resuming.index import CheckpointIndex, IndexEntry, ListedCheckpoint
+from lightning_ddp_guard.resuming.points import ResumePoint, ResumePointRecorder
+from lightning_ddp_guard.resuming.restoring import AlreadyValidated, Restorer, ResumeTarget
+from lightning_ddp_guard.resuming.saved import ResumeState, target_in_stock, target_of
 from lightning_ddp_guard.resuming.snapshots import torch_seed
 from lightning_ddp_guard.syncing.exchange import exchange
 
@@ -54,64 +54,67 @@ class Resumer(Subscriber):
         self._thread, self._is_sharded = threading.get_ident(), kind_of(type(trainer.strategy)) is not Kind.DDP
         mine = job.describe(trainer, earlier_fits), secrets.token_hex(4)
         traits, self._attempt = exchange("the job", mine if trainer.is_global_zero else None)[0] or mine
-        self._ledger, self._page = Ledger(report_dir, job.digest(sorted(traits.items()))), Page(guard.run, traits)
-        self._marker, self._order = Marker(trainer, scope.position), GradientOrder(None)
-        self._saved: Saved | None = None  # of the loaded checkpoint
-        self._target: Target | None = None
+        self._index, self._entry = (
+            CheckpointIndex(report_dir, job.digest(sorted(traits.items()))),
+            IndexEntry(guard.run, traits),
+        )
+        self._recorder, self._order = ResumePointRecorder(trainer, scope.position), GradientOrder(None)
+        self._saved: ResumeState | None = None  # of the loaded checkpoint
+        self._target: ResumeTarget | None = None
         self._differences: list[str] = []  # from an unbroken run
         self._alike: list[str] = []
         self._has_loaded = self._has_warned = False
         self._outer_error = sys.exc_info()[1]  # `fit` may itself be a retry
-        scope.subscribe(self, self._marker)
+        scope.subscribe(self, self._recorder)
 
     @property
     def is_restoring(self) -> bool:
         """The loop's counters are not yet those of the weights."""
-        return self._target is not None and self._marker.is_paused
+        return self._target is not None and self._recorder.is_paused
 
     def finish(self) -> None:
         """``fit`` has ended well, so the job's next run starts afresh."""
         if self._trainer.local_rank == 0:
             try:
-                self._ledger.remove()
+                self._index.remove()
             except OSError as error:
                 warn_user(f"ddp-guard: the next run may take this one for unfinished: {self._report_dir}: {error}")
 
     def list_checkpoint(self, checkpoint: dict[str, Any], path: str) -> None:
-        saved = Saved.of(checkpoint)
+        saved = ResumeState.of(checkpoint)
         if saved is None or not saved.is_sound:
             return
         path, sizes = path if remote.is_url(path) else os.path.abspath(path), {}
         if self._is_sharded:
             with tolerating(OSError, when="listing a checkpoint's files"):
                 sizes = files.sizes_in(path)
-        self._page.entries.append(Entry(path, saved.token, saved.progress, sizes))
-        self._write_page()
+        self._entry.entries.append(ListedCheckpoint(path, saved.token, saved.progress, sizes))
+        self._write_entry()
 
     def leave_states(self) -> None:
-        """For a checkpoint that holds only its writer's: this rank's own, at its last few marks.
+        """For a checkpoint that holds only its writer's: this rank's own, at its last few resume points.
 
-        A mark's buffers may lie behind a collective that never ends. So what is ready is written first, and again
-        whenever the device gets further.
+        A resume point's buffers may lie behind a collective that never ends. So what is ready is written first, and
+        again whenever the device gets further.
         """
         with tolerating(Exception, when="leaving this rank's states"):
-            marks = self._marker.recent()
+            points = self._recorder.recent()
             while True:
-                pending = {moment: mark.buffers for moment, mark in marks.items() if not mark.buffers.is_ready}
-                states = {moment: self._on_host(mark, moment not in pending) for moment, mark in marks.items()}
-                self._ledger.write_states(f"{self._attempt}-{self._trainer.global_rank}", states)
+                pending = {moment: point.buffers for moment, point in points.items() if not point.buffers.is_ready}
+                states = {moment: self._on_host(point, moment not in pending) for moment, point in points.items()}
+                self._index.write_states(f"{self._attempt}-{self._trainer.global_rank}", states)
                 if not pending:
                     return
                 next(copy.made for copy in pending.values() if copy.made).synchronize()
 
-    def _on_host(self, mark: Mark, with_buffers: bool) -> dict[str, Any]:
+    def _on_host(self, point: ResumePoint, with_buffers: bool) -> dict[str, Any]:
         with streams.side_stream(self._trainer.strategy.root_device):
-            state, flat = on_host((mark.own_state(), mark.buffers.flat if with_buffers else []))
-        return {**state, "buffers": self._marker.buffers.by_name(flat)}
+            state, flat = on_host((point.own_state(), point.buffers.flat if with_buffers else []))
+        return {**state, "buffers": self._recorder.buffers.by_name(flat)}
 
-    def _write_page(self) -> None:
+    def _write_entry(self) -> None:
         try:
-            self._ledger.write_page(f"{self._attempt}-{self._trainer.global_rank}", self._page)
+            self._index.write_entry(f"{self._attempt}-{self._trainer.global_rank}", self._entry)
         except OSError as error:
             if not self._has_warned:
                 say(f"ddp-guard: warning: resume=True cannot list checkpoints in {self._report_dir}: {error}.")
@@ -125,23 +128,23 @@ class Resumer(Subscriber):
             return
         self._has_loaded, trainer = True, self._trainer
         if self._finds:
-            finder = Finder(self._guard, trainer, self._ledger, self._page.traits, self._report_dir)
+            finder = CheckpointFinder(self._guard, trainer, self._index, self._entry.traits, self._report_dir)
             path = finder.path_to_resume(path)
         if trainer.is_global_zero:
-            self._write_page()
+            self._write_entry()
         yield Instead(path)
         if checkpoint := private.loaded_checkpoint(trainer):
             self._aim_at(checkpoint)
 
     def _aim_at(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer
-        self._saved = saved = Saved.of(checkpoint)
+        self._saved = saved = ResumeState.of(checkpoint)
         if saved is None:
             self._target = target_in_stock(checkpoint, trainer.accumulate_grad_batches)
             self._differences = ["the random generators, which a checkpoint holds only with resume=True"]
             return
-        ledger, name = Ledger(self._report_dir, saved.job), f"{saved.attempt}-{trainer.global_rank}"
-        self._target, lost = target_of(saved, trainer.global_rank, trainer.world_size, lambda: ledger.read_states(name))
+        index, name = CheckpointIndex(self._report_dir, saved.job), f"{saved.attempt}-{trainer.global_rank}"
+        self._target, lost = target_of(saved, trainer.global_rank, trainer.world_size, lambda: index.read_states(name))
         self._differences += lost
         if trainer.world_size != saved.world_size:
             sizes = f"there are {trainer.world_size} ranks, and were {saved.world_size}"
@@ -160,12 +163,12 @@ class Resumer(Subscriber):
                 self._order.replay(self._saved.gradient_order)
                 trainer.should_stop |= self._saved.should_stop and self._finds
             if self._target is None:
-                self._marker.is_paused = False
+                self._recorder.is_paused = False
                 if trainer.ckpt_path:
                     self._tell_differences("")
                 yield None
             else:
-                restorer = Restorer(trainer, self._marker, self._target, self._tell_differences)
+                restorer = Restorer(trainer, self._recorder, self._target, self._tell_differences)
                 with restorer.scope:
                     restorer.begin()
                     yield None
@@ -175,8 +178,8 @@ class Resumer(Subscriber):
     def starting_training(self) -> Span:
         """Check whether all ranks start with the same states. If so, a dead rank's can be taken from a survivor."""
         if not self._position.hook:
-            random = self._marker.generators.take(())
-            mine = job.digest(torch_seed(random)), job.digest(self._marker.loader_states())
+            random = self._recorder.generators.take(())
+            mine = job.digest(torch_seed(random)), job.digest(self._recorder.loader_states())
             seeds, loaders = (len(set(column)) == 1 for column in zip(*exchange("the seeds", mine), strict=True))
             self._alike = ["generators", "epoch"] * seeds + ["loaders"] * loaders
         yield None
@@ -196,33 +199,33 @@ class Resumer(Subscriber):
         trainer, is_rescue = self._trainer, threading.get_ident() != self._thread
         # Otherwise the ranks may be at different places, or only this one here, and an exchange could hang.
         in_step = not is_rescue and sys.exc_info()[1] is self._outer_error and _is_saved_by_all(trainer, self._root)
-        mark = self._marker.for_checkpoint((self._position.hook or "a loop") if in_step else "")
-        if mark is None or "optimizer_states" not in checkpoint:  # weights alone resume nothing
+        point = self._recorder.for_checkpoint((self._position.hook or "a loop") if in_step else "")
+        if point is None or "optimizer_states" not in checkpoint:  # weights alone resume nothing
             return checkpoint
-        ranks, is_sound = {trainer.global_rank: mark.own_state()}, True
+        ranks, is_sound = {trainer.global_rank: point.own_state()}, True
         if not is_rescue:
             is_sound = first_unsound(dict(trainer.lightning_module.named_parameters())) is None
         if in_step:
-            everyone = exchange("the ranks' generators", (mark.own_state(), is_sound))
+            everyone = exchange("the ranks' generators", (point.own_state(), is_sound))
             ranks = {rank: state for rank, (state, _) in enumerate(everyone)}
             is_sound = all(theirs for _, theirs in everyone)
         elif not is_rescue:
             self.leave_states()
         metrics = private.callback_metrics(trainer)
-        is_behind = not in_step or mark.counts.batches < self._position.batches_begun
-        Saved(
-            job=self._ledger.job,
+        is_behind = not in_step or point.counts.batches < self._position.batches_begun
+        ResumeState(
+            job=self._index.job,
             attempt=self._attempt,
-            token=files.TOKEN_PREFIX + job.digest((self._attempt, mark.counts, int(mark.phase))),
-            counts=mark.counts._asdict(),
-            phase=int(mark.phase),
-            moment=mark.moment,
+            token=files.TOKEN_PREFIX + job.digest((self._attempt, point.counts, int(point.phase))),
+            counts=point.counts._asdict(),
+            phase=int(point.phase),
+            moment=point.moment,
             world_size=trainer.world_size,
             writer=trainer.global_rank,
             ranks=ranks,
             alike=self._alike,
-            buffers=self._marker.buffers.by_name(mark.buffers.flat) if is_behind else {},
-            callbacks=mark.callbacks if is_behind else {},
+            buffers=self._recorder.buffers.by_name(point.buffers.flat) if is_behind else {},
+            callbacks=point.callbacks if is_behind else {},
             metrics={name: value for name, value in metrics.items() if type(value) is Tensor and value.numel() == 1},
             gradient_order=self._order.names,
             should_stop=bool(trainer.should_stop),
@@ -252,7 +255,7 @@ class Resumer(Subscriber):
 RESUMING = Feature(
     "resume=True does nothing",
     (
-        *points_of(Resumer, Marker, Restorer, AlreadyValidated),
+        *points_of(Resumer, ResumePointRecorder, Restorer, AlreadyValidated),
         *(*MOVING, *private.LOADING, "Trainer.fit_loop.epoch_loop.update_lr_schedulers"),
     ),
 )

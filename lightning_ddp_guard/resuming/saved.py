@@ -9,22 +9,22 @@ from typing import Any
 from msgspec import Struct, convert, structs
 
 from lightning_ddp_guard.loop.position import Counters, counters_in
-from lightning_ddp_guard.resuming.marks import Phase, after_batches
-from lightning_ddp_guard.resuming.restoring import Target
+from lightning_ddp_guard.resuming.points import BatchPhase, after_batches
+from lightning_ddp_guard.resuming.restoring import ResumeTarget
 
 KEY = "ddp_guard"
 
 
-class Saved(Struct, frozen=True):
+class ResumeState(Struct, frozen=True):
     job: str
-    attempt: str  # names the states that ranks have left in the ledger
+    attempt: str  # names the states that ranks have left in the index
     token: str
     counts: dict[str, Any]
     phase: int
     moment: str
     world_size: int
     writer: int  # the rank whose buffers these are
-    ranks: dict[int, dict[str, Any]]  # `Mark.own_state`: of all ranks, or of the writer alone
+    ranks: dict[int, dict[str, Any]]  # `ResumePoint.own_state`: of all ranks, or of the writer alone
     alike: list[str]  # the parts of that state in which all ranks were the same when `fit` began
     buffers: dict[str, Any] = {}
     callbacks: dict[str, Any] = {}
@@ -42,16 +42,20 @@ class Saved(Struct, frozen=True):
         checkpoint[KEY] = structs.asdict(self)
 
     @staticmethod
-    def of(checkpoint: dict[str, Any]) -> "Saved | None":
-        return convert(checkpoint[KEY], Saved) if KEY in checkpoint else None
+    def of(checkpoint: dict[str, Any]) -> "ResumeState | None":
+        return convert(checkpoint[KEY], ResumeState) if KEY in checkpoint else None
 
 
-def target_of(saved: Saved, rank: int, world_size: int, left: Callable[[], dict[str, Any]]) -> tuple[Target, list[str]]:
+def target_of(
+    saved: ResumeState, rank: int, world_size: int, left: Callable[[], dict[str, Any]]
+) -> tuple[ResumeTarget, list[str]]:
     """The target, and what of this rank's own is missing from it, with ``{}`` for the rank.
 
     ``left`` reads the states that this rank left.
     """
-    target = Target(Counters(**saved.counts), Phase(saved.phase), saved.moment, {}, saved.buffers, saved.metrics)
+    target = ResumeTarget(
+        Counters(**saved.counts), BatchPhase(saved.phase), saved.moment, {}, saved.buffers, saved.metrics
+    )
     if world_size != saved.world_size:
         counts = target.counts
         scaled = {name: getattr(counts, name) * saved.world_size // world_size for name in ("batches", "fetched")}
@@ -66,8 +70,8 @@ def target_of(saved: Saved, rank: int, world_size: int, left: Callable[[], dict[
     return structs.replace(target, own=own, buffers=own.get("buffers") or saved.buffers), lost
 
 
-def _nearest(left: dict[str, Any], target: Target) -> Any:
-    """A rank that was stuck in a hook had not reached the writer's mark, though it had trained the same batches."""
+def _nearest(left: dict[str, Any], target: ResumeTarget) -> Any:
+    """A rank that was stuck in a hook had not reached the writer's point, though it had trained the same batches."""
     if target.moment in left:
         return left[target.moment]
     own = left.get(after_batches(target.counts))
@@ -76,9 +80,9 @@ def _nearest(left: dict[str, Any], target: Target) -> Any:
     return own
 
 
-def target_in_stock(checkpoint: dict[str, Any], accumulated: int) -> Target | None:
+def target_in_stock(checkpoint: dict[str, Any], accumulated: int) -> ResumeTarget | None:
     """For a checkpoint that was written without ``resume=True``: the counters alone give the place in the data."""
     if found := counters_in(checkpoint, accumulated):
         counts, owes_validation = found
-        return Target(counts, Phase.TRAINED if owes_validation else Phase.READY)
+        return ResumeTarget(counts, BatchPhase.TRAINED if owes_validation else BatchPhase.READY)
     return None

@@ -1,4 +1,4 @@
-"""Copies of what a batch changes before its optimizer step, and a mark must therefore keep.
+"""Copies of what a batch changes before its optimizer step, and a resume point must therefore keep.
 
 Those are the random generators, the buffers and the callbacks' states, as data that ``weights_only=True`` accepts.
 """

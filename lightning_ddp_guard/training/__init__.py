@@ -1,9 +1,9 @@
 """The work of ``TrainSyncCheck``: uneven streams, skipped batches, non-finite losses and slow ranks.
 
-After its forward each rank puts a row of numbers into the *tally*, the one collective that a step gains. From the tally
-every rank knows which ranks had a batch, which have another, and what their losses, timings and logged values were. So
-all reach the same decisions and findings with no further talk.
+After its forward each rank puts a row of numbers into the *step exchange*, the one collective that a step gains. From
+it every rank knows which ranks had a batch, which have another, and what their losses, timings and logged values were.
+So all reach the same decisions and findings with no further talk.
 
-``checker`` follows a ``fit``. ``feed`` keeps a rank in the epoch after its data has ended, and ``steps`` has it send
-zero gradients. ``lockstep`` tells when that cannot work. ``shares``, ``pace`` and ``rules`` are pure.
+``checker`` follows a ``fit``. ``fetcher`` keeps a rank in the epoch after its data has ended, and ``steps`` has it send
+zero gradients. ``lockstep`` tells when that cannot work. ``batch_weights``, ``pace`` and ``rules`` are pure.
 """

@@ -1,4 +1,4 @@
-"""Follows one ``fit``: gives each epoch its feed, and turns what the tallies show into findings."""
+"""Follows one ``fit``: gives each epoch its fetcher, and turns what the step exchanges show into findings."""
 
 import itertools
 import socket
@@ -23,13 +23,13 @@ from lightning_ddp_guard.syncing.logged_values import StepValues
 from lightning_ddp_guard.syncing.reporter import Reporter
 from lightning_ddp_guard.training import rules
 from lightning_ddp_guard.training.absence import StepWithoutBatch, UnequalEpochEnd
-from lightning_ddp_guard.training.feed import Feed, Policy
+from lightning_ddp_guard.training.batch_weights import FULL
+from lightning_ddp_guard.training.fetcher import UnevenFetcher, UnevenPolicy
 from lightning_ddp_guard.training.lockstep import EarlyAgreement, Uneven, reason_in_code, reason_in_setup
-from lightning_ddp_guard.training.pace import PaceJudge
-from lightning_ddp_guard.training.shares import FULL
+from lightning_ddp_guard.training.pace import SlowRankDetector
+from lightning_ddp_guard.training.step_exchange import StepColumn, StepOutcome, Table
 from lightning_ddp_guard.training.steps import Steps
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
-from lightning_ddp_guard.training.tally import Column, Part, Table
 
 _STEP_HOOKS = (
     *("training_step", "on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward"),
@@ -46,8 +46,8 @@ class TrainingChecker(Subscriber):
     def __init__(self, scope: Scope, uneven: Uneven, reporter: Reporter) -> None:
         trainer: Any = scope.trainer
         self._trainer, self._position, self._reporter = trainer, scope.position, reporter
-        self._policy = Policy(uneven)
-        self._watch, self._judge = Stopwatch(trainer.strategy.root_device), PaceJudge()
+        self._policy = UnevenPolicy(uneven)
+        self._watch, self._detector = Stopwatch(trainer.strategy.root_device), SlowRankDetector()
         self._values, self._indices = StepValues(trainer), RecentIndices()
         self._steps = Steps(scope, self._policy, self._watch, self._values)
         self._without_batch: Scope | None = None  # of a step in which this rank has none
@@ -68,7 +68,7 @@ class TrainingChecker(Subscriber):
         policy.suspicion = reason_in_code(trainer.lightning_module, reads_values)
         if Guard.current() is None:  # nobody watches the step's collectives
             policy.lockstep = policy.suspicion
-        patches.set(self._steps, "on_tally", self._on_tally)
+        patches.set(self._steps, "on_tally", self._on_step)
         if self._reporter.strict:  # so that the job stops before the loss has spoilt the weights
             patches.set(self._steps, "before_backward", self._check_losses)
 
@@ -90,35 +90,35 @@ class TrainingChecker(Subscriber):
 
     def training_epoch(self, fetcher: Any) -> Span:
         trainer, policy = self._trainer, self._policy
-        feed = Feed(trainer, self._position, policy, self._watch, self._on_fetch)
+        batches = UnevenFetcher(trainer, self._position, policy, self._watch, self._on_fetch)
         policy.lockstep = policy.lockstep or reason_in_setup(trainer)
-        if feed.step_fetches:
+        if batches.step_fetches:
             policy.lockstep = policy.lockstep or Reason("training_step takes dataloader_iter")
         if not self._is_audited:
             self._audit = audit.TrainingAudit(trainer, self._position.loaders)
         self._start_counting()
-        self._steps.feed = feed
+        self._steps.batches = batches
         try:
             yield None
         finally:
-            del self._steps.feed  # it refers back to this checker
+            del self._steps.batches  # it refers back to this checker
 
-        batches, skipped = (self._step_count - self._idle).tolist(), self._skipped.tolist()
+        trained, skipped = (self._step_count - self._idle).tolist(), self._skipped.tolist()
         counts = rules.EpochCounts(
             epoch=trainer.current_epoch,
-            batches=batches,
+            batches=trained,
             skipped=skipped,
             first_skip=self._first_skip,
             did_some_skip_alone=self._did_some_skip_alone,
-            lengths=feed.lengths,
-            outlasting=feed.outlasting,
+            lengths=batches.lengths,
+            outlasting=batches.outlasting,
             lockstep=policy.lockstep,
             chose_to_stop=policy.uneven is Uneven.STOP,
         )
-        self._reporter.callback.report |= {"epoch": counts.epoch, "batches": batches, "skipped": skipped}
+        self._reporter.callback.report |= {"epoch": counts.epoch, "batches": trained, "skipped": skipped}
         self._end_audit()
         self._reporter.findings(Stage.TRAIN, rules.after_epoch(counts))
-        if feed.outlasting and not self._position.batches_begun and trainer.max_epochs == -1:
+        if batches.outlasting and not self._position.batches_begun and trainer.max_epochs == -1:
             trainer.should_stop = True  # a rank has no data, so no epoch would ever take a step
 
     def ending_epoch(self) -> Span:
@@ -141,19 +141,19 @@ class TrainingChecker(Subscriber):
     # Batches
 
     def training_batch(self, fetcher: Any) -> Span:
-        feed = self._steps.feed
-        if feed.step_fetches and not feed.lengths:
-            feed.start(has_batch=not fetcher.done)  # its StopIteration could not leave a generator
-        return self._run_batch(feed)
+        batches = self._steps.batches
+        if batches.step_fetches and not batches.lengths:
+            batches.start(has_batch=not fetcher.done)  # its StopIteration could not leave a generator
+        return self._run_batch(batches)
 
-    def _run_batch(self, feed: Feed) -> Span:
+    def _run_batch(self, batches: UnevenFetcher) -> Span:
         watch = self._watch
         if watch.is_on:
             watch.start_step()
         try:
-            yield None if feed.step_fetches else Instead(feed)
+            yield None if batches.step_fetches else Instead(batches)
         except (TypeError, AttributeError, KeyError):
-            if feed.absence is not None:
+            if batches.absence is not None:
                 _advise_on_hooks(self._trainer.global_rank)
             raise
         finally:
@@ -178,31 +178,31 @@ class TrainingChecker(Subscriber):
         elif self._audit is not None:
             self._audit.add(batch)
 
-    def _on_tally(self, table: Table) -> None:
+    def _on_step(self, table: Table) -> None:
         self._step_count += 1
-        if (weights := table[:, Column.WEIGHT]).min() < FULL:
-            parts = table[:, Column.PART]
+        if (weights := table[:, StepColumn.WEIGHT]).min() < FULL:
+            parts = table[:, StepColumn.PART]
             self._were_batches_unequal |= weights.min() < weights.max()
-            self._idle += parts == Part.IDLE
-            self._skipped += parts == Part.SKIPPED
-            self._did_some_skip_alone |= Part.SKIPPED in parts and Part.TRAINED in parts
+            self._idle += parts == StepOutcome.IDLE
+            self._skipped += parts == StepOutcome.SKIPPED
+            self._did_some_skip_alone |= StepOutcome.SKIPPED in parts and StepOutcome.TRAINED in parts
             if self._first_skip is None and self._skipped.any():
                 self._first_skip = self._position.batches_begun - 1
         self._check_losses(table)
-        self._has_new_pace = self._watch.is_on and self._judge.add(table[:, Column.TIMINGS])
+        self._has_new_pace = self._watch.is_on and self._detector.add(table[:, StepColumn.TIMINGS])
 
     def _check_losses(self, table: Table) -> None:
         """Only the first is reported: from there on every rank's is usually NaN."""
-        if self._has_bad_loss or np.isfinite(table[:, Column.LOSS]).all():
+        if self._has_bad_loss or np.isfinite(table[:, StepColumn.LOSS]).all():
             return
         trainer, rank, mine = self._trainer, self._trainer.global_rank, None
         self._has_bad_loss = True
-        if not np.isfinite(loss := float(table[rank, Column.LOSS])):
+        if not np.isfinite(loss := float(table[rank, StepColumn.LOSS])):
             iterators, order = self._position.iterators, self._steps.first_bad_loss
             indices = self._indices.of_last_batch(iterators[0]) if len(iterators) == 1 else []
             mine = rules.BadLoss(rank, loss, socket.gethostname(), list(map(str, indices)), int(order or 0))
         bad = list(filter(None, exchange("the non-finite loss", mine)))
-        trained = int((table[:, Column.PART] == Part.TRAINED).sum())
+        trained = int((table[:, StepColumn.PART] == StepOutcome.TRAINED).sum())
         has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
         finding = rules.non_finite_loss(
             bad, trained, trainer.current_epoch, self._position.batches_begun - 1, has_scaler
@@ -211,14 +211,14 @@ class TrainingChecker(Subscriber):
 
     def _check_pace(self) -> None:
         self._has_new_pace = False
-        self._watch.rest(self._judge.steps_to_next_block())
+        self._watch.rest(self._detector.steps_to_next_block())
         if guard := Guard.current():
-            guard.note(pace=self._judge.blocks[-1].pace_of(self._trainer.global_rank))
-        ranks = self._judge.slow_ranks()
+            guard.note(pace=self._detector.blocks[-1].pace_of(self._trainer.global_rank))
+        ranks = self._detector.slow_ranks()
         if not self._slow_ranks.issuperset(ranks):
             self._slow_ranks.update(ranks)
             hosts = exchange("the hosts", socket.gethostname())
-            self._reporter.findings(Stage.TRAIN, [rules.slow_rank(ranks, self._judge.total(), hosts)])
+            self._reporter.findings(Stage.TRAIN, [rules.slow_rank(ranks, self._detector.total(), hosts)])
 
 
 NEEDS = (

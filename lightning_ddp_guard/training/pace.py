@@ -61,7 +61,7 @@ def _usual(seconds: Seconds) -> float:
     return float(np.sort(seconds)[(len(seconds) - 1) // 2])
 
 
-class PaceJudge:
+class SlowRankDetector:
     """Sums the ranks' timings in blocks, and says which ranks lag. Every rank feeds its own with the same timings."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The findings on training steps and epochs: pure functions of what every rank knows from the tallies."""
+"""The findings on training steps and epochs: pure functions of what every rank knows from the step exchanges."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -9,8 +9,8 @@ from torchmetrics import CatMetric
 from torchmetrics.classification import BinaryAUROC
 
 from lightning_ddp_guard import TrainSyncCheck, ValSyncCheck, gather_all
+from lightning_ddp_guard.training.step_exchange import StepExchange
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
-from lightning_ddp_guard.training.tally import Tally
 from tests.harness import BACKENDS, own_device, run_ranks, trainer
 from tests.models import Scripted, Shards, loader
 from tests.promises.jobs import Classifier, samples
@@ -110,11 +110,11 @@ def times_and_tallies():
     for _ in range(4):
         watch.start_step()
         watch.mark(Moment.FORWARD)
-        tally = Tally("a step", device, [1.0], [(ones @ ones).mean()])
+        step_exchange = StepExchange("a step", device, [1.0], [(ones @ ones).mean()])
         watch.mark(Moment.FORWARD_END)
         watch.mark(Moment.END)
-        table = tally.read()
-    return table[0].tolist(), tally.against_the_mean(0).item(), watch.timings().forward > 0
+        table = step_exchange.read()
+    return table[0].tolist(), step_exchange.against_the_mean(0).item(), watch.timings().forward > 0
 
 
 def test_the_tally_and_timings_of_a_step_are_read_late(device):

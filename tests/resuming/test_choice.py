@@ -11,16 +11,18 @@ import torch
 from lightning_ddp_guard.resuming import files, job
 from lightning_ddp_guard.resuming.choice import choose, why_afresh
 from lightning_ddp_guard.resuming.files import Condition
-from lightning_ddp_guard.resuming.ledger import Entry, Ledger, Page
+from lightning_ddp_guard.resuming.index import CheckpointIndex, IndexEntry, ListedCheckpoint
 from tests.resuming.jobs import Net
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.point.parametrize("seed", range(30))
 def test_the_furthest_checkpoint_that_every_node_has_whole_is_taken(seed):
     rng = random.Random(seed)
-    entries = [Entry(f"{step}.ckpt", "token", (step, 0, 0, 0)) for step in rng.sample(range(99), 6)]
+    entries = [ListedCheckpoint(f"{step}.ckpt", "token", (step, 0, 0, 0)) for step in rng.sample(range(99), 6)]
     seen = {entry.path: {node: rng.choice([*Condition, Condition.SOUND]) for node in (0, 8)} for entry in entries}
-    choice = choose([Page("a", {}, entries[:3]), Page("b", {}, entries[2:])], lambda entry: seen[entry.path])
+    choice = choose(
+        [IndexEntry("a", {}, entries[:3]), IndexEntry("b", {}, entries[2:])], lambda entry: seen[entry.path]
+    )
 
     sound = [entry for entry in entries if set(seen[entry.path].values()) == {Condition.SOUND}]
     assert choice.entry == max(sound, key=lambda entry: entry.progress, default=None)
@@ -32,7 +34,7 @@ def test_the_furthest_checkpoint_that_every_node_has_whole_is_taken(seed):
 
 def test_a_file_is_sound_only_if_it_is_whole_and_holds_the_token(tmp_path):
     path = tmp_path / "[a] b.ckpt"
-    entry = Entry(str(path), f"{files.TOKEN_PREFIX}1", (1, 0, 0, 0))
+    entry = ListedCheckpoint(str(path), f"{files.TOKEN_PREFIX}1", (1, 0, 0, 0))
     assert files.condition_of(entry) is Condition.ABSENT
     torch.save({"token": f"{files.TOKEN_PREFIX}2"}, path)
     assert (files.condition_of(entry), files.is_unclaimed(str(path))) == (Condition.ABSENT, False)
@@ -47,11 +49,11 @@ def test_a_file_is_sound_only_if_it_is_whole_and_holds_the_token(tmp_path):
 
 
 def test_a_damaged_page_costs_only_itself_and_a_finished_job_leaves_nothing(tmp_path):
-    ledger, page = Ledger(str(tmp_path / "[reports]"), "job"), Page("run", {"a": "b"})
-    ledger.write_page("good", page)
+    index, attempt = CheckpointIndex(str(tmp_path / "[reports]"), "job"), IndexEntry("run", {"a": "b"})
+    index.write_entry("good", attempt)
     (tmp_path / "[reports]/resume/job/bad.json").write_text("{")
-    assert ledger.pages() == ledger.pages("*") == ([page], "")
-    ledger.remove()
+    assert index.attempts() == index.attempts("*") == ([attempt], "")
+    index.remove()
     assert list(tmp_path.iterdir()) == []
 
 
@@ -74,7 +76,7 @@ def test_a_job_is_the_same_whatever_its_objects_addresses_and_differs_by_any_arg
     assert first == traits(Net())
     assert traits(Configured(config(1))) == traits(Configured(config(1))) != traits(Configured(config(2)))
     assert first not in (traits(Net(), 1), traits(Net(), precision="16-mixed"))
-    other = Page("run", traits(Net(lr=1)), [Entry("", "", ())])
+    other = IndexEntry("run", traits(Net(lr=1)), [ListedCheckpoint("", "", ())])
     assert why_afresh(first, [], [other]).endswith("differs in the model's lr")
     monkeypatch.setattr("sys.argv", ["train.py", "--token=secret"])
     assert first != traits(Net())

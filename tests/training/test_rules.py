@@ -9,16 +9,16 @@ from lightning_ddp_guard.data.checksums import ChecksumSample, overlapping
 from lightning_ddp_guard.data.loaders import LoaderSpec
 from lightning_ddp_guard.syncing.logged_values import ABSENT, reduce_columns
 from lightning_ddp_guard.training import rules
-from lightning_ddp_guard.training.pace import WARM_UP_STEPS, PaceJudge
-from lightning_ddp_guard.training.shares import FULL, FirstBatch, Shares
+from lightning_ddp_guard.training.batch_weights import FULL, BatchWeights, FirstBatch
+from lightning_ddp_guard.training.pace import WARM_UP_STEPS, SlowRankDetector
 
 
 def simulate(delay, ranks=4, steps=400, seed=0, scale=1.0, noise=0.3):
     """`delay(rank, step, ranks)` adds seconds to parts of a step of 100 ms, whose forward begins with a collective.
 
-    Returns the judge when it first names a rank, and that step. The judge is given the seconds so far too."""
-    rng, judge, next_timed = random.Random(seed), PaceJudge(), 0
-    judge.elapsed = judge.timed = 0
+    Returns the detector when it first names a rank, and that step. The detector is given the seconds so far too."""
+    rng, detector, next_timed = random.Random(seed), SlowRankDetector(), 0
+    detector.elapsed = detector.timed = 0
     for step in range(steps):
         parts = [{"hooks": 0.01, "data": 0.01, "forward": 0.03, "backward": 0.05} for _ in range(ranks)]
         for rank, own in enumerate(parts):
@@ -27,16 +27,16 @@ def simulate(delay, ranks=4, steps=400, seed=0, scale=1.0, noise=0.3):
         hooks, data, forward, backward = np.array([list(own.values()) for own in parts]).T * scale
         before = hooks + data
         whole = np.full(ranks, before.max() + forward.max() + backward.max())
-        judge.elapsed += whole[0]
+        detector.elapsed += whole[0]
         if step < next_timed:
             continue
-        judge.timed += 1
+        detector.timed += 1
         timings = np.stack([before, data, forward + before.max() - before, backward, whole], 1)
-        if judge.add(timings) and (pause := judge.steps_to_next_block()):
+        if detector.add(timings) and (pause := detector.steps_to_next_block()):
             next_timed = step + 1 + pause + WARM_UP_STEPS
-        if judge.slow_ranks():
-            return judge, step + 1
-    return judge, None
+        if detector.slow_ranks():
+            return detector, step + 1
+    return detector, None
 
 
 def on(ranks, **parts):
@@ -56,11 +56,11 @@ def on(ranks, **parts):
     ],
 )
 def test_ranks_that_lag_are_named_with_the_cause(delay, size, slow, doing, seed):
-    judge, steps = simulate(delay, size, seed=seed)
-    assert judge.slow_ranks() == slow
+    detector, steps = simulate(delay, size, seed=seed)
+    assert detector.slow_ranks() == slow
     assert steps >= 50
-    assert judge.elapsed >= 9.5
-    finding = rules.slow_rank(slow, judge.total(), [f"host{rank // 8}" for rank in range(size)])
+    assert detector.elapsed >= 9.5
+    finding = rules.slow_rank(slow, detector.total(), [f"host{rank // 8}" for rank in range(size)])
     assert f"on host{slow[0] // 8}, " in finding.summary
     assert f"back by {doing}:" in finding.summary
 
@@ -86,22 +86,22 @@ def test_others_are_not(delay, size, seed):
 
 def test_it_takes_both_fifty_steps_and_ten_seconds_and_gives_the_cost():
     assert simulate(on([1], data=0.1), scale=0.1, noise=0)[1] is None  # 400 steps in 8 s
-    judge, steps = simulate(on([1], data=0.1), scale=10, noise=0)
-    finding = rules.slow_rank([1], judge.total(), "abcd")
+    detector, steps = simulate(on([1], data=0.1), scale=10, noise=0)
+    finding = rules.slow_rank([1], detector.total(), "abcd")
     assert steps == 50
     assert "1.10 s a step, where the usual rank takes 100 ms" in finding.summary
     assert "50% of its time" in finding.detail
 
 
 def test_most_short_steps_are_not_timed():
-    judge, steps = simulate(on([1], data=0.1), steps=5000, scale=0.02)
-    assert judge.slow_ranks() == [1]
-    assert judge.timed < steps / 5
+    detector, steps = simulate(on([1], data=0.1), steps=5000, scale=0.02)
+    assert detector.slow_ranks() == [1]
+    assert detector.timed < steps / 5
 
 
 def weights(sizes, firsts, stream=True, batch_size=None, samples=(1, 2)):
     specs = [LoaderSpec(None, 0, size, batch_size, stream=stream) for size in samples]
-    shares = Shares([FirstBatch(spec, first, False) for spec, first in zip(specs, firsts, strict=True)])
+    shares = BatchWeights([FirstBatch(spec, first, False) for spec, first in zip(specs, firsts, strict=True)])
     return [shares.weigh(size, n == len(sizes) - 1) / FULL for n, size in enumerate(sizes)]
 
 

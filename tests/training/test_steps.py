@@ -323,6 +323,6 @@ def on_nccl_timing():
 
 def test_ten_keys_in_any_order_take_one_collective_and_one_read_a_step():
     for (collectives, waits), values in run_ranks(on_nccl_timing).values:
-        assert collectives == 2  # the tally, and the gradients
+        assert collectives == 2  # the step exchange, and the gradients
         assert waits == 2  # the stand-in counts both calls of `.cpu().numpy()`
         assert values == [77.5, 86.5]

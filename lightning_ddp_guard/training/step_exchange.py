@@ -1,4 +1,4 @@
-"""The tally: a table with a row of numbers from each rank, made by one collective and read by the host later."""
+"""The step exchange: a table with a row of numbers from each rank, made by one collective and read later."""
 
 import contextlib
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ from lightning_ddp_guard.monitor.guard import Guard
 Table = NDArray[np.float64]
 
 
-class Column:
-    """Those of a step's tally. It is no enum, since a step looks up a dozen of them."""
+class StepColumn:
+    """Those of a step's exchange. It is no enum, since a step looks up a dozen of them."""
 
     # Flags that are zero on every rank in an ordinary step
-    PART = 0  # a `Part`
+    PART = 0  # a `StepOutcome`
     IS_LAST = 1  # the rank has no further batch
     SIGTERM = 2
     NEW_NAMES = 3  # it has logged a synced value that has no column yet
@@ -34,7 +34,7 @@ class Column:
     VALUES = slice(12, None)  # the synced values that it has logged
 
 
-class Part(IntEnum):
+class StepOutcome(IntEnum):
     """What a rank has done in a step."""
 
     TRAINED = 0
@@ -42,7 +42,7 @@ class Part(IntEnum):
     IDLE = 2  # its data has ended
 
 
-class Tally:
+class StepExchange:
     """Making one is a collective, for which the host does not wait. A row is ``numbers`` and then ``scalars``."""
 
     def __init__(

@@ -1,6 +1,6 @@
-"""The ledger of an unfinished job: ``<report_dir>/resume/<job>/``. A job that finishes removes it.
+"""The checkpoint index of an unfinished job: ``<report_dir>/resume/<job>/``. A job that finishes removes it.
 
-Each process that writes checkpoints keeps one page in it, so no two write the same file. Beside the pages lie the
+Each process that writes checkpoints keeps one entry in it, so no two write the same file. Beside the entries lie the
 states that ranks left when they could not put them into the checkpoint. Where ``report_dir`` is remote, what did not
 reach it is kept in its local twin, and both are read.
 """
@@ -23,11 +23,11 @@ from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import replacing
 
 FOLDER = "resume"
-_MOST_ENTRIES = 64  # of one page: the latest
+_MOST_CHECKPOINTS = 64  # an entry keeps the latest
 
 
-class Entry(Struct, frozen=True):
-    """One checkpoint."""
+class ListedCheckpoint(Struct, frozen=True):
+    """A checkpoint as the index lists it."""
 
     path: str
     token: str  # the file holds it too, unless something else has since been written there
@@ -36,38 +36,40 @@ class Entry(Struct, frozen=True):
     written: float = field(default_factory=time.time)
 
 
-class Page(Struct, frozen=True):
+class IndexEntry(Struct, frozen=True):
+    """The checkpoints that one process wrote in one attempt at the job."""
+
     run: str  # the folder that holds this attempt's incident, if it had one
     traits: dict[str, str]
-    entries: list[Entry] = []
+    entries: list[ListedCheckpoint] = []
     started: float = field(default_factory=time.time)
     format: int = 1
 
 
-class Ledger:
-    """Every method may raise OSError, and none waits long for a disk or a server."""
+class CheckpointIndex:
+    """Reads and writes the index of one job. Every method may raise OSError, and none waits long for a disk."""
 
     def __init__(self, report_dir: str, job: str) -> None:
         self.job, self._report_dir = job, report_dir
         self._roots = list(dict.fromkeys([report_dir, remote.local_twin(report_dir)]))
         self._upload: Task[None] | None = None
 
-    def pages(self, job: str = "") -> tuple[list[Page], str]:
+    def entries(self, job: str = "") -> tuple[list[IndexEntry], str]:
         """Those of this job or, for ``*``, of all; and what went wrong if some could not be read."""
-        pages, failure = [], ""
+        attempts, failure = [], ""
         for root in self._roots:
             try:
-                texts = remote.request(os.path.join(root, FOLDER), functools.partial(_read_pages, job or self.job))
+                texts = remote.request(os.path.join(root, FOLDER), functools.partial(_read_entries, job or self.job))
             except OSError as error:
                 texts, failure = [], f"{root} could not be read: {error}"
             for text in texts:
-                with tolerating(ValueError, when="reading a page of the ledger"):
-                    pages.append(decode(Page, text))
-        return pages, failure
+                with tolerating(ValueError, when="reading an entry of the index"):
+                    attempts.append(decode(IndexEntry, text))
+        return attempts, failure
 
-    def write_page(self, name: str, page: Page) -> None:
-        del page.entries[:-_MOST_ENTRIES]
-        self._write(f"{name}.json", encode(page).encode())
+    def write_entry(self, name: str, attempt: IndexEntry) -> None:
+        del attempt.entries[:-_MOST_CHECKPOINTS]
+        self._write(f"{name}.json", encode(attempt).encode())
 
     def write_states(self, name: str, states: dict[str, Any]) -> None:
         stream = io.BytesIO()
@@ -83,12 +85,12 @@ class Ledger:
         return {}
 
     def download_folder(self) -> str:
-        """A local place for a remote checkpoint, which goes with the ledger."""
+        """A local place for a remote checkpoint, which goes with the index."""
         return self._path(self._roots[-1], "downloaded.ckpt")
 
     def remove(self) -> None:
         for root in reversed(self._roots):
-            with tolerating(FileNotFoundError, when="removing the ledger, as another node may be doing"):
+            with tolerating(FileNotFoundError, when="removing the index, as another node may be doing"):
                 remote.request(self._path(root, ""), lambda files, path: files.rm(path, recursive=True))
             with tolerating(OSError, when="removing folders that may not be empty"):
                 os.rmdir(os.path.join(root, FOLDER))
@@ -104,9 +106,7 @@ class Ledger:
             return
         # A server that has stopped answering holds up one checkpoint, and not every one.
         if self._upload is None or self._upload.finished():
-            self._upload = Task(
-                lambda: remote.write_bytes(self._path(self._report_dir, name), data, math.inf), "ledger"
-            )
+            self._upload = Task(lambda: remote.write_bytes(self._path(self._report_dir, name), data, math.inf), "index")
             self._upload.finished(wait=TIMING.write)
         if not self._upload.finished():
             raise TimeoutError("the server does not answer")
@@ -116,7 +116,7 @@ class Ledger:
         return os.path.join(root, FOLDER, self.job, name)
 
 
-def _read_pages(job: str, files: Any, folder: str) -> list[bytes]:
+def _read_entries(job: str, files: Any, folder: str) -> list[bytes]:
     """Not by a glob, since the user's folder may have brackets in its name."""
     paths = files.find(folder if job == "*" else f"{folder}/{job}")
     return [files.cat_file(path) for path in paths if path.endswith(".json")]

@@ -1,4 +1,4 @@
-"""Weights that are only lent to the model for a validation, as by ``WeightAveraging`` or an EMA callback.
+"""Weights that are swapped into the model for a validation, as by ``WeightAveraging`` or an EMA callback.
 
 A rescue must not take them for the trained ones. So a few weights are sampled before the hooks that start a validation,
 and again after them. If those hooks changed the model, the rescue calls the hooks that would have changed it back.
@@ -18,23 +18,23 @@ _OPENING = ("on_validation_epoch_start", "on_validation_start", "on_validation_m
 _CLOSING = ("on_validation_epoch_end", "on_validation_end", "on_validation_model_train")
 
 
-class Loan:
-    """Of one validation. The main thread makes it before the first hook, and the rescue's thread calls ``recall``."""
+class SwappedWeights:
+    """Of one validation. The main thread makes it before the first hook, and the rescue's thread calls ``restore``."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._sampler = Sampler(trainer.lightning_module.parameters())
         self._trained = self._sampler.take()
-        self._lent: list[Tensor] | None = None
+        self._swapped: list[Tensor] | None = None
 
     def batches_begin(self) -> None:
-        if self._lent is None:
-            self._lent = self._sampler.take()
+        if self._swapped is None:
+            self._swapped = self._sampler.take()
 
-    def recall(self) -> None:
-        """Give the model its trained weights back, if it has lent ones. Raises RuntimeError if it cannot."""
+    def restore(self) -> None:
+        """Give the model its trained weights back, if it has swapped ones. Raises RuntimeError if it cannot."""
         now = self._sampler.take()
-        if are_equal(now, self._trained) or (self._lent is not None and not are_equal(now, self._lent)):
+        if are_equal(now, self._trained) or (self._swapped is not None and not are_equal(now, self._swapped)):
             return  # a change that came later is meant to last, as pruning is
         for hook in self._closing_hooks():
             with tolerating(Exception, when="calling a hook that may restore the weights"):
@@ -44,7 +44,7 @@ class Loan:
         raise RuntimeError("a hook changed the weights for validation, and none would change them back")
 
     def _closing_hooks(self) -> Iterator[Callable[[], None]]:
-        """Only of those who have an opening hook too, since others, such as ModelCheckpoint, cannot be the lender."""
+        """The closing hooks of those who have an opening hook too. Others, such as ModelCheckpoint, swap nothing."""
         trainer, module = self._trainer, self._trainer.lightning_module
         for owner in (*trainer.callbacks, module):
             arguments = () if owner is module else (trainer, module)

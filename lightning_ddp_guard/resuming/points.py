@@ -1,8 +1,8 @@
-"""Marks: the places from which training could go on exactly, noted as the loop passes them.
+"""Resume points: the places from which training could go on exactly, noted as the loop passes them.
 
 Gradients that are half accumulated cannot be saved, since each rank has its own. But until the next optimizer step the
-weights stay as they are. So a checkpoint from any moment pairs the weights of that moment with the latest mark, and
-the resumed run repeats the batches since, from the same random state.
+weights stay as they are. So a checkpoint from any moment pairs the weights of that moment with the latest resume
+point, and the resumed run repeats the batches since, from the same random state.
 """
 
 import collections
@@ -17,10 +17,10 @@ from lightning_ddp_guard.loop import LoopPosition, Order, Span, Subscriber
 from lightning_ddp_guard.loop.position import Counters
 from lightning_ddp_guard.resuming.snapshots import BufferCopy, Buffers, CallbackStates, Generators, States
 
-_KEPT = 4  # the rank that writes a rescue may be a mark or two behind this one
+_KEPT = 4  # the rank that writes a rescue may be a resume point or two behind this one
 
 
-class Phase(IntEnum):
+class BatchPhase(IntEnum):
     """How far the loop is with what follows a batch. The numbers are stored."""
 
     TRAINED = 0  # a validation may be due
@@ -30,9 +30,9 @@ class Phase(IntEnum):
     EPOCH_ENDED = 4
 
 
-class Mark(Struct, frozen=True):
+class ResumePoint(Struct, frozen=True):
     counts: Counters
-    phase: Phase
+    phase: BatchPhase
     moment: str  # the same on ranks whose generators have had the same things to do
     generators: States
     epoch_generators: dict[str, States]  # as the epoch's hooks, its loaders and its first batch began
@@ -50,8 +50,8 @@ def after_batches(counts: Counters) -> str:
     return f"after {counts.total}"
 
 
-class Marker(Subscriber):
-    """Notes the marks of one ``fit``.
+class ResumePointRecorder(Subscriber):
+    """Notes the resume points of one ``fit``.
 
     Once the job is halted, other threads may call ``for_checkpoint`` and ``recent``.
     """
@@ -64,40 +64,40 @@ class Marker(Subscriber):
         self.buffers = Buffers(trainer.lightning_module, trainer.strategy.root_device)
         self.callbacks = CallbackStates(trainer)
         self._trainer, self._position = trainer, position
-        self._marks: collections.deque[Mark] = collections.deque(maxlen=_KEPT)
+        self._points: collections.deque[ResumePoint] = collections.deque(maxlen=_KEPT)
         self._epoch = 0
         self._epoch_generators: dict[str, States] = {}
         self._loader_states: dict[int, list[Any] | None] = {}  # by the number of batches fetched
         self._has_validated = self._is_ending_epoch = self._loaders_have_state = False
 
-    def start_at(self, epoch: int, phase: Phase, moment: str, epoch_generators: dict[str, States]) -> None:
-        """A resumed run is back at its mark."""
+    def start_at(self, epoch: int, phase: BatchPhase, moment: str, epoch_generators: dict[str, States]) -> None:
+        """A resumed run is back at its resume point."""
         self._epoch, self.is_paused = epoch, False
         self._epoch_generators = {**self._epoch_generators, **epoch_generators}
-        self._marks.append(structs.replace(self._take(phase), moment=moment))
+        self._points.append(structs.replace(self._take(phase), moment=moment))
 
-    def for_checkpoint(self, hook: str) -> Mark | None:
-        """The mark that goes with the weights as they are. ``hook`` is the one that saves, and empty for a rescue."""
-        if not self._marks:
+    def for_checkpoint(self, hook: str) -> ResumePoint | None:
+        """The point that goes with the weights as they are. ``hook`` is the one that saves, and empty for a rescue."""
+        if not self._points:
             return None
-        mark = self._marks[-1]
-        if self._trainer.global_step > mark.counts.step:
-            return self._take(Phase.TRAINED)
+        point = self._points[-1]
+        if self._trainer.global_step > point.counts.step:
+            return self._take(BatchPhase.TRAINED)
         if hook and self._is_ending_epoch and self._position.is_epoch_over:
-            return self._take(Phase.EPOCH_ENDING)
-        if hook == "on_validation_end" and mark.phase is Phase.TRAINED:
-            return self._take(Phase.VALIDATED)
-        return mark
+            return self._take(BatchPhase.EPOCH_ENDING)
+        if hook == "on_validation_end" and point.phase is BatchPhase.TRAINED:
+            return self._take(BatchPhase.VALIDATED)
+        return point
 
-    def recent(self) -> dict[str, Mark]:
+    def recent(self) -> dict[str, ResumePoint]:
         """By moment. The rank that writes a rescue may have got further, so the present is among them too."""
-        marks = {mark.moment: mark for mark in list(self._marks)}
-        if marks:
-            last = self._marks[-1]
-            is_between_epochs = last.phase is Phase.EPOCH_ENDED
-            present = last if is_between_epochs else self._take(Phase.TRAINED)
-            marks[after_batches(present.counts)] = present
-        return marks
+        points = {point.moment: point for point in list(self._points)}
+        if points:
+            last = self._points[-1]
+            is_between_epochs = last.phase is BatchPhase.EPOCH_ENDED
+            present = last if is_between_epochs else self._take(BatchPhase.TRAINED)
+            points[after_batches(present.counts)] = present
+        return points
 
     def loader_states(self) -> list[Any] | None:
         """None unless every training loader can save and load its own."""
@@ -108,17 +108,17 @@ class Marker(Subscriber):
             return [copy.deepcopy(loader.state_dict()) for loader in loaders]
         return None
 
-    def _take(self, phase: Phase) -> Mark:
+    def _take(self, phase: BatchPhase) -> ResumePoint:
         counts = self._position.counters(self._epoch)
         moment = f"{counts.epoch} {counts.batches} {phase}"
         states = self._loader_states.get(self._position.batches_fetched)
         buffers, callbacks = self.buffers.take(), self.callbacks.take()
         generators = self.generators.take(self._position.loaders)
-        return Mark(counts, phase, moment, generators, self._epoch_generators, states, buffers, callbacks)
+        return ResumePoint(counts, phase, moment, generators, self._epoch_generators, states, buffers, callbacks)
 
-    def _mark(self, phase: Phase) -> None:
+    def _record(self, phase: BatchPhase) -> None:
         if not self.is_paused:
-            self._marks.append(self._take(phase))
+            self._points.append(self._take(phase))
 
     def _note_generators(self, when: str) -> None:
         self._epoch_generators = {**self._epoch_generators, when: self.generators.take(self._position.loaders)}
@@ -152,33 +152,35 @@ class Marker(Subscriber):
     def training_batch(self, fetcher: Any) -> Span:
         if self._position.batches_begun == 0:
             self._note_generators("batch")
-            self._mark(Phase.READY)
+            self._record(BatchPhase.READY)
         step = self._trainer.global_step
         yield None
         if self._trainer.global_step > step:
-            self._mark(Phase.TRAINED)
+            self._record(BatchPhase.TRAINED)
 
     def following_batch(self) -> Span:
         self._has_validated = False
         yield None
-        if not self._marks or (mark := self._marks[-1]).phase >= Phase.READY:
+        if not self._points or (point := self._points[-1]).phase >= BatchPhase.READY:
             return  # gradients are being accumulated
         if self._has_validated:
-            self._mark(Phase.READY)
+            self._record(BatchPhase.READY)
         else:
-            self._marks[-1] = structs.replace(mark, counts=self._position.counters(self._epoch), phase=Phase.READY)
+            self._points[-1] = structs.replace(
+                point, counts=self._position.counters(self._epoch), phase=BatchPhase.READY
+            )
 
     def evaluating(self, owner: Any) -> Span:
         self._has_validated = True
         yield None
 
     def ending_epoch(self) -> Span:
-        """An epoch that ``max_steps`` or ``should_stop`` cuts short keeps the mark of its last step."""
+        """An epoch that ``max_steps`` or ``should_stop`` cuts short keeps the resume point of its last step."""
         self._is_ending_epoch = True
         yield None
         self._is_ending_epoch = False
         if self._position.is_epoch_over:
-            self._mark(Phase.EPOCH_ENDED)
+            self._record(BatchPhase.EPOCH_ENDED)
 
 
 def _has_state(loader: object) -> bool:

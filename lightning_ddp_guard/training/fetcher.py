@@ -1,7 +1,7 @@
-"""The feed stands in for Lightning's fetcher through one epoch, so that all ranks take the same number of steps.
+"""A fetcher that stands in for Lightning's through one epoch, so that all ranks take the same number of steps.
 
 A rank whose data has ended gets ``NO_BATCH`` for as long as the epoch goes on. Whether it does is known from each
-step's tally. Where that is too late or not sure, the ranks also *meet* before each batch, in a collective of its own.
+step's exchange. Where that is too late or not sure, the ranks also make one more collective before each batch.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,15 +16,15 @@ from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.loop import LoopPosition
 from lightning_ddp_guard.loop.position import NO_BATCH
 from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.training.batch_weights import FULL, BatchWeights, FirstBatch
 from lightning_ddp_guard.training.lockstep import Uneven
-from lightning_ddp_guard.training.shares import FULL, FirstBatch, Shares
+from lightning_ddp_guard.training.step_exchange import StepExchange, StepOutcome, Table
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
-from lightning_ddp_guard.training.tally import Part, Table, Tally
 
 Flags = Sequence[bool] | Table  # one for each rank
 
 
-class Policy(Struct):
+class UnevenPolicy(Struct):
     """How one ``fit`` treats uneven data. It is the same on every rank."""
 
     uneven: Uneven
@@ -49,22 +49,27 @@ class _Start(Struct, frozen=True):
     needs_last_early: bool
 
 
-class Feed:
-    """Lightning takes ``next(feed)`` and reads ``done``. ``on_batch`` sees each batch before it goes to a device,
+class UnevenFetcher:
+    """Lightning takes ``next(batches)`` and reads ``done``. ``on_batch`` sees each batch before it goes to a device,
     and None where this rank has none."""
 
     def __init__(
-        self, trainer: Any, position: LoopPosition, policy: Policy, watch: Stopwatch, on_batch: Callable[[Any], None]
+        self,
+        trainer: Any,
+        position: LoopPosition,
+        policy: UnevenPolicy,
+        watch: Stopwatch,
+        on_batch: Callable[[Any], None],
     ) -> None:
         self.done = False  # as far as is known, this batch is the epoch's last
-        self.absence: Part | None = None  # why this rank has no batch in this step
+        self.absence: StepOutcome | None = None  # why this rank has no batch in this step
         self.weight = FULL  # of the batch in hand
         self.lengths: list[int | None] = []  # of each rank's data, in batches
         self.outlasting: list[int] = []  # the ranks that had data left when the epoch ended with the shortest
         self.step_fetches = position.step_fetches  # then the loop keeps its own fetcher
         self._trainer, self._position, self._fetcher = trainer, position, position.fetcher
         self._policy, self._watch, self._on_batch = policy, watch, on_batch
-        self._shares = Shares(())
+        self._weights = BatchWeights(())
         self._has_ended = self._are_lengths_even = self._always_meets = self._knows_of_next = False
 
     def __next__(self) -> Any:
@@ -77,8 +82,10 @@ class Feed:
         if not self.lengths:
             self.start(batch, has_batch=item is not None)
         elif self._always_meets or not self._knows_of_next:
-            tally = Tally("the next batch", self._trainer.strategy.root_device, [item is None, self.is_last])
-            self._meet(*tally.read().T)
+            step_exchange = StepExchange(
+                "the next batch", self._trainer.strategy.root_device, [item is None, self.is_last]
+            )
+            self._meet(*step_exchange.read().T)
         elif self._are_lengths_even:
             self.done = item is not None and self._fetcher.done
         else:
@@ -100,7 +107,7 @@ class Feed:
         mine = _Start(first, has_batch, length, is_sure, policy.lockstep, policy.suspicion, policy.needs_last_early)
         starts = exchange("the start of the training epoch", mine)
 
-        self.lengths, self._shares = [each.length for each in starts], Shares([each.first for each in starts])
+        self.lengths, self._weights = [each.length for each in starts], BatchWeights([each.first for each in starts])
         self._are_lengths_even = len(set(self.lengths)) == 1
         reasons = [each.lockstep for each in starts]
         if not all(each.has_batch for each in starts):
@@ -153,11 +160,13 @@ class Feed:
         self.absence, self.weight = None, FULL
         if batch is not None:
             self._on_batch(batch)
-            if self._shares.full_size is not None:
-                self.weight = self._shares.weigh(batch_size(batch), self.is_last)
+            if self._weights.full_size is not None:
+                self.weight = self._weights.weigh(batch_size(batch), self.is_last)
             return item
         if self._policy.lockstep is None:
-            self.absence = Part.IDLE if item is None else Part.SKIPPED  # a loader may give None for a bad batch
+            self.absence = (
+                StepOutcome.IDLE if item is None else StepOutcome.SKIPPED
+            )  # a loader may give None for a bad batch
             self._on_batch(None)
             return NO_BATCH, 0, 0
         if item is None:

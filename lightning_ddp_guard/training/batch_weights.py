@@ -21,7 +21,7 @@ class FirstBatch(NamedTuple):
     is_last: bool
 
 
-class Shares:
+class BatchWeights:
     """Weighs one rank's batches through an epoch, given every rank's first."""
 
     def __init__(self, firsts: Sequence[FirstBatch]) -> None:
