@@ -16,6 +16,7 @@ from lightning_ddp_guard.reporting import events
 from lightning_ddp_guard.syncing.reporter import Reporter
 
 if TYPE_CHECKING:
+    import lightning.pytorch as pl
     from lightning.pytorch import Callback as _Base
 else:
 
@@ -43,14 +44,14 @@ class Check(_Base):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_scope": None}
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", exception: BaseException) -> None:
         self._close_scope()
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         self._close_scope()
         events.flush(TIMING.tidy)  # with no guard nobody else would, and a spawned rank runs no exit handlers
 
-    def _await_loops(self, trainer: Any, check: "_Checking") -> Scope:
+    def _await_loops(self, trainer: "pl.Trainer", check: "_Checking") -> Scope:
         """Run the loops of this Trainer call within ``check``. Returns the scope, which ends with them."""
         self._scope = scope = Scope(trainer)
         scope.subscribe(_AroundLoops(self, trainer, check))
@@ -61,18 +62,19 @@ class Check(_Base):
         if scope is not None:
             scope.close()
 
-    def _is_in_charge(self, trainer: Any, kind: type) -> bool:
+    def _is_in_charge(self, trainer: "pl.Trainer", kind: type) -> bool:
         """Of several callbacks of one kind, the first does the work."""
-        first = next((callback for callback in trainer.callbacks if isinstance(callback, kind)), self)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        first = next((callback for callback in callbacks if isinstance(callback, kind)), self)
         return first is self and not disabled()
 
-    def _has(self, trainer: Any, feature: Feature) -> bool:
+    def _has(self, trainer: "pl.Trainer", feature: Feature) -> bool:
         """Whether the installed libraries allow the feature. Rank 0 is told once if they do not."""
         available = feature.is_available(trainer, warn=trainer.is_global_zero and not self._warned_of_missing)
         self._warned_of_missing |= not available
         return available
 
-    def _reporter(self, trainer: Any) -> Reporter:
+    def _reporter(self, trainer: "pl.Trainer") -> Reporter:
         return Reporter(trainer, self._ignore, self._strict, self)
 
 
@@ -92,7 +94,7 @@ class _AroundLoops(Subscriber):
 
     order = Order.EVALUATION
 
-    def __init__(self, callback: Check, trainer: Any, check: _Checking) -> None:
+    def __init__(self, callback: Check, trainer: "pl.Trainer", check: _Checking) -> None:
         self._callback, self._trainer, self._check = callback, trainer, check
         self._has_begun = False
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._errors import not_one_of
 from lightning_ddp_guard.callbacks.base import AROUND_LOOPS, Check, choose
@@ -12,6 +12,9 @@ from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.syncing.exchange import is_distributed
 from lightning_ddp_guard.training.checker import NEEDS, TrainingChecker
 from lightning_ddp_guard.training.lockstep import EarlyAgreement, SigtermInStep, Uneven
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _OPTIONS = ("uneven", "strict", "ignore")
 _TRAINING = Feature("TrainSyncCheck does nothing", (*AROUND_LOOPS, *NEEDS))
@@ -43,7 +46,7 @@ class TrainSyncCheck(Check):
         self._uneven = Uneven(choose("value of uneven", uneven, list(Uneven)))
         self.report = _blank_report()
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         self._close_scope()
         is_wanted = stage == "fit" and is_distributed(trainer) and self._is_in_charge(trainer, TrainSyncCheck)
         if is_wanted and id(trainer) not in _running and self._has(trainer, _TRAINING):
@@ -51,7 +54,7 @@ class TrainSyncCheck(Check):
             scope.subscribe(EarlyAgreement(trainer, scope.position, self._uneven), SigtermInStep())
 
     @contextlib.contextmanager
-    def _checking(self, trainer: Any, scope: Scope) -> Iterator[None]:
+    def _checking(self, trainer: "pl.Trainer", scope: Scope) -> Iterator[None]:
         self.report = _blank_report()
         if guard := Guard.current():
             guard.note(train_check=True)

@@ -5,7 +5,7 @@ The work of each Trainer call is done by a ``PassChecker`` and an ``EpochChecker
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._errors import not_one_of
 from lightning_ddp_guard._settings import parse_switch
@@ -28,6 +28,9 @@ from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
 from lightning_ddp_guard.syncing.exchange import is_distributed
 from lightning_ddp_guard.syncing.logged_values import EpochEndSync
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _OPTIONS = ("repair", "padding", "strict", "ignore")
 _AUDIT = Feature(
@@ -76,7 +79,7 @@ class ValSyncCheck(Check):
         self._observed: dict[str, dict[str, Requirements]] = {}  # by the module's class, for later Trainer calls
         self.report = {"stage": None, "epoch": None, "loaders": [], "findings": []}
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         self._close_scope()
         if not self._is_in_charge(trainer, ValSyncCheck):
             return
@@ -89,7 +92,7 @@ class ValSyncCheck(Check):
             self._await_loops(trainer, self._predicting)
 
     @contextlib.contextmanager
-    def _checking(self, trainer: Any, scope: Scope) -> Iterator[None]:
+    def _checking(self, trainer: "pl.Trainer", scope: Scope) -> Iterator[None]:
         may_repair = self._may_repair(trainer)
         blocks = blocks_of(trainer.strategy.model) if may_repair else None
         repairing = may_repair and self._has(trainer, _REPAIR)
@@ -109,7 +112,7 @@ class ValSyncCheck(Check):
             _running.remove(id(trainer))
 
     @contextlib.contextmanager
-    def _predicting(self, trainer: Any, scope: Scope) -> Iterator[None]:
+    def _predicting(self, trainer: "pl.Trainer", scope: Scope) -> Iterator[None]:
         is_sharded = self._may_repair(trainer) and kind_of(type(trainer.strategy)) is not Kind.DDP
         if is_sharded and self._has(trainer, _SERVING):
             blocks = blocks_of(trainer.strategy.model)
@@ -118,5 +121,5 @@ class ValSyncCheck(Check):
         yield
         self._reporter(trainer).findings(Stage.PREDICT, after_predict(trainer))
 
-    def _may_repair(self, trainer: Any) -> bool:
+    def _may_repair(self, trainer: "pl.Trainer") -> bool:
         return self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)

@@ -1,7 +1,7 @@
 """The ranks look for their job's unfinished run together, before Lightning loads anything."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -20,12 +20,15 @@ from lightning_ddp_guard.resuming.choice import choose, why_afresh
 from lightning_ddp_guard.resuming.index import FOLDER, CheckpointIndex, IndexEntry, ListedCheckpoint
 from lightning_ddp_guard.syncing.exchange import exchange
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
 
 class CheckpointFinder(Struct, frozen=True):
     """Its methods are collectives. The first rank of each node looks at the disk for its node."""
 
     guard: Guard
-    trainer: Any
+    trainer: "pl.Trainer"
     index: CheckpointIndex
     traits: dict[str, str]
     report_dir: str

@@ -9,11 +9,14 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Dataset
 
 from lightning_ddp_guard._errors import tolerating
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 # These programs get new arguments at every start, and none is the user's.
 _HOSTS = ("default_worker.py", "ipykernel_launcher.py")
@@ -22,7 +25,7 @@ _TRAINER_ARGUMENTS = ("accumulate_grad_batches", "gradient_clip_val", "precision
 _DEEPEST, _LONGEST = 8, 1000
 
 
-def describe(trainer: Any, earlier_fits: int) -> dict[str, str]:
+def describe(trainer: "pl.Trainer", earlier_fits: int) -> dict[str, str]:
     """A digest for each trait of the job, by a name that a message can show."""
     traits: dict[str, object] = {"the number of earlier fits": earlier_fits}
     if name := os.environ.get("DDP_GUARD_JOB", "").strip():
@@ -42,13 +45,14 @@ def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
 
 
-def _traits(trainer: Any) -> Iterator[tuple[str, object]]:
+def _traits(trainer: "pl.Trainer") -> Iterator[tuple[str, object]]:
     script, *arguments = sys.argv or [""]
     if not script.endswith(_HOSTS):
         yield "the command line", [os.path.basename(script), *arguments]
     yield from ((trait, os.environ.get(variable)) for trait, variable in _VARIABLES.items())
     yield from ((f"Trainer({name})", getattr(trainer, name)) for name in _TRAINER_ARGUMENTS)
-    for role, owner in (("model", trainer.lightning_module), ("datamodule", trainer.datamodule)):
+    owners = {"model": trainer.lightning_module, "datamodule": trainer.datamodule}  # type: ignore[attr-defined]
+    for role, owner in owners.items():
         yield f"the {role}'s class", type(owner).__qualname__
         yield from ((f"the {role}'s {name}", value) for name, value in _arguments(owner).items())
     parameters = trainer.lightning_module.named_parameters()

@@ -8,7 +8,7 @@ point, and the resumed run repeats the batches since, from the same random state
 import collections
 import copy
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
@@ -16,6 +16,9 @@ from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.loop import LoopPosition, Order, Span, Subscriber
 from lightning_ddp_guard.loop.position import Counters
 from lightning_ddp_guard.resuming.snapshots import BufferCopy, Buffers, CallbackStates, Generators, States
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _KEPT = 4  # the rank that writes a rescue may be a resume point or two behind this one
 
@@ -58,7 +61,7 @@ class ResumePointRecorder(Subscriber):
 
     order = Order.RESUMING
 
-    def __init__(self, trainer: Any, position: LoopPosition) -> None:
+    def __init__(self, trainer: "pl.Trainer", position: LoopPosition) -> None:
         self.is_paused = True  # until the loops start, and while a resumed run gets back to its place
         self.generators = Generators(trainer.strategy.root_device)
         self.buffers = Buffers(trainer.lightning_module, trainer.strategy.root_device)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import socket
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._deadlines import TIMING, now, polling, within
 from lightning_ddp_guard._errors import tolerating
@@ -24,6 +24,9 @@ from lightning_ddp_guard.resuming.resumer import Resumer
 from lightning_ddp_guard.resuming.swapped_weights import SwappedWeights
 from lightning_ddp_guard.syncing.exchange import exchange
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
 
 class Rescue(Subscriber):
     """Saves the training state of a halted ``fit`` from one rank.
@@ -33,7 +36,7 @@ class Rescue(Subscriber):
 
     order = Order.RESUMING
 
-    def __init__(self, trainer: Any, report_dir: str, limit: float) -> None:
+    def __init__(self, trainer: "pl.Trainer", report_dir: str, limit: float) -> None:
         self._trainer, self._report_dir, self._limit = trainer, report_dir, limit
         self._followed: tuple[Guard, LoopPosition] | None = None
         self._resumer: Resumer | None = None
@@ -161,7 +164,7 @@ class JointRescue(Rescue):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         strategy.save_checkpoint(state, unfinished := f"{path}.partial")
         strategy.barrier()
-        if strategy.local_rank == 0:
+        if strategy.local_rank == 0:  # type: ignore[attr-defined]
             with contextlib.suppress(FileNotFoundError):  # no error: another node shares the disk, or wrote alone
                 os.rename(unfinished, path)
         strategy.barrier()

@@ -8,7 +8,7 @@ batch, and the loop does whatever was still due after it.
 import copy
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -18,6 +18,9 @@ from lightning_ddp_guard.compat.torch import skipping
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.loop.position import Counters
 from lightning_ddp_guard.resuming.points import BatchPhase, ResumePointRecorder
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 
 class ResumeTarget(Struct, frozen=True):
@@ -40,7 +43,7 @@ class Restorer(Subscriber):
     order = Order.RESTORING
 
     def __init__(
-        self, trainer: Any, recorder: ResumePointRecorder, target: ResumeTarget, on_data: Callable[[str], None]
+        self, trainer: "pl.Trainer", recorder: ResumePointRecorder, target: ResumeTarget, on_data: Callable[[str], None]
     ) -> None:
         self._trainer, self._recorder, self._target, self._on_data = trainer, recorder, target, on_data
         self._epoch_generators = target.own.get("epoch", {})

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -34,6 +34,9 @@ from lightning_ddp_guard.resuming.saved import ResumeState, target_in_stock, tar
 from lightning_ddp_guard.resuming.snapshots import torch_seed
 from lightning_ddp_guard.syncing.exchange import exchange
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
 
 class Resumer(Subscriber):
     """Chooses the checkpoint of one ``fit``, restores it, and adds to those that are saved what a resume needs.
@@ -48,7 +51,7 @@ class Resumer(Subscriber):
     def __init__(
         self, guard: Guard, scope: Scope, report_dir: str, root: CodeType, *, finds: bool, earlier_fits: int
     ) -> None:
-        trainer: Any = scope.trainer
+        trainer = scope.trainer
         self._guard, self._trainer, self._report_dir, self._finds = guard, trainer, report_dir, finds
         self._position, self._root = scope.position, root
         self._thread, self._is_sharded = threading.get_ident(), kind_of(type(trainer.strategy)) is not Kind.DDP
@@ -261,7 +264,7 @@ RESUMING = Feature(
 )
 
 
-def _is_saved_by_all(trainer: Any, root: CodeType) -> bool:
+def _is_saved_by_all(trainer: "pl.Trainer", root: CodeType) -> bool:
     """Whether the caller is within ``Trainer.save_checkpoint``, which every rank must call, and in no signal handler.
 
     A handler is known by its argument: the frame that it has interrupted.

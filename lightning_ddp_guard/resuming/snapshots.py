@@ -6,7 +6,7 @@ Those are the random generators, the buffers and the callbacks' states, as data 
 import copy
 import random
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.data import wrapped_sampler
 from lightning_ddp_guard.compat.torch.weights import saved_buffers
 from lightning_ddp_guard.records import group_by
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _MOST_BUFFER_BYTES = 1 << 22  # the smallest come first: running statistics are small, and large buffers constant
 _LARGEST_CALLBACK_STATE = 1024  # in elements of its tensors
@@ -141,13 +144,13 @@ class Buffers:
 class CallbackStates:
     """Those that are small. ModelCheckpoint's is left out, since the files that it lists are not taken back."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "pl.Trainer") -> None:
         self._trainer = trainer
         self._left_out: set[str] = set()
 
     def take(self) -> dict[str, Any]:
         states = {}
-        for callback in self._trainer.callbacks:
+        for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
             if callback in self._trainer.checkpoint_callbacks or callback.state_key in self._left_out:
                 continue
             try:
@@ -163,7 +166,7 @@ class CallbackStates:
         return states
 
     def put(self, states: dict[str, Any]) -> None:
-        for callback in self._trainer.callbacks:
+        for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
             if callback.state_key in states:
                 callback.load_state_dict(states[callback.state_key])
 

@@ -6,12 +6,15 @@ and again after them. If those hooks changed the model, the rescue calls the hoo
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.compat.torch.weights import Sampler, are_equal
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 # Innermost first, as Lightning closes them.
 _OPENING = ("on_validation_epoch_start", "on_validation_start", "on_validation_model_eval")
@@ -21,7 +24,7 @@ _CLOSING = ("on_validation_epoch_end", "on_validation_end", "on_validation_model
 class SwappedWeights:
     """Of one validation. The main thread makes it before the first hook, and the rescue's thread calls ``restore``."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "pl.Trainer") -> None:
         self._trainer = trainer
         self._sampler = Sampler(trainer.lightning_module.parameters())
         self._trained = self._sampler.take()
@@ -46,7 +49,7 @@ class SwappedWeights:
     def _closing_hooks(self) -> Iterator[Callable[[], None]]:
         """The closing hooks of those who have an opening hook too. Others, such as ModelCheckpoint, swap nothing."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        for owner in (*trainer.callbacks, module):
+        for owner in (*trainer.callbacks, module):  # type: ignore[attr-defined]
             arguments = () if owner is module else (trainer, module)
             if any(_overrides(owner, hook) for hook in _OPENING):
                 closing = (getattr(owner, hook) for hook in _CLOSING if _overrides(owner, hook))

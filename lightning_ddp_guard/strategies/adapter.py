@@ -9,7 +9,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning import checkpoint
@@ -21,6 +21,9 @@ from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.strategies.call import calls, run_guarded
 from lightning_ddp_guard.strategies.offline import OfflineMode
 from lightning_ddp_guard.strategies.startup import StartupChecks
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 # By report_dir. The folds of a cross-validation may differ in nothing else, and must not resume each other.
 _finished_fits: collections.Counter[str | None] = collections.Counter()
@@ -54,7 +57,7 @@ class Adapter:
         if launcher is not None and getattr(launcher.launch, "func", None) is _launch:
             del launcher.launch
 
-    def before_launch(self, trainer: Any) -> None:
+    def before_launch(self, trainer: "pl.Trainer") -> None:
         self._startup.before_launch(self._met_trainer(trainer.default_root_dir))
 
     def connected(self) -> None:

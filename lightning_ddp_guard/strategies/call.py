@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError, tolerating
@@ -23,6 +23,9 @@ from lightning_ddp_guard.resuming.resumer import RESUMING, Resumer
 from lightning_ddp_guard.strategies import teardown
 from lightning_ddp_guard.strategies.facts import STARTING, GradientRecorder, StartRecorder
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
 # By the id of the strategy, and not on it: strategies are pickled and copied with the Trainer, at any time.
 calls: dict[int, "TrainerCall"] = {}
 
@@ -33,14 +36,14 @@ class TrainerCall:
 
     ckpt_path: object = None  # as the user gave it
     earlier_fits: int = 0
-    trainer: Any = None
+    trainer: "pl.Trainer | None" = None
     guard: Guard | None = None
     tracker: Tracker | None = None
     gradients: GradientRecorder | None = None  # under DDP, which reduces them in C++
     resumer: Resumer | None = None
     is_ddp: bool = False  # each rank holds the whole training state
 
-    def start_guard(self, trainer: Any, settings: Settings, default_limit: float, report_dir: str) -> None:
+    def start_guard(self, trainer: "pl.Trainer", settings: Settings, default_limit: float, report_dir: str) -> None:
         """Once the process group exists. Each part that the installed Lightning cannot serve is left out."""
         if self.guard is not None:
             return
@@ -77,7 +80,7 @@ class TrainerCall:
             rescue.follow(self.guard, scope, self.resumer)
 
     def _follow(self, guard: Guard, scope: Scope, callsites: Callsites, *, tracks: bool, can_rescue: bool) -> None:
-        trainer, warn = self.trainer, self.trainer.is_global_zero
+        trainer, warn = scope.trainer, scope.trainer.is_global_zero
         guard.note(val_check=Checking.ABSENT)  # until the callback says otherwise
         _SIGNALS.is_available(trainer, warn=warn)  # those that Lightning still has are followed
         scope.subscribe(_Signals(guard))
@@ -97,7 +100,7 @@ class TrainerCall:
             self.resumer.on_halt()
 
 
-def _wants_rescue(trainer: Any, settings: Settings) -> bool:
+def _wants_rescue(trainer: "pl.Trainer", settings: Settings) -> bool:
     wanted = settings.rescue
     if wanted is None:
         wanted = settings.resume or bool(trainer.checkpoint_callbacks)
@@ -120,7 +123,7 @@ class _Signals(Subscriber):
 _SIGNALS = Feature("a pre-empted job may look like a fault", points_of(_Signals))
 
 
-def _delay_launchers_kill(guard: Guard, trainer: Any) -> None:
+def _delay_launchers_kill(guard: Guard, trainer: "pl.Trainer") -> None:
     """Lightning's launcher kills all ranks once one has failed. Let the report and the rescue come first."""
 
     def check_children(wrapped: Proceed, observer: object, args: Any, kwargs: Any) -> Any:
@@ -160,7 +163,7 @@ def _ckpt_path(function: Callable[..., Any], args: Any, kwargs: Any) -> object:
 def _close(strategy: object, error: BaseException | None) -> None:
     call = calls.pop(id(strategy))
     guard = call.guard
-    if guard is None or guard.thread is None:
+    if call.trainer is None or guard is None or guard.thread is None:
         return
     try:
         guard.close(error, interrupted=private.is_sigterm_exit(error))

@@ -22,6 +22,7 @@ from lightning_ddp_guard.strategies.call import calls
 from lightning_ddp_guard.strategies.tensor_order import check_tensor_order
 
 if TYPE_CHECKING:
+    import lightning.pytorch as pl
     from lightning.pytorch.strategies import DDPStrategy as _Base
 else:
     _Base = abc.ABC  # as Lightning's strategies are: `__class__` can be set only between classes of one layout
@@ -107,7 +108,7 @@ class Hooks(_Base):
         with self._guard_adapter.making_process_group():
             return super().setup_distributed()
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "pl.Trainer") -> None:
         if (call := calls.get(id(self))) and call.is_ddp:
             check_tensor_order(trainer)
         super().setup(trainer)

@@ -1,6 +1,6 @@
 """Keeps a rank that has raised from hanging in Lightning's teardown, which moves the model off a blocked device."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import tolerating
@@ -10,8 +10,11 @@ from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch
 from lightning_ddp_guard.monitor.guard import ExitTimer
 from lightning_ddp_guard.reporting.terminal import say
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
-def skip_if_blocked(trainer: Any) -> None:
+
+def skip_if_blocked(trainer: "pl.Trainer") -> None:
     """The Trainer call is ending with an error. Lightning runs its ``on_exception`` hooks next, then its teardown."""
     with tolerating(RuntimeError, when="asking a device that has failed"):
         try:
@@ -22,7 +25,7 @@ def skip_if_blocked(trainer: Any) -> None:
                 _skip_once(trainer)
 
 
-def _skip_once(trainer: Any) -> None:
+def _skip_once(trainer: "pl.Trainer") -> None:
     patches = Patches()
     timer = ExitTimer(TIMING.exception_hooks, "its device is blocked, and an on_exception hook still runs after {}")
 

@@ -4,17 +4,20 @@ one rank's ``mean`` the value of another's ``std``, and says nothing. So the ran
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_ddp_guard.compat.lightning.strategy import names_paired_by_ddp
 from lightning_ddp_guard.records import Finding, name_ranks
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
 from lightning_ddp_guard.syncing.reporter import emit_finding
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
 _NAME = "the order of the parameters and buffers"
 
 
-def check_tensor_order(trainer: Any) -> None:
+def check_tensor_order(trainer: "pl.Trainer") -> None:
     """Warn on rank 0 if DDP is about to swap tensors. It is a collective, and changes nothing."""
     if not is_distributed(trainer):
         return

@@ -1,7 +1,7 @@
 """A rank with no batch in some steps: how it gets through the loop, and how the epoch's values are synced after."""
 
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.compat.torch.metrics import on_sync
@@ -10,6 +10,9 @@ from lightning_ddp_guard.loop.position import NO_BATCH
 from lightning_ddp_guard.syncing.columns import Columns
 from lightning_ddp_guard.syncing.logged_values import EpochEndSync, LoggedValueSync
 from lightning_ddp_guard.syncing.metrics import MetricSync
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 
 class StepWithoutBatch(Subscriber):
@@ -43,7 +46,7 @@ class UnequalEpochEnd(Subscriber):
 
     order = Order.TRAINING
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "pl.Trainer") -> None:
         self._loops = Loops(trainer)
         self._metrics = MetricSync(trainer.lightning_module, self._loops.in_training_batch)
         name = "the values logged in training"

@@ -44,7 +44,7 @@ class TrainingChecker(Subscriber):
     order = Order.TRAINING
 
     def __init__(self, scope: Scope, uneven: Uneven, reporter: Reporter) -> None:
-        trainer: Any = scope.trainer
+        trainer = scope.trainer
         self._trainer, self._position, self._reporter = trainer, scope.position, reporter
         self._policy = UnevenPolicy(uneven)
         self._watch, self._detector = Stopwatch(trainer.strategy.root_device), SlowRankDetector()
@@ -68,7 +68,7 @@ class TrainingChecker(Subscriber):
         policy.suspicion = reason_in_code(trainer.lightning_module, reads_values)
         if Guard.current() is None:  # nobody watches the step's collectives
             policy.lockstep = policy.suspicion
-        patches.set(self._steps, "on_tally", self._on_step)
+        patches.set(self._steps, "on_step", self._on_step)
         if self._reporter.strict:  # so that the job stops before the loss has spoilt the weights
             patches.set(self._steps, "before_backward", self._check_losses)
 
@@ -78,7 +78,8 @@ class TrainingChecker(Subscriber):
 
     def _names_used(self, *hooks: str) -> set[str]:
         module = self._trainer.lightning_module
-        uses = reachable_uses(itertools.product((module, *self._trainer.callbacks), hooks), module, later=False)
+        owners = module, *self._trainer.callbacks  # type: ignore[attr-defined]
+        uses = reachable_uses(itertools.product(owners, hooks), module, later=False)
         return {name for use in uses for name in use.names}
 
     # Epochs

@@ -5,7 +5,7 @@ step's exchange. Where that is too late or not sure, the ranks also make one mor
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec import Struct
@@ -20,6 +20,9 @@ from lightning_ddp_guard.training.batch_weights import FULL, BatchWeights, First
 from lightning_ddp_guard.training.lockstep import Uneven
 from lightning_ddp_guard.training.step_exchange import StepExchange, StepOutcome, Table
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 Flags = Sequence[bool] | Table  # one for each rank
 
@@ -55,7 +58,7 @@ class UnevenFetcher:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: "pl.Trainer",
         position: LoopPosition,
         policy: UnevenPolicy,
         watch: Stopwatch,

@@ -3,7 +3,7 @@
 Such a job is in *lockstep*: its epoch ends with the shortest stream, and a batch that one rank skips is dropped on all.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,9 @@ from lightning_ddp_guard.records import Call, Location, Name
 from lightning_ddp_guard.syncing.code_scan import reachable_uses
 from lightning_ddp_guard.syncing.exchange import exchange
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
 _WAITING = ("barrier", "broadcast", "broadcast_object_list", "reduce_boolean_decision", "gather_all", "save_checkpoint")
 
 
@@ -36,7 +39,7 @@ class EarlyAgreement(Subscriber):
 
     order = Order.TRAINING
 
-    def __init__(self, trainer: Any, position: LoopPosition, uneven: Uneven) -> None:
+    def __init__(self, trainer: "pl.Trainer", position: LoopPosition, uneven: Uneven) -> None:
         self._trainer, self._position, self._uneven = trainer, position, uneven
 
     def count_batches(self, proceed: Proceed, loader: Any) -> int | None:
@@ -65,7 +68,7 @@ class SigtermInStep(Subscriber):
             yield None
 
 
-def reason_in_setup(trainer: Any) -> Reason | None:
+def reason_in_setup(trainer: "pl.Trainer") -> Reason | None:
     """From the strategy, the module and the optimizers, as far as they have been set up."""
     module, model = trainer.lightning_module, trainer.strategy.model
     reasons = {
