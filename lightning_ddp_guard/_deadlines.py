@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Timing:
-    """Every value is in seconds. Those marked "grows" are the least, and grow with the number of nodes."""
+    """Every deadline and interval, in seconds. Those marked "grows" are the least, and grow with the nodes."""
 
     # Start-up
     dial: float = 3.0  # for a connection to the master's port

@@ -38,6 +38,8 @@ class ImportWatch:
 
 
 class _Loader:
+    """A module's own loader, with an action before and after it runs the module."""
+
     def __init__(self, inner: Any, before: Action | None, after: Action | None) -> None:
         self._inner, self._before, self._after = inner, before, after
 

@@ -25,7 +25,7 @@ else:
 
 
 class Check(_Base):
-    """It holds only its options and its report, so it can be pickled or copied at any moment.
+    """The base of both callbacks. It holds only options and a report, so it can be pickled at any moment.
 
     Lightning has no hook that is sure to run after an error, so a check's subscriptions end with the loops.
     """

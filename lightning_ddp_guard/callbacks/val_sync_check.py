@@ -12,7 +12,7 @@ from lightning_ddp_guard._settings import parse_switch
 from lightning_ddp_guard.callbacks.base import AROUND_LOOPS, Check, choose
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning import evaluation
-from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
+from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.data.padding import PaddingMode
 from lightning_ddp_guard.data.requirements import Requirements
@@ -113,7 +113,7 @@ class ValSyncCheck(Check):
 
     @contextlib.contextmanager
     def _predicting(self, trainer: "pl.Trainer", scope: Scope) -> Iterator[None]:
-        is_sharded = self._may_repair(trainer) and kind_of(type(trainer.strategy)) is not Kind.DDP
+        is_sharded = self._may_repair(trainer) and kind_of(type(trainer.strategy)) is not StrategyKind.DDP
         if is_sharded and self._has(trainer, _SERVING):
             blocks = blocks_of(trainer.strategy.model)
             if blocks is None or blocks.needs.is_available(blocks, warn=trainer.is_global_zero):

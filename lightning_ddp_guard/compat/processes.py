@@ -1,10 +1,18 @@
-"""The private names of multiprocessing and threading that the guard leans on."""
+"""The private names of multiprocessing, threading and the debuggers that the guard leans on."""
 
 import multiprocessing
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from lightning_ddp_guard._errors import tolerating
+
+# The function in which each debugger waits for its user.
+_DEBUGGERS = (
+    ("/pdb.py", "interaction"),  # and what derives from it: ipdb, pdb++, torch.distributed.breakpoint
+    ("/bdb.py", "dispatch_"),  # any debugger that is built on bdb
+    ("/pudb/debugger.py", "interaction"),
+    ("/pydevd.py", "do_wait_suspend"),  # PyCharm, and debugpy in VS Code
+)
 
 
 def send_to_children(key: str, value: object) -> None:
@@ -16,3 +24,8 @@ def before_joining_threads(hook: Callable[[], None]) -> None:
     """Like ``atexit.register``, whose hooks run only once every thread that is no daemon has ended."""
     with tolerating(KeyError, RuntimeError, when="registering an exit hook"):
         vars(threading)["_register_atexit"](hook)
+
+
+def is_in_debugger(stack: Iterable[tuple[str, int, str]]) -> bool:
+    """Whether a debugger has stopped a thread. ``stack`` has the file, line and function of each frame."""
+    return any(file.endswith(end) and name.startswith(start) for file, _, name in stack for end, start in _DEBUGGERS)

@@ -18,7 +18,10 @@ class Section(NamedTuple):
 
 
 class Position:
-    """Only the main thread moves it. A thread that makes a collective may read ``place`` and ``gated``."""
+    """The stage and hook that this rank is in, which it publishes in shared memory with their time limit.
+
+    Only the main thread moves it. A thread that makes a collective may read ``place`` and ``gated``.
+    """
 
     def __init__(self, memory: SharedMemory, limits: Limits) -> None:
         self.place: tuple[str, str] = (Stage.OTHER, "")  # the stage and hook that others see

@@ -111,7 +111,7 @@ class Endpoint(Struct, frozen=True):
     spare: bool = False  # on the interface that reaches the master, in case the library's own choice fails
 
 
-class Order(Struct, frozen=True):
+class Instruction(Struct, frozen=True):
     """From rank 0 to one member."""
 
     step: Step

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from lightning_ddp_guard._errors import tolerating, warn_user
-from lightning_ddp_guard.compat.lightning.strategy import Kind as StrategyKind
-from lightning_ddp_guard.compat.lightning.strategy import kind_of
+from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.diagnosis.rules import place_of
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Incident, Kind, Stage, decode
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class CheckpointFinder(Struct, frozen=True):
-    """Its methods are collectives. The first rank of each node looks at the disk for its node."""
+    """Chooses the checkpoint to resume from. Its methods are collectives, and one rank a node reads the disk."""
 
     guard: Guard
     trainer: "pl.Trainer"

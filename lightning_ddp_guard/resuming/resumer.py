@@ -14,10 +14,10 @@ from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard._errors import tolerating, warn_user
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning import checkpoint as private
-from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
+from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.compat.torch import streams
-from lightning_ddp_guard.compat.torch.buckets import GradientOrder
 from lightning_ddp_guard.compat.torch.devices import on_host
+from lightning_ddp_guard.compat.torch.reducer import GradientOrder
 from lightning_ddp_guard.compat.torch.weights import first_unsound
 from lightning_ddp_guard.loop import Instead, Order, Proceed, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.loop.position import MOVING
@@ -54,7 +54,7 @@ class Resumer(Subscriber):
         trainer = scope.trainer
         self._guard, self._trainer, self._report_dir, self._finds = guard, trainer, report_dir, finds
         self._position, self._root = scope.position, root
-        self._thread, self._is_sharded = threading.get_ident(), kind_of(type(trainer.strategy)) is not Kind.DDP
+        self._thread, self._is_sharded = threading.get_ident(), kind_of(type(trainer.strategy)) is not StrategyKind.DDP
         mine = job.describe(trainer, earlier_fits), secrets.token_hex(4)
         traits, self._attempt = exchange("the job", mine if trainer.is_global_zero else None)[0] or mine
         self._index, self._entry = (

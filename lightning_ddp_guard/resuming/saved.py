@@ -16,6 +16,8 @@ KEY = "ddp_guard"
 
 
 class ResumeState(Struct, frozen=True):
+    """The value of a checkpoint's ``ddp_guard`` key: its resume point, and the ranks' states there."""
+
     job: str
     attempt: str  # names the states that ranks have left in the index
     token: str

@@ -13,7 +13,7 @@ from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.lightning import trainer as private
-from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of, launches_workers
+from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of, launches_workers
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber, points_of
 from lightning_ddp_guard.loop.tracker import TRACKING, Tracker
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
@@ -47,7 +47,7 @@ class TrainerCall:
         """Once the process group exists. Each part that the installed Lightning cannot serve is left out."""
         if self.guard is not None:
             return
-        warn, self.is_ddp = trainer.is_global_zero, kind_of(type(trainer.strategy)) is Kind.DDP
+        warn, self.is_ddp = trainer.is_global_zero, kind_of(type(trainer.strategy)) is StrategyKind.DDP
         tracks = TRACKING.is_available(trainer, warn=warn)
         rescue, rescue_limit = None, settings.limit(Stage.CHECKPOINT) or math.inf
         if math.isinf(rescue_limit):

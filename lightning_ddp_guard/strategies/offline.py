@@ -13,6 +13,8 @@ from lightning_ddp_guard.offline.summary import say_once_per_job
 
 
 class OfflineMode:
+    """Turns offline mode on as a strategy's settings say, and advises on the Trainer's loggers."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._advised: set[str] = set()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
-from lightning_ddp_guard.compat.lightning.strategy import Kind, kind_of
+from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.compat.torch.c10d import without_broadcasts
 from lightning_ddp_guard.compat.torch.ddp import bypasses_reducer
 from lightning_ddp_guard.compat.torch.metrics import metrics_in
@@ -73,7 +73,7 @@ def reason_in_setup(trainer: "pl.Trainer") -> Reason | None:
     module, model = trainer.lightning_module, trainer.strategy.model
     reasons = {
         "the model is not under DDP": kind_of(type(trainer.strategy)) is None,
-        "the model is sharded": kind_of(type(trainer.strategy)) is not Kind.DDP,
+        "the model is sharded": kind_of(type(trainer.strategy)) is not StrategyKind.DDP,
         "the module uses manual optimization": not module.automatic_optimization,
         "the model has SyncBatchNorm": any(isinstance(part, nn.SyncBatchNorm) for part in module.modules()),
         "the model has sparse gradients": any(map(_is_sparse, module.modules())),

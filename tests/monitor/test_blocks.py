@@ -1,6 +1,6 @@
 import random
 
-from lightning_ddp_guard.monitor.collectives.blocks import BlockOrder
+from lightning_ddp_guard.monitor.collectives.gate import BlockOrder
 
 
 def gated(order, blocks, stage="validation"):

@@ -17,7 +17,7 @@ STARTUP_CHECKS = Feature(
 _TIMEOUT = Feature("the backend keeps its own timeout, and may speak before the guard", ("Strategy._timeout",))
 
 
-class Kind(Name):
+class StrategyKind(Name):
     """Lightning's strategies that can be guarded. Each value is as in the name of the registered strategy."""
 
     DEEPSPEED = "deepspeed"  # before DDP, from whose strategy it derives
@@ -26,20 +26,20 @@ class Kind(Name):
     MODEL_PARALLEL = "model_parallel"
 
 
-def kind_of(cls: type) -> Kind | None:
+def kind_of(cls: type) -> StrategyKind | None:
     """By name, since it may be of either tree."""
     names = {base.__name__.lower() for base in cls.__mro__}
-    return next((kind for kind in Kind if f"{kind.replace('_', '')}strategy" in names), None)
+    return next((kind for kind in StrategyKind if f"{kind.replace('_', '')}strategy" in names), None)
 
 
 def wrapper_classes(strategy: Any) -> list[type]:
     """The class of torch's to which the strategy passes the keywords that it does not know, if it has one."""
     kind = kind_of(type(strategy))
-    if kind is Kind.FSDP:
+    if kind is StrategyKind.FSDP:
         from torch.distributed.fsdp import FullyShardedDataParallel  # slow to import
 
         return [FullyShardedDataParallel]
-    return [DistributedDataParallel] if kind is Kind.DDP else []
+    return [DistributedDataParallel] if kind is StrategyKind.DDP else []
 
 
 class NoLauncher:

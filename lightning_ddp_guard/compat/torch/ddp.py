@@ -33,7 +33,7 @@ def zero_loss(model: DistributedDataParallel, device: torch.device) -> Tensor:
 
 
 class _Zero(torch.autograd.Function):
-    """It never reads the parameters, as ``0 * parameter.sum()`` would, so an infinite one cannot make it NaN."""
+    """A zero that depends on all parameters. Unlike ``0 * parameter.sum()``, it is no NaN if one is infinite."""
 
     @staticmethod
     def forward(context: Any, device: torch.device, finds_unused: bool, *parameters: Tensor) -> Tensor:

@@ -1,8 +1,13 @@
-"""What DDP's reducer averages, and what it still waits for. It keeps both in C++, and shows little of them."""
+"""What DDP's reducer averages, in which order, and what it still waits for. It keeps all that in C++."""
 
+import functools
 import re
 import weakref
+from collections.abc import Sequence
 from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.compat.features import Feature
 
@@ -17,7 +22,7 @@ _averaged: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary
 def note_wrapped(ddp: Any) -> None:
     """Call it before anything freezes or unfreezes a parameter of a model that DDP has just wrapped."""
     if ddp not in _averaged:
-        _averaged[ddp] = _trainable(ddp)
+        _averaged[ddp] = list(_trainable(ddp))
 
 
 def unfrozen_since(ddp: Any) -> list[str]:
@@ -39,7 +44,56 @@ def awaited_parameters(ddp: Any) -> list[str]:
     return []
 
 
-def _trainable(ddp: Any) -> list[str]:
-    """In the reducer's own order."""
+class GradientOrder:
+    """The order in which the first backward reaches the parameters.
+
+    DDP lays its buckets out anew in that order, and the last bits of a sum over three ranks or more depend on the
+    layout. A resumed run would take its first step in the old one, so the order is played to it with zero gradients.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._arrived: dict[str, None] = {}
+        self._parameters = _trainable(model) if _rebuilds(model) else {}
+        self._handles = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._note, name))
+            for name, parameter in self._parameters.items()
+        ]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._arrived)
+
+    def stop(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def replay(self, names: Sequence[str]) -> None:
+        """Every rank must call it, before its first step. It makes DDP's collectives, and leaves no gradient."""
+        if not names or sorted(names) != sorted(self._parameters):
+            return
+        self._model.reducer.prepare_for_backward([])
+        for name in names:
+            self._parameters[name].backward(torch.zeros_like(self._parameters[name]))
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+    def _note(self, name: str, _: torch.Tensor) -> None:
+        self._arrived[name] = None
+        if len(self._arrived) == len(self._parameters):
+            self.stop()
+
+
+def _rebuilds(model: Any) -> bool:
+    """A hook of the user's for the buckets may keep state, which zero gradients would change."""
+    if not isinstance(model, DistributedDataParallel) or model.process_group.size() < 3:
+        return False
+    is_plain = not model.static_graph and not model.find_unused_parameters and not getattr(model, "_comm_hooks", True)
+    is_sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
+    return is_plain and not is_sparse and not model.gradient_as_bucket_view
+
+
+def _trainable(ddp: Any) -> dict[str, Any]:
+    """By name, in the reducer's own order."""
     named = ddp.module.named_parameters()
-    return [name for name, parameter in named if parameter.requires_grad and name not in ddp.parameters_to_ignore]
+    return {name: each for name, each in named if each.requires_grad and name not in ddp.parameters_to_ignore}

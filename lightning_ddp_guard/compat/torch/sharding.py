@@ -49,6 +49,8 @@ def blocks_of(model: Any) -> Blocks | None:
 
 
 class _Fsdp2:
+    """How to gather and release the weights of one block under ``fully_shard``."""
+
     needs = Feature(
         _AUDITS,
         names_in("Blocks.sample", "lazy_init", "unshard", "wait_for_unshard", "_to_sharded", "is_unsharded")
@@ -90,6 +92,8 @@ class _Fsdp2:
 
 
 class _Fsdp1:
+    """How to gather and release the weights of one block under ``FullyShardedDataParallel``."""
+
     needs = Feature(
         _AUDITS,
         names_in("Blocks.sample", "pre_unshard", "unshard", "post_unshard", "reshard", "post_reshard", "needs_unshard")

@@ -12,7 +12,10 @@ from lightning_ddp_guard.monitor.node import CallState, Node, fence
 
 
 class Gate:
-    """Only the main thread uses it. ``hold`` is called, and should raise, when the job is being stopped."""
+    """Holds a collective back until every rank has announced the same one. Used on the main thread only.
+
+    ``hold`` is called, and should raise, when the job is being stopped.
+    """
 
     def __init__(self, node: Node, hold: Callable[[], None]) -> None:
         self._node, self._generation, self._hold = node, node.generation, hold
@@ -88,3 +91,25 @@ class Gate:
             return True
         mains = (rank.memory.main for rank in self._node.ranks)
         return any(main.state == CallState.INTERRUPTED and main.generation == self._generation for main in mains)
+
+
+class BlockOrder:
+    """Chooses which gathers of a sharded model's blocks pass the gate. Used on the main thread only.
+
+    A gate before each would cost a meeting of all ranks for every block, and keep an early rank from sending its shard
+    while the others still compute. So only the first forward of a stage is gated throughout, and after it the first
+    block of each. The choice follows from the order of the calls alone, so ranks with the same calls choose alike.
+    """
+
+    def __init__(self) -> None:
+        self._stage = ""
+        self._places: dict[str, int] = {}  # in the order in which the stage first gathered them
+        self._previous = 0
+
+    def continues_forward(self, stage: str, block: str) -> bool:
+        """Note a gather. Says whether the stage has met this block before, and later than the previous one."""
+        if stage != self._stage:
+            self._stage, self._places = stage, {}
+        is_known = block in self._places
+        previous, self._previous = self._previous, self._places.setdefault(block, len(self._places))
+        return is_known and self._previous > previous

@@ -18,7 +18,10 @@ from lightning_ddp_guard.records import SECOND_BACKEND
 
 
 class Interceptor:
-    """Its wrappers run on any thread. Once the patches are undone they do nothing, in case somebody has kept one."""
+    """Wraps torch's collectives, and tells the recorder of each call.
+
+    The wrappers run on any thread. Once the patches are undone they do nothing, in case somebody has kept one.
+    """
 
     def __init__(self, recorder: Recorder, backend: groups.MainBackend) -> None:
         self._recorder, self._numbering = recorder, recorder.numbering

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from lightning_ddp_guard.compat.torch.c10d import Arguments
 from lightning_ddp_guard.compat.torch.execution import in_backward
-from lightning_ddp_guard.monitor.collectives.blocks import BlockOrder
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites, Origin
 from lightning_ddp_guard.monitor.collectives.descriptions import Description, describe, read_call
 from lightning_ddp_guard.monitor.collectives.device_progress import DeviceProgress
-from lightning_ddp_guard.monitor.collectives.gate import Gate
+from lightning_ddp_guard.monitor.collectives.gate import BlockOrder, Gate
 from lightning_ddp_guard.monitor.collectives.journal import Journal, Numbering
 from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, Node
 from lightning_ddp_guard.monitor.position import Position
@@ -33,7 +32,9 @@ _MISSES, _RETRY_EVERY = 3, 1024
 
 
 class Recorder:
-    """Any thread may make a call, but only the main thread's are gated. The watchdog may read ``numbering``,
+    """Numbers each collective, writes it to the journal, and takes it through the gate.
+
+    Any thread may make a call, but only the main thread's are gated. The watchdog may read ``numbering``,
     ``made_in`` and ``device``, and the relay call ``names``.
 
     ``counter`` reads the backend's count. ``hold`` is called, and should raise, when the job is being stopped.

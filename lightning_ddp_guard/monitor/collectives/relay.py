@@ -18,8 +18,9 @@ _OPEN, _DISPUTED = b"open", b"disputed"
 
 
 class Relay:
-    """It runs on the node's first rank. Other threads may call ``stop``, ``is_abandoned`` and ``free``.
+    """The thread that keeps the gate between nodes. It runs on each node's first rank.
 
+    Other threads may call ``stop``, ``is_abandoned`` and ``free``.
     ``names`` digests the names in the ungated calls since the last gate, which no other node has seen.
     """
 

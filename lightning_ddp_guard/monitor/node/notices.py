@@ -19,6 +19,8 @@ class Stack(msgspec.Struct, frozen=True):
 
 
 class Failure(msgspec.Struct, frozen=True):
+    """An exception of one rank, as its peers read it."""
+
     generation: int
     error: str
     from_backend: bool  # it reports a lost peer or follows its death, so it is a symptom and not a cause

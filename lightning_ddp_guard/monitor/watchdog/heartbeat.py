@@ -5,7 +5,7 @@ import traceback
 from types import FrameType
 
 from lightning_ddp_guard._deadlines import TIMING
-from lightning_ddp_guard.compat import debuggers
+from lightning_ddp_guard.compat.processes import is_in_debugger
 from lightning_ddp_guard.compat.torch import devices, groups
 from lightning_ddp_guard.compat.torch.c10d import is_waiting
 from lightning_ddp_guard.compat.torch.execution import Line, with_autograd
@@ -58,7 +58,7 @@ class Heartbeat:
         stack = with_autograd(main, map(_lines, frames.values()))
         frames.clear()  # it holds this very frame, and the cycle would keep the user's tensors alive
         memory.watchdog.blocked = is_waiting(stack) or is_in_call(stack)
-        memory.watchdog.debugged = debuggers.is_stopped(stack)
+        memory.watchdog.debugged = is_in_debugger(stack)
         # Within the gate the line is chance.
         place = self._seen, None if memory.main.at_gate else stack
         if stack and place != self._published:

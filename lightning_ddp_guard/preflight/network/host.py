@@ -5,7 +5,16 @@ import os
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.preflight import records
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
-from lightning_ddp_guard.preflight.records import Answer, Endpoint, Library, Member, Order, Placement, Step, libraries
+from lightning_ddp_guard.preflight.records import (
+    Answer,
+    Endpoint,
+    Instruction,
+    Library,
+    Member,
+    Placement,
+    Step,
+    libraries,
+)
 from lightning_ddp_guard.reporting.terminal import say
 
 
@@ -19,7 +28,7 @@ class HostNetwork:
         self._interfaces: interfaces.Interfaces = {}
         self._listeners: list[probes.ProbeListener] = []
 
-    def carry_out(self, order: Order, me: Member) -> Answer:
+    def carry_out(self, order: Instruction, me: Member) -> Answer:
         if self.is_passive:
             return Answer(me.token, failures=("",) * len(order.targets))
         if order.step is Step.LISTEN:
@@ -35,7 +44,7 @@ class HostNetwork:
         while self._listeners:
             self._listeners.pop().close()
 
-    def _listen(self, order: Order, me: Member) -> Answer:
+    def _listen(self, order: Instruction, me: Member) -> Answer:
         if order.peer:
             self._choose(me, order.peer)
         if not order.for_host:
@@ -71,7 +80,7 @@ class HostNetwork:
             return [self._listeners[-1].endpoint(library, address, spare)]
         return []
 
-    def _settle(self, order: Order, me: Member) -> None:
+    def _settle(self, order: Instruction, me: Member) -> None:
         """Move each library that needs it to its spare interface. One member of the host says so."""
         for choice in self._choices:
             if choice.spare and (choice.forced or choice.library in order.switch):

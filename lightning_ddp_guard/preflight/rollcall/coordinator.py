@@ -14,9 +14,9 @@ from lightning_ddp_guard.preflight.network import paths
 from lightning_ddp_guard.preflight.network.host import HostNetwork
 from lightning_ddp_guard.preflight.records import (
     Answer,
+    Instruction,
     Library,
     Member,
-    Order,
     Placement,
     RollCallTopic,
     Step,
@@ -69,20 +69,20 @@ class Coordinator:
         """Have the hosts settle their interfaces and probe each other, then let every rank go."""
         hosts = verdicts.by_host(self.members)
         sizes = {host[0].token: len(host) for host in hosts}
-        listen: dict[str, Order] = {}
+        listen: dict[str, Instruction] = {}
         for host in hosts:
             peer = next((replace(other[0], checks=()) for other in hosts if other is not host), None)
-            listen |= {member.token: Order(Step.LISTEN, sizes.get(member.token, 0), peer) for member in host}
+            listen |= {member.token: Instruction(Step.LISTEN, sizes.get(member.token, 0), peer) for member in host}
         switch = self._check_paths(hosts, self._command(listen))
-        go = {member.token: Order(Step.GO, sizes.get(member.token, 0), switch=switch) for member in self.members}
+        go = {member.token: Instruction(Step.GO, sizes.get(member.token, 0), switch=switch) for member in self.members}
         self._host.carry_out(go[self._me.token], self._me)
         self._send_off(go)
 
     def dismiss(self) -> None:
         """In place of ``release``: let every rank go with no checks."""
-        self._send_off({member.token: Order(Step.GO, hang_up=True) for member in self.members})
+        self._send_off({member.token: Instruction(Step.GO, hang_up=True) for member in self.members})
 
-    def _send_off(self, go: dict[str, Order]) -> None:
+    def _send_off(self, go: dict[str, Instruction]) -> None:
         with self._waits.explaining(lambda: verdicts.master_silent(self._place, "has lost its store")):
             self._rendezvous.send(go)
             self._rendezvous.put(RollCallTopic.STARTED, True)
@@ -90,7 +90,7 @@ class Coordinator:
     def order_stop(self) -> int:
         """Tell those who have checked in since the last call to stop. Returns how many processes should acknowledge."""
         self._admit()
-        self._rendezvous.send({member.token: Order(Step.STOP) for member in self.members[self._stopped :]})
+        self._rendezvous.send({member.token: Instruction(Step.STOP) for member in self.members[self._stopped :]})
         self._stopped = len(self.members)
         return max(self._stopped, self._expected)
 
@@ -108,7 +108,7 @@ class Coordinator:
                 posted, due = progress, now() + self._place.world_size / 1000
             self._waits.pause()
 
-    def _command(self, orders: dict[str, Order]) -> dict[str, Answer]:
+    def _command(self, orders: dict[str, Instruction]) -> dict[str, Answer]:
         """Send each token its order, carry out rank 0's own, and collect the answers."""
         reply_to = f"answers/{secrets.token_hex(4)}"
         answers: dict[str, Answer] = {}
@@ -154,7 +154,9 @@ class Coordinator:
         for path in plan:
             calls[hosts[path.caller][0].token].append(path)
         self.probed += plan
-        orders = {token: Order(Step.PROBE, targets=tuple(path.target for path in own)) for token, own in calls.items()}
+        orders = {
+            token: Instruction(Step.PROBE, targets=tuple(path.target for path in own)) for token, own in calls.items()
+        }
         answers = self._command(orders)
         results = (zip(own, answers[token].failures, strict=True) for token, own in calls.items())
         return {path: why for result in results for path, why in result if why}

@@ -26,7 +26,15 @@ from lightning_ddp_guard.preflight.checks import versions
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
 from lightning_ddp_guard.preflight.network.host import HostNetwork
 from lightning_ddp_guard.preflight.publisher import Publisher, first_on_node
-from lightning_ddp_guard.preflight.records import CheckResult, Member, Order, Placement, RollCallTopic, Step, states
+from lightning_ddp_guard.preflight.records import (
+    CheckResult,
+    Instruction,
+    Member,
+    Placement,
+    RollCallTopic,
+    Step,
+    states,
+)
 from lightning_ddp_guard.preflight.rollcall import verdicts
 from lightning_ddp_guard.preflight.rollcall.coordinator import Coordinator, Replaced
 from lightning_ddp_guard.preflight.rollcall.shutdown import StartupShutdown
@@ -242,7 +250,7 @@ class RollCall:
         if order.hang_up:
             self.client.disconnect()
 
-    def _await_order(self, done: Order | None) -> Order:
+    def _await_order(self, done: Instruction | None) -> Instruction:
         """Rank 0 holds the limit, and the grace lets its verdict arrive first. A new round restarts the wait."""
         while True:
             with self.waits.explaining(self._why_waiting, TIMING.startup_grace if self._in_open_round() else 0):
@@ -253,9 +261,9 @@ class RollCall:
                         raise StartFailed(verdicts.came_late(self.place, self.me))
                     self.waits.pause()
 
-    def _receive(self) -> Order | None:
+    def _receive(self) -> Instruction | None:
         """The latest order, if any. One to stop raises StartFailed."""
-        order = self.rendezvous.receive(Order)
+        order = self.rendezvous.receive(Instruction)
         if order:
             self._started = None  # whatever has become of the round, it is this attempt's
             if order.step is Step.STOP and (verdict := self.rendezvous.get(RollCallTopic.VERDICT, Incident)):
