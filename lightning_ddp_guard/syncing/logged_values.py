@@ -1,14 +1,13 @@
 """The way of a logged value, from ``self.log`` to the one number that every rank gets.
 
 Lightning makes two collectives for each synced value, and pairs them by position. Here values go by name, all at once:
-``StepValues`` syncs those of a training step, and ``LoggedValueSync`` those of an epoch or an evaluation pass. Both end
-in ``reduce_ranks``. A *key* is Lightning's key for a logged value: see ``Results``.
+``LoggedValueSync`` syncs those of an epoch or an evaluation pass, and the step exchange those of a training step. Both
+end in ``reduce_ranks``. A *key* is Lightning's key for a logged value: see ``Results``.
 """
 
 import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
-from lightning_ddp_guard.compat.lightning.results import LogCall, Results
+from lightning_ddp_guard.compat.lightning.results import Results
 from lightning_ddp_guard.compat.torch.metrics import keeps_states_local, syncs_over_all_ranks
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
 from lightning_ddp_guard.records import Finding, Location
@@ -36,7 +35,6 @@ Floats = NDArray[np.float64]
 Array = TypeVar("Array", Floats, Tensor)
 
 ABSENT = -(2.0**1000)  # in the cell of a rank that has not logged the value: NaN and infinity are values like others
-_MOST_COLUMNS = 256  # a script may make up new names without end
 _NAMES_A_RANK = re.compile(r"(?:rank|gpu|cuda|device|process)\W?_?(\d+)", re.IGNORECASE)
 # For each reduction: its name in both NumPy and torch, and the value that does not change its result.
 _REDUCTIONS = {"mean": ("mean", 0), "sum": ("sum", 0), "min": ("amin", np.inf), "max": ("amax", -np.inf)}
@@ -61,87 +59,6 @@ def reduce_ranks(reduction: str, values: Array, weights: Array | None = None) ->
     return reduced
 
 
-# The values of a training step
-
-
-class StepValues:
-    """Syncs what ``training_step`` logs with ``sync_dist=True``: by name, and all of a step's values at once.
-
-    Each name gets a column in a table that the ranks share in every step anyway. A value whose name has no column yet
-    travels in an exchange, which gives it one. The caller sets ``in_step`` around ``training_step``, shares the
-    ``cells`` and ``has_new_names``, and then calls ``end_step``.
-    """
-
-    def __init__(self, trainer: "pl.Trainer") -> None:
-        self.in_step = False
-        self.has_new_names = False  # whether this step has logged a value that has no column
-        self._results, self._device = Results(trainer, training=True), trainer.strategy.root_device
-        self._absent = torch.tensor(ABSENT, dtype=torch.float64, device=self._device)
-        self._columns: dict[str, LogCall] = {}  # by key, in the same order on every rank
-        self._is_ours: dict[str, bool] = {}  # for each key that this rank has logged in a step
-        self._logged: set[str] = set()  # in this step
-        self._shown: set[str] = set()  # the other ranks' values that this rank shows
-
-    def follow(self, scope: Scope) -> None:
-        scope.on_log(self._results, self._note)
-
-    def cells(self) -> list[Tensor]:
-        """This rank's, on the device."""
-        cells = []
-        for key in self._columns:
-            cells.append(self._results.step_value(key) if key in self._logged else self._absent)
-        return cells
-
-    def end_step(self, cells: Floats, weights: Floats, any_new_names: bool) -> None:
-        """Give every rank the reduced values. ``cells`` has a row for each rank, whose batch has a weight."""
-        columns = self._columns
-        if any_new_names:
-            new_columns, new_cells = self._exchange_new_names()
-            columns, cells = columns | new_columns, np.hstack([cells, new_cells])
-            self._columns = dict(list(columns.items())[:_MOST_COLUMNS])
-        if not columns:
-            return
-        values = reduce_columns(cells, weights, map(attrgetter("reduction"), columns.values()))
-        for (key, call), value in zip(columns.items(), values, strict=True):
-            if key in self._logged:
-                self._results.step_value(key).fill_(value)
-                if key in self._shown:
-                    self._shown.remove(key)
-                    self._results.hide_step_value(key)
-            elif value != ABSENT:
-                self._results.show_step_value(key, call, torch.full((), value, device=self._device))
-                self._shown.add(key)
-        self._logged.clear()
-        self.has_new_names = False
-
-    def stale_labels(self) -> set[str]:
-        """On a rank that has run no step: the names under which Lightning would log an earlier step's values again."""
-        calls = [self._results.log_call(key) for key in self._results.keys - self._shown]
-        return {call.label("_step") for call in calls if call.hook == "training_step"}
-
-    def _note(self, key: str) -> bool:
-        """Called in every ``self.log`` of training. Returns whether the value is synced here."""
-        if not self.in_step:
-            return False
-        if key not in self._is_ours:
-            call = self._results.log_call(key)
-            self._is_ours[key] = call.on_step and call.is_plainly_synced
-        if self._is_ours[key]:
-            self._logged.add(key)
-            self.has_new_names |= key not in self._columns
-        return self._is_ours[key]
-
-    def _exchange_new_names(self) -> tuple[dict[str, LogCall], Floats]:
-        """The columns and cells of the values that some rank has logged, and that are not in the table."""
-        keys = sorted(self._logged - self._columns.keys())
-        values = to_floats([self._results.step_value(key) for key in keys])
-        mine = {key: (self._results.log_call(key), value) for key, value in zip(keys, values, strict=True)}
-        everyone = exchange("the values logged in training_step", mine)
-        columns = {key: call for theirs in reversed(everyone) for key, (call, _) in theirs.items()}
-        rows = [[theirs[key][1] if key in theirs else ABSENT for key in columns] for theirs in everyone]
-        return columns, np.array(rows)
-
-
 def reduce_columns(cells: Floats, weights: Floats, reductions: Iterable[str]) -> list[float]:
     """Each column's value over the ranks that have logged it, or ``ABSENT``. The ``weights`` are whole numbers.
 
@@ -158,9 +75,6 @@ def reduce_columns(cells: Floats, weights: Floats, reductions: Iterable[str]) ->
             tables[reduction] = reduce_ranks(reduction, cells, shares).tolist()
         values.append(tables[reduction][column] if is_logged[column] else ABSENT)
     return values
-
-
-# The values of an epoch
 
 
 class _Messages(NamedTuple):

@@ -19,7 +19,6 @@ from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
 from lightning_ddp_guard.syncing.code_scan import reachable_uses
 from lightning_ddp_guard.syncing.exchange import exchange
-from lightning_ddp_guard.syncing.logged_values import StepValues
 from lightning_ddp_guard.syncing.reporter import Reporter
 from lightning_ddp_guard.training import rules
 from lightning_ddp_guard.training.absence import StepWithoutBatch, UnequalEpochEnd
@@ -27,7 +26,7 @@ from lightning_ddp_guard.training.batch_weights import FULL
 from lightning_ddp_guard.training.fetcher import UnevenFetcher, UnevenPolicy
 from lightning_ddp_guard.training.lockstep import EarlyAgreement, Uneven, reason_in_code, reason_in_setup
 from lightning_ddp_guard.training.pace import SlowRankDetector
-from lightning_ddp_guard.training.step_exchange import StepColumn, StepOutcome, Table
+from lightning_ddp_guard.training.step_exchange import StepColumn, StepOutcome, StepValues, Table
 from lightning_ddp_guard.training.steps import Steps
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
 

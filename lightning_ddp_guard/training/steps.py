@@ -19,11 +19,10 @@ from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Call, Caller
 from lightning_ddp_guard.syncing.exchange import exchange
-from lightning_ddp_guard.syncing.logged_values import StepValues
 from lightning_ddp_guard.training.batch_weights import FULL
 from lightning_ddp_guard.training.fetcher import UnevenFetcher, UnevenPolicy
 from lightning_ddp_guard.training.lockstep import reason_in_call
-from lightning_ddp_guard.training.step_exchange import StepColumn, StepExchange, StepOutcome, Table
+from lightning_ddp_guard.training.step_exchange import StepColumn, StepExchange, StepOutcome, StepValues, Table
 from lightning_ddp_guard.training.stopwatch import UNTIMED, Moment, Stopwatch
 
 
