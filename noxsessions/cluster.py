@@ -24,7 +24,8 @@ def cluster(session: nox.Session) -> None:
         session.skip("SLURM and nftables are installed with apt-get, which is not here")
     if subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
         session.skip("this machine does not let root make namespaces")
-    slurm = Path(session.create_tmp(), "slurm").absolute()
+    # Not create_tmp(), which moves TMPDIR here: the paths of SLURM's sockets would pass the limit of 108 bytes.
+    slurm = Path(session.virtualenv.location, "slurm").absolute()
     _install_system(session, slurm)
     ray = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["ray"]
     install_project(session, *ray, *group("cluster", "pytest"))
