@@ -15,7 +15,7 @@ from lightning_ddp_guard.resuming.index import CheckpointIndex, IndexEntry, List
 from tests.resuming.jobs import Net
 
 
-@pytest.point.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(30))
 def test_the_furthest_checkpoint_that_every_node_has_whole_is_taken(seed):
     rng = random.Random(seed)
     entries = [ListedCheckpoint(f"{step}.ckpt", "token", (step, 0, 0, 0)) for step in rng.sample(range(99), 6)]
