@@ -22,7 +22,7 @@ from lightning_ddp_guard.evaluation.passes import AuditedPass, EmptyShards, Pass
 from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit, after_predict
 from lightning_ddp_guard.evaluation.sharded import PredictionServer
 from lightning_ddp_guard.loop import Scope, points_of
-from lightning_ddp_guard.loop.position import READING
+from lightning_ddp_guard.loop.position import COUNTING
 from lightning_ddp_guard.loop.tracker import HOOK_CALLS
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _OPTIONS = ("repair", "padding", "strict", "ignore")
 _AUDIT = Feature(
     "ValSyncCheck does nothing",
-    (*AROUND_LOOPS, *points_of(PassChecker, AuditedPass, EpochChecker), *READING, *HOOK_CALLS, *evaluation.AUDIT),
+    (*AROUND_LOOPS, *points_of(PassChecker, AuditedPass, EpochChecker), *COUNTING, *HOOK_CALLS, *evaluation.AUDIT),
 )
 _REPAIR = Feature(
     "ValSyncCheck audits without repairing",

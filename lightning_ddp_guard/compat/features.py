@@ -26,7 +26,7 @@ class Feature(Struct, frozen=True):
 
     def is_available(self, trainer: object = None, *, warn: bool = True) -> bool:
         """Whether every name is there. If not, and if ``warn``, the user is told which are missing."""
-        missing = [name for name in self.names if not _exists(name, trainer)]
+        missing = [name for name in self.names if not exists(name, trainer)]
         if missing and warn:
             shown = ", ".join(name.rpartition(":")[2] for name in missing)
             remedy = "Use versions that this release of lightning-ddp-guard supports."
@@ -48,7 +48,7 @@ def owner_of(name: str, trainer: object) -> tuple[Any, str]:
     return functools.reduce(getattr, parents, owner), last
 
 
-def _exists(name: str, trainer: object) -> bool:
+def exists(name: str, trainer: object) -> bool:
     try:
         owner, last = owner_of(name, trainer)
     except (ImportError, AttributeError):

@@ -14,6 +14,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from lightning_ddp_guard.compat.features import names_in
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -64,6 +66,8 @@ _EPOCH = f"{_FIT}.epoch_loop"
 _EVALUATION = "Trainer._evaluation_loop"  # that of this Trainer call: in `fit`, the validation loop
 _LOGGING = "Trainer._logger_connector"
 _FETCHERS = "{tree}.loops.fetchers"
+SIGNAL_HANDLERS = names_in("Trainer._signal_connector", "_sigterm_notifier_fn", "_slurm_sigusr_handler_fn")
+SIGNAL_FLAG = "{tree}.trainer.connectors.signal_connector:_SignalFlag.__call__"  # in their place after 2.6
 
 
 class Subscriber:
@@ -281,7 +285,7 @@ class Subscriber:
         """It makes a broadcast, to pair with the one before a batch."""
         yield None
 
-    @_at(*(f"Trainer._signal_connector.{name}" for name in ("_sigterm_notifier_fn", "_slurm_sigusr_handler_fn")))
+    @_at(*SIGNAL_HANDLERS, SIGNAL_FLAG)
     def handle_signal(self, proceed: Proceed) -> Any: ...
 
 

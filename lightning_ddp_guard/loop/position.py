@@ -1,6 +1,7 @@
 """Where a Trainer is in its loops, and how to move it elsewhere. The counters are Lightning's own, and private."""
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_ddp_guard.compat.features import names_in
@@ -9,14 +10,31 @@ from lightning_ddp_guard.records import Stage
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
+    from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 _EPOCH_LOOP = "Trainer.fit_loop.epoch_loop"
-READING = (
+_FETCHERS = "{tree}.loops.fetchers:"
+COUNTING = names_in(f"{_EPOCH_LOOP}.batch_progress", "is_last_batch", "current.ready", "current.completed")
+_FETCHING = (
     *names_in("Trainer.fit_loop", "_combined_loader", "_data_fetcher"),
-    *names_in(_EPOCH_LOOP, "batch_progress.is_last_batch", "_should_accumulate", "_num_ready_batches_reached"),
+    f"{_FETCHERS}_DataFetcher.fetched",
+    f"{_FETCHERS}_DataLoaderIterDataFetcher",
 )
-MOVING = (*READING, *names_in("Trainer.fit_loop", "epoch_progress", "_restarting", "epoch_loop._batches_that_stepped"))
-STEPPING = ("Trainer._signal_connector.received_sigterm", "{tree}.loops.fetchers:_DataLoaderIterDataFetcher")
+MOVING = (
+    *COUNTING,
+    *_FETCHING,
+    *names_in("Trainer.fit_loop", "epoch_progress.total", "epoch_progress.current", "_restarting"),
+    *names_in(_EPOCH_LOOP, "batch_progress.total", "_batches_that_stepped", "_num_ready_batches_reached"),
+    f"{_FETCHERS}_PrefetchDataFetcher.batches",
+    f"{_FETCHERS}_DataLoaderIterDataFetcher.iterator_wrapper",
+)
+STEPPING = (
+    *COUNTING,
+    *_FETCHING,
+    *names_in(f"{_FETCHERS}_DataFetcher", "done", "length"),
+    *names_in("Trainer", "_signal_connector.received_sigterm", "fit_loop.max_batches"),
+    f"{_EPOCH_LOOP}._should_accumulate",
+)
 
 NO_BATCH = object()  # what an idle rank's loop gets: Lightning would leave out the step and the hooks for None
 
@@ -44,7 +62,10 @@ class LoopPosition:
         self.in_new_epoch = False  # no batch of this epoch has been counted yet
         self.owes_validation = False  # the training batch is over, and its validation is not
         self._trainer, self._fit_loop = trainer, trainer.fit_loop
-        self._epoch_loop = trainer.fit_loop.epoch_loop
+
+    @functools.cached_property
+    def _epoch_loop(self) -> "_TrainingEpochLoop":
+        return self._fit_loop.epoch_loop  # not before a feature has found it
 
     # Reading
 
@@ -102,6 +123,12 @@ class LoopPosition:
         """By this rank in this epoch, less the one that is read ahead where the length is unknown."""
         fetcher: Any = self._fit_loop._data_fetcher
         return int(fetcher.fetched - len(getattr(fetcher, "batches", ())))
+
+    @property
+    def has_sigterm(self) -> bool:
+        """After 2.6, Lightning's handler sets a flag, and ``received_sigterm`` follows only in the next hook."""
+        connector = self._trainer._signal_connector
+        return connector.received_sigterm or getattr(getattr(connector, "sigterm_flag", None), "state", False)
 
     def counters(self, epoch: int) -> Counters:
         loop, progress = self._epoch_loop, self._epoch_loop.batch_progress

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lightning_ddp_guard._patching import Patches
-from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.features import Feature, names_in
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
 from lightning_ddp_guard.loop.events import NOTICES, Order, Proceed, Span, Subscriber, points_of
-from lightning_ddp_guard.loop.position import NO_BATCH, READING, LoopPosition
+from lightning_ddp_guard.loop.position import COUNTING, NO_BATCH, LoopPosition
 from lightning_ddp_guard.monitor.guard import UNSET, Guard
 from lightning_ddp_guard.records import Stage
 
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 _CALLBACKS = "_call_callback_hooks"
 _CALLERS = (_CALLBACKS, "_call_lightning_module_hook", "_call_lightning_datamodule_hook", "_call_strategy_hook")
 HOOK_CALLS = tuple(f"{{tree}}.trainer.call:{name}" for name in _CALLERS)
-STEP_RESULTS = "Trainer.fit_loop.epoch_loop.automatic_optimization.output_result_cls"
+STEP_RESULTS = names_in(
+    "Trainer.fit_loop.epoch_loop.automatic_optimization.output_result_cls",
+    *("from_training_step_output", "closure_loss", "loss"),
+)
 
 # They come in every step, next to a hook that is noted. If a rank is stuck in one, its stack names it.
 _UNNOTED = frozenset(
@@ -79,6 +82,8 @@ class HookCalls:
             if hook == "batch_to_device" and args[2] is NO_BATCH:
                 return NO_BATCH
             args = [None if each is NO_BATCH else each for each in args]
+            if hook == "on_train_batch_end" and not args[2]:
+                args[2] = None  # the outputs, as Lightning gives them for a batch that is None
         if hook == "on_train_batch_start" and of_callbacks:
             for listener in self.listeners["batch_starts"]:
                 listener(args[2])
@@ -246,7 +251,7 @@ class Tracker(Subscriber):
 
 TRACKING = Feature(
     "stages are neither named nor limited, and no rescue checkpoint is written",
-    (*HOOK_CALLS, *points_of(Tracker), *READING),
+    (*HOOK_CALLS, *points_of(Tracker), *COUNTING),
 )
 _EVALUATIONS = (Stage.VALIDATION, Stage.TEST, Stage.PREDICT)
 _BEFORE_HOOK: dict[str, Callable[[Tracker], None]] = {

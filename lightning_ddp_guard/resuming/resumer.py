@@ -66,7 +66,7 @@ class Resumer(Subscriber):
         self._target: ResumeTarget | None = None
         self._differences: list[str] = []  # from an unbroken run
         self._alike: list[str] = []
-        self._has_loaded = self._has_warned = False
+        self.got_signal = self._has_loaded = self._has_warned = False
         self._outer_error = sys.exc_info()[1]  # `fit` may itself be a retry
         scope.subscribe(self, self._recorder)
 
@@ -76,12 +76,16 @@ class Resumer(Subscriber):
         return self._target is not None and self._recorder.is_paused
 
     def finish(self) -> None:
-        """``fit`` has ended well, so the job's next run starts afresh."""
-        if self._trainer.local_rank == 0:
+        """``fit`` has returned, so the job's next run starts afresh."""
+        if self._trainer.local_rank == 0 and not self._is_preempted():
             try:
                 self._index.remove()
             except OSError as error:
                 warn_user(f"ddp-guard: the next run may take this one for unfinished: {self._report_dir}: {error}")
+
+    def _is_preempted(self) -> bool:
+        """A signal's handler may end ``fit`` through ``should_stop``, as early stopping does. That is no finish."""
+        return self.got_signal and bool(self._trainer.should_stop)
 
     def list_checkpoint(self, checkpoint: dict[str, Any], path: str) -> None:
         saved = ResumeState.of(checkpoint)
@@ -231,7 +235,7 @@ class Resumer(Subscriber):
             callbacks=point.callbacks if is_behind else {},
             metrics={name: value for name, value in metrics.items() if type(value) is Tensor and value.numel() == 1},
             gradient_order=self._order.names,
-            should_stop=bool(trainer.should_stop),
+            should_stop=bool(trainer.should_stop) and not self._is_preempted(),
             is_sound=is_sound,
         ).put_into(checkpoint)
         return checkpoint

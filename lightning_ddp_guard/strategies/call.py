@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError, tolerating
 from lightning_ddp_guard._settings import Settings
-from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.features import Feature, exists
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of, launches_workers
-from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber, points_of
+from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
+from lightning_ddp_guard.loop.events import SIGNAL_FLAG, SIGNAL_HANDLERS
 from lightning_ddp_guard.loop.tracker import TRACKING, Tracker
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.records import Checking, Stage
@@ -82,8 +83,9 @@ class TrainerCall:
     def _follow(self, guard: Guard, scope: Scope, callsites: Callsites, *, tracks: bool, can_rescue: bool) -> None:
         trainer, warn = scope.trainer, scope.trainer.is_global_zero
         guard.note(val_check=Checking.ABSENT)  # until the callback says otherwise
-        _SIGNALS.is_available(trainer, warn=warn)  # those that Lightning still has are followed
-        scope.subscribe(_Signals(guard))
+        if not exists(SIGNAL_FLAG, trainer):
+            _SIGNALS.is_available(trainer, warn=warn)  # those that Lightning still has are followed
+        scope.subscribe(_Signals(guard, self))
         _delay_launchers_kill(guard, trainer)
         if trainer.state.fn == "fit" and self.is_ddp:
             self.gradients = GradientRecorder(guard, trainer, callsites)
@@ -112,15 +114,17 @@ class _Signals(Subscriber):
 
     order = Order.MONITOR
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, guard: Guard, call: TrainerCall) -> None:
+        self._guard, self._call = guard, call
 
     def handle_signal(self, proceed: Proceed) -> None:
+        if self._call.resumer is not None:
+            self._call.resumer.got_signal = True
         if self._guard.thread is None or self._guard.interrupt():
             proceed()
 
 
-_SIGNALS = Feature("a pre-empted job may look like a fault", points_of(_Signals))
+_SIGNALS = Feature("a pre-empted job may look like a fault", SIGNAL_HANDLERS)
 
 
 def _delay_launchers_kill(guard: Guard, trainer: "pl.Trainer") -> None:

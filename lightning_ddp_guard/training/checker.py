@@ -13,7 +13,7 @@ from lightning_ddp_guard.compat.torch.indices import RecentIndices
 from lightning_ddp_guard.data import training_audit as audit
 from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.loop import Instead, Order, Scope, Span, Subscriber, points_of
-from lightning_ddp_guard.loop.position import READING, STEPPING
+from lightning_ddp_guard.loop.position import STEPPING
 from lightning_ddp_guard.loop.tracker import HOOK_CALLS, STEP_RESULTS
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
@@ -223,7 +223,7 @@ class TrainingChecker(Subscriber):
 
 NEEDS = (
     *points_of(TrainingChecker, Steps, EarlyAgreement, StepWithoutBatch, UnequalEpochEnd),
-    *(*READING, *HOOK_CALLS, *STEPPING, STEP_RESULTS, *evaluation.AUDIT, *evaluation.REPAIR, *ddp.NAMES),
+    *(*HOOK_CALLS, *STEPPING, *STEP_RESULTS, *evaluation.SYNCING, *ddp.NAMES),
 )
 
 

@@ -146,7 +146,7 @@ class Steps(Subscriber):
 
     def _exchange(self, part: StepOutcome, weight: int, loss: Tensor | None) -> StepExchange:
         values = self._values
-        flags = part, self.batches.is_last, self._trainer.received_sigterm, values.has_new_names, self._seen is not None
+        flags = part, self.batches.is_last, self._position.has_sigterm, values.has_new_names, self._seen is not None
         scalars = self._no_loss if loss is None else _scalar(loss), *values.cells()
         timings = self._watch.timings() if self._watch.is_on else UNTIMED
         self._step_exchange = StepExchange("the training step", self._device, (*flags, weight, *timings), scalars)

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_ddp_guard import GuardedDDP, GuardWarning
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat import features
+from lightning_ddp_guard.loop.events import SIGNAL_FLAG
 from lightning_ddp_guard.strategies.hooks import attach
 from tests.harness import run_ranks, trainer
 from tests.models import Scripted, loader
@@ -58,8 +59,8 @@ def test_a_copy_has_an_adapter_of_its_own(cls, twin_of):
 
 def fit_without(path):
     """The name is hidden from the guard's check alone: Lightning itself still needs it."""
-    exists = features._exists
-    hiding = mock.patch.object(features, "_exists", lambda name, owner: not name.endswith(path) and exists(name, owner))
+    exists = features.exists
+    hiding = mock.patch.object(features, "exists", lambda name, owner: not name.endswith(path) and exists(name, owner))
     with hiding, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run = trainer(strategy=GuardedDDP(rescue=True))
@@ -77,7 +78,7 @@ def test_a_missing_private_name_turns_its_feature_off_with_one_warning():
         "_broadcast_coalesced": "buffers are not compared",
         "_call_strategy_hook": "stages are neither named nor limited",
         "dump_checkpoint": "no rescue checkpoint",
-        "_sigterm_notifier_fn": "pre-empted",
+        "_sigterm_notifier_fn": None if features.exists(SIGNAL_FLAG, None) else "pre-empted",
         "_ChildProcessObserver._run": "launcher may kill",
         "_timeout": "keeps its own timeout",
         "nothing is missing": None,

@@ -113,7 +113,7 @@ def _fit(plan, loader, **options):
     model, logger = Net(plan.finds_unused), Rows()
     if plan.scaler:  # without autocast, whose rounding would depend on the batches
         options["plugins"] = [precision := MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]
-        precision.autocast_context_manager = lambda: torch.autocast("cpu", enabled=False)
+        precision.forward_context = lambda: torch.autocast("cpu", enabled=False)
     run = trainer(
         max_epochs=2,
         accumulate_grad_batches=plan.accumulate,

@@ -5,7 +5,11 @@ from typing import Any
 from lightning_ddp_guard.compat.features import names_in
 
 DUMPING = ("Trainer._checkpoint_connector.dump_checkpoint", "Trainer.fit_loop.epoch_loop.val_loop.batch_progress")
-LOADING = names_in("Trainer", "_logger_connector._callback_metrics", "_checkpoint_connector._loaded_checkpoint")
+LOADING = (
+    *names_in("Trainer._checkpoint_connector", "_loaded_checkpoint", "_user_managed"),
+    "Trainer._logger_connector._callback_metrics",
+    "{tree}.callbacks:LearningRateFinder._early_exit",
+)
 
 _COUNTS = ("ready", "started", "processed", "completed")
 
@@ -23,7 +27,7 @@ def loaded_checkpoint(trainer: Any) -> dict[str, Any]:
 
 def has_own_path(trainer: Any) -> bool:
     """Whether the user has set ``trainer.ckpt_path``."""
-    return bool(getattr(trainer._checkpoint_connector, "_user_managed", False))
+    return bool(trainer._checkpoint_connector._user_managed)
 
 
 def is_tuning(trainer: Any) -> bool:

@@ -9,20 +9,27 @@ from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.lightning import results
 from lightning_ddp_guard.compat.torch import metrics
 
+# To sync logged values and metrics by name, in training too.
+SYNCING = (
+    *names_in(
+        "Trainer", "_evaluation_loop", "_logger_connector._first_loop_iter", "_logger_connector.epoch_end_reached"
+    ),
+    *(*results.AUDIT, *results.REPAIR, *metrics.AUDIT, *metrics.REPAIR),
+)
 AUDIT = (
-    *names_in("Trainer._evaluation_loop", "_combined_loader", "max_batches", "restarting"),
-    "Trainer.fit_loop.epoch_loop._should_check_val_epoch",
+    *names_in("Trainer._evaluation_loop", "_combined_loader", "_results", "max_batches", "restarting"),
+    *names_in("Trainer.fit_loop", "_data_fetcher", "epoch_loop._should_check_val_epoch"),
+    "{tree}.loops.fetchers:_DataFetcher.done",
     "{tree}.utilities.combined_loader:CombinedLoader._mode",
     *results.AUDIT,
     *metrics.AUDIT,
 )
 REPAIR = (
     *names_in("Trainer._evaluation_loop", "_has_run", "_logged_outputs", "_seen_batches_per_dataloader"),
-    *names_in("Trainer._logger_connector", "_first_loop_iter", "epoch_end_reached", "log_metrics", "metrics"),
+    *names_in("Trainer._logger_connector", "log_metrics", "metrics"),
     *names_in("torch.nn.parallel:DistributedDataParallel", "_sync_buffers", "will_sync_module_buffers"),
     "torch.nn.parallel:DistributedDataParallel.require_forward_param_sync",
-    *results.REPAIR,
-    *metrics.REPAIR,
+    *SYNCING,
 )
 
 
@@ -115,7 +122,12 @@ class Loops:
         if (model := self.ddp_model) is None:
             return
         if rebuild := getattr(getattr(model, "reducer", None), "_rebuild_buckets", None):
-            rebuild()  # due once after the first backward, in the next step that has gradients on
+            try:
+                rebuild()  # due once after the first backward, in the next step that has gradients on
+            except RuntimeError as error:
+                # DDP objects to unused parameters in that step. A run of one step, as in fast_dev_run, has none.
+                if "Expected to have finished reduction" not in str(error):
+                    raise
         if model.will_sync_module_buffers():
             model._sync_buffers()
             model.require_forward_param_sync = False

@@ -18,22 +18,23 @@ from lightning_ddp_guard.compat.lightning.trees import lightning_module
 _MODULE = "trainer.connectors.logger_connector.result"
 _IN = f"{{tree}}.{_MODULE}:"
 _OTHERS = "other_ranks"  # in place of a hook's name
+# The fields of a LogCall that say how a value is shown. Lightning's _Metadata has them under the same names.
+_SHOWING = ("name", "dataloader_idx", "add_dataloader_idx", "on_step", "prog_bar", "logger")
 
 # The names that ValSyncCheck needs to audit and to repair. They are checked together with those of the loops.
 AUDIT = (
-    names_in("Trainer", "_evaluation_loop._results.update_metrics", "_evaluation_loop._results.metrics")
-    + names_in("Trainer", "fit_loop.epoch_loop._results")
-    + names_in(f"{_IN}_ResultMetric", "meta", "is_tensor", "has_reset", "_forward_cache")
-    + (f"{_IN}_Metadata.sync", f"{_IN}_Sync.no_op")
+    names_in("Trainer.fit_loop.epoch_loop._results", "update_metrics", "metrics")
+    + names_in(
+        f"{_IN}_ResultMetric", "meta", "is_tensor", "has_reset", "_forward_cache", "cumulated_batch_size", "value"
+    )
+    + names_in(f"{_IN}_Metadata", *_SHOWING, "fx", "on_epoch", "reduce_fx", "metric_attribute", "sync")
+    + names_in(f"{_IN}_Sync", "should", "group", "rank_zero_only")
 )
 REPAIR = (
-    names_in(f"{_IN}_ResultCollection", "metrics", "valid_items", "_get_cache", "_forked_name", "dataloader_idx")
+    names_in(f"{_IN}_ResultCollection", "dataloader_idx")
     + names_in("Trainer._logger_connector", "_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-    + (f"{_IN}_ResultMetric.to", f"{_IN}_Metadata.forked_name", f"{_IN}_Sync._fn")
+    + names_in(f"{_IN}_Sync", "no_op", "_fn")
 )
-
-# The fields of a LogCall that say how a value is shown. Lightning's _Metadata has them under the same names.
-_SHOWING = ("name", "dataloader_idx", "add_dataloader_idx", "on_step", "prog_bar", "logger")
 
 
 class LogCall(Struct, frozen=True):

@@ -15,7 +15,9 @@ _OBSERVER = "{fabric}.strategies.launchers.subprocess_script:_ChildProcessObserv
 TEARDOWN = Feature(
     "a rank whose device is blocked may hang", names_in("Trainer", "_teardown", "_signal_connector.teardown")
 )
-_LAUNCHER_KILL = Feature("Lightning's launcher may kill the ranks before they have reported", (f"{_OBSERVER}._run",))
+_LAUNCHER_KILL = Feature(
+    "Lightning's launcher may kill the ranks before they have reported", names_in(_OBSERVER, "_run", "_child_processes")
+)
 
 
 def constructor_arguments() -> dict[str, Any] | None:
@@ -69,7 +71,7 @@ def wrap_every_trainer(patches: Patches, tree: str, *, choose: Wrapper, call: Wr
 
 
 def a_child_failed(observer: Any) -> bool:
-    return any(child.poll() for child in getattr(observer, "_child_processes", ()))
+    return any(child.poll() for child in observer._child_processes)
 
 
 def is_sigterm_exit(error: BaseException | None) -> bool:
