@@ -52,7 +52,7 @@ def test_a_damaged_page_costs_only_itself_and_a_finished_job_leaves_nothing(tmp_
     index, attempt = CheckpointIndex(str(tmp_path / "[reports]"), "job"), IndexEntry("run", {"a": "b"})
     index.write_entry("good", attempt)
     (tmp_path / "[reports]/resume/job/bad.json").write_text("{")
-    assert index.attempts() == index.attempts("*") == ([attempt], "")
+    assert index.entries() == index.entries("*") == ([attempt], "")
     index.remove()
     assert list(tmp_path.iterdir()) == []
 
