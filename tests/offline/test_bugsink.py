@@ -45,6 +45,7 @@ JOB = """
     for culprit, line in ((0, 41), (1, 41), (1, 50)):
         incident = Incident("stall", [culprit], "data", f"rank {culprit} is stuck", "", Location("a.py", line))
         events.emit(events.of_incident(incident), "run", show=False)
+    events.flush(60)
 """
 _server = None
 
