@@ -160,6 +160,7 @@ def imitate_flags():
             connector._original_handlers[number] = signal.signal(number, flag)
 
     signal_connector._SignalFlag = SignalFlag
+    signal_connector._SignalConnector.register_callback = lambda connector: None  # ActsOnFlags stands in
     signal_connector._SignalConnector.register_signal_handlers = register
     for name in {"_sigterm_notifier_fn", "_slurm_sigusr_handler_fn"} & set(vars(signal_connector._SignalConnector)):
         delattr(signal_connector._SignalConnector, name)
