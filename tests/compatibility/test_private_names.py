@@ -118,7 +118,11 @@ def fit(path=None):
     )
     callbacks = [saving, ValSyncCheck(), TrainSyncCheck()]
     run = trainer(
-        strategy=GuardedDDP(resume=True), callbacks=callbacks, enable_checkpointing=True, num_sanity_val_steps=0
+        strategy=GuardedDDP(resume=True),
+        callbacks=callbacks,
+        enable_checkpointing=True,
+        num_sanity_val_steps=0,
+        max_steps=2,
     )
     run.fit(model, loader(4), loader(2), ckpt_path=path)
     return run
