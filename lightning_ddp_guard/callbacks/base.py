@@ -11,7 +11,7 @@ from lightning_ddp_guard._settings import disabled, parse_switch
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning.trees import in_each_tree
 from lightning_ddp_guard.loop import Order, Scope, Span, Subscriber, points_of
-from lightning_ddp_guard.records import CODES
+from lightning_ddp_guard.records.findings import CODES, RETIRED_CODES
 from lightning_ddp_guard.reporting import events
 from lightning_ddp_guard.syncing.reporter import Reporter
 
@@ -37,7 +37,8 @@ class Check(_Base):
         if ignore and isinstance(ignore, str):
             ignore = ignore.split(",")
         self._strict = parse_switch(strict, "strict")
-        self._ignore = frozenset(choose("finding code", code, CODES) for code in ignore or ())
+        codes = [code for code in ignore or () if code not in RETIRED_CODES]
+        self._ignore = frozenset(choose("finding code", code, CODES) for code in codes)
         self._scope: Scope | None = None  # from `setup` until the loops start
         self._warned_of_missing = False
 

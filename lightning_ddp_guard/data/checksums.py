@@ -149,10 +149,10 @@ def _item_checksum(item: Any) -> int:
     raise UnreadableData
 
 
-def copies_among(shards: Sequence[Hashable]) -> frozenset[int]:
-    """The ranks that have the shard of an earlier rank."""
+def copies_among(shards: Sequence[Hashable]) -> dict[int, int]:
+    """The ranks that have the shard of an earlier rank, each with the first that has it."""
     firsts = {shard: rank for rank, shard in reversed(list(enumerate(shards)))}
-    return frozenset(range(len(shards))) - set(firsts.values())
+    return {rank: firsts[shard] for rank, shard in enumerate(shards) if firsts[shard] != rank}
 
 
 def duplicate_ranks(

@@ -47,11 +47,11 @@ class AuditContext:
         self.loops = Loops(self.trainer)
         self.distributed = is_distributed(self.trainer)
         self._shard, shards = shard_of(self.trainer)
-        self.copies: frozenset[int] = frozenset()  # ranks that are meant to read an earlier rank's data
+        self.copies: dict[int, int] = {}  # ranks that are meant to read an earlier rank's data
         if self.distributed and shards < self.trainer.world_size:
             self.copies = self.find_copies(None)
 
-    def find_copies(self, data: Hashable) -> frozenset[int]:
+    def find_copies(self, data: Hashable) -> dict[int, int]:
         """The ranks that have both the data-parallel rank and the ``data`` of an earlier one. It is a collective."""
         return copies_among(exchange("the data-parallel ranks", (self._shard, data)))
 

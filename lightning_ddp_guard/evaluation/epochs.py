@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from lightning_ddp_guard.data.checksums import batch_size
 from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit
 from lightning_ddp_guard.loop import LoopPosition, Order, Proceed, Scope, Span, Subscriber
@@ -21,7 +20,7 @@ class EpochChecker(Subscriber):
     def __init__(self, state: EvaluationContext, position: LoopPosition, scoring: ScoringAudit) -> None:
         self._state, self._position, self._scoring = state, position, scoring
         self._values = state.value_sync("training", training=True)
-        self._is_ending = False
+        self._is_ending = self._has_batches = False
         self._skipped: Finding | None = None  # on the validation of the epoch that is ending
         state.validated = state.trainer.ckpt_path is not None  # a resumed epoch may have validated before it stopped
 
@@ -32,9 +31,7 @@ class EpochChecker(Subscriber):
             scope.subscribe(_OneClock(self._state.trainer.strategy))
 
     def batch_starts(self, batch: Any) -> None:
-        """Count a training batch's samples, by which a mean from the epoch's end is weighted."""
-        if batch is not None:
-            self._values.samples[0] += batch_size(batch) or 1
+        self._has_batches |= batch is not None  # an idle rank's hooks get None
 
     def ending_epoch(self) -> Span:
         state, trainer, self._skipped = self._state, self._state.trainer, None
@@ -46,8 +43,10 @@ class EpochChecker(Subscriber):
         with Scope(trainer) as scope:
             scope.callback(setattr, self, "_is_ending", False)
             if state.repairing:
+                state.metrics.check_results(scope)
                 scope.subscribe(EpochEndSync(state.loops, self._values))
             yield None
+        self._has_batches = False
         self._values.close()
 
     def reading_epoch_values(self) -> Span:
@@ -61,9 +60,9 @@ class EpochChecker(Subscriber):
     def _report(self, order: list[str]) -> None:
         """``order`` is that in which Lightning has synced the values."""
         state = self._state
-        mine = self._values.samples[0], self._skipped, state.sample_replica(), order
-        samples, skips, replicas, orders = self._values.sync(*mine)
-        active = {rank for rank, count in enumerate(samples) if count}
+        mine = self._has_batches, self._skipped, state.sample_replica(), order
+        had_batches, skips, replicas, orders = self._values.sync(*mine)
+        active = {rank for rank, had in enumerate(had_batches) if had}
         findings = [skip for skip in skips if skip][:1]
         findings += self._scoring.after_epoch(self._values, lambda _: active)
         findings += order_differs(orders)

@@ -20,6 +20,7 @@ from lightning_ddp_guard.evaluation.step_rows import StepRows
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Call, Caller, name_site
+from lightning_ddp_guard.syncing.copies import Copies
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
 from lightning_ddp_guard.syncing.rules import order_differs
 
@@ -196,6 +197,7 @@ class RepairedPass(AuditedPass):
         self._follow()
         self._during_batches.subscribe(self._batches)
         self._scope.patches.set(self._state.metrics, "before_sync", self._observe_metric_sync)
+        self._state.metrics.check_results(self._scope)
         if guard := Guard.current():
             guard.observe(self._scope.patches, self._observe_call)
         if self._batches.server:
@@ -226,14 +228,14 @@ class RepairedPass(AuditedPass):
             self._batches.server.after_batches()
         self._during_batches.close()
         loops, values, counts = self._loops, self._values, self._data.counts()
+        metrics, my_columns = self._state.metrics, self._batches.rows.columns(values.step_reductions)
         if self._state.copies:  # a script may split its data more finely than the mesh says, and then all ranks count
-            self._scope.patches.set(self._state.metrics, "copies", self._state.find_copies(self._data.fingerprint()))
-        copies = self._state.metrics.copies
-        values.samples = [each.samples for each in counts]
+            self._scope.patches.set(metrics, "copies", Copies(self._state.find_copies(self._data.fingerprint())))
+            metrics.copies.compare_by_name(self._state.exchange("the copies' scores", metrics.digests() | my_columns))
         values.quiet = False
         # The ranks also tell each other whether DDP would broadcast the buffers in its next forward.
         syncs_buffers = self._ddp_model is not None and self._ddp_model.require_forward_param_sync
-        mine = counts, self._batches.rows.columns(values.step_reductions), dict(loops.step_numbers), syncs_buffers
+        mine = counts, my_columns, dict(loops.step_numbers), syncs_buffers
         all_counts, columns, step_numbers, buffer_syncs = values.sync(*mine, after_batches=True)
         values.snapshots.clear()
         if self._ddp_model is not None:
@@ -241,7 +243,7 @@ class RepairedPass(AuditedPass):
         for of_one_rank in step_numbers:
             for loader, step in of_one_rank.items():
                 loops.step_numbers[loader] = max(loops.step_numbers[loader], step)
-        for step, row in self._batches.rows.merged([each for rank, each in enumerate(columns) if rank not in copies]):
+        for step, row in self._batches.rows.merged(columns, metrics.copies):
             loops.log_row(row, step)
         self._data.conclude(all_counts)
         self._rebuild_outputs()

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_ddp_guard.syncing.copies import Copies
 from lightning_ddp_guard.syncing.exchange import to_floats
 from lightning_ddp_guard.syncing.logged_values import reduce_ranks
 
@@ -40,14 +41,13 @@ class StepRows:
                 columns[name] = reduction, np.array(records, _RECORD).tobytes()
         return columns
 
-    def merged(self, everyone: Sequence[StepColumns]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def merged(self, everyone: Sequence[StepColumns], copies: Copies) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each step's number and row, with the synced values reduced over the ranks that took the step."""
-        by_name: dict[str, tuple[str, list[NDArray[np.void]]]] = {}
-        for columns in everyone:
-            for name, (reduction, records) in columns.items():
-                by_name.setdefault(name, (reduction, []))[1].append(np.frombuffer(records, _RECORD))
+        reductions = {name: reduction for columns in everyone for name, (reduction, _) in columns.items()}
         cells: dict[Place, dict[str, float]] = {}
-        for name, (reduction, parts) in by_name.items():
+        for name, reduction in reductions.items():
+            ranks = copies.counted(rank for rank, columns in enumerate(everyone) if name in columns)
+            parts = [np.frombuffer(everyone[rank][name][1], _RECORD) for rank in ranks]
             for place, value in _reduced(reduction, parts):
                 cells.setdefault(divmod(place, _STEPS), {})[name] = value
         for loader, step in sorted(cells):

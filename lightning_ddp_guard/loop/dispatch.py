@@ -165,6 +165,7 @@ class _Loop:
 
     def values_of(self, results: Results) -> _LoggedValues:
         if not self._values:
+            results.mark_defaults(self._patches)
             self._patches.wrap(type(results.collection), "update_metrics", self._log)
             self._patches.wrap(type(results.collection), "metrics", self._read)
         return self._values.setdefault(id(results.collection), _LoggedValues(results, [], []))

@@ -10,9 +10,7 @@ CODES = (
     "keys-differ",
     "unsynced-value",
     "partial-value",
-    "assumed-weights",
     "unreduced-state",
-    "sample-order",
     "duplicate-samples",
     "dropped-samples",
     "datasets-differ",
@@ -26,6 +24,7 @@ CODES = (
     "launcher-ignored",
     "gpu-unused",
 )
+RETIRED_CODES = ("assumed-weights", "sample-order")  # never given, but `ignore` may still name them
 VERDICTS = REPAIRED, NOT_CERTAIN, NOT_REPAIRED = "Repaired", "Not certain", "Not repaired"  # from mild to grave
 
 

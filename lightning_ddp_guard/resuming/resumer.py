@@ -1,5 +1,6 @@
 """``resume=True`` in one ``fit``: which checkpoint it loads, what its checkpoints hold, and the index of them."""
 
+import inspect
 import os
 import secrets
 import sys
@@ -15,6 +16,7 @@ from lightning_ddp_guard._errors import tolerating, warn_user
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning import checkpoint as private
 from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
+from lightning_ddp_guard.compat.lightning.trees import lightning_module
 from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.devices import on_host
 from lightning_ddp_guard.compat.torch.reducer import GradientOrder
@@ -273,12 +275,12 @@ def _is_saved_by_all(trainer: "pl.Trainer", root: CodeType) -> bool:
 
     A handler is known by its argument: the frame that it has interrupted.
     """
-    is_saving = False
+    is_saving, saving = False, inspect.unwrap(lightning_module(trainer, "trainer").Trainer.save_checkpoint).__code__
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code is root:
             break  # a look at the locals of the user's outer frames would keep them alive
         arguments = [frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]]
         if frame.f_back is not None and any(each is frame.f_back for each in arguments):
             return False
-        is_saving |= frame.f_code.co_name == "save_checkpoint" and any(each is trainer for each in arguments)
+        is_saving |= frame.f_code is saving and any(each is trainer for each in arguments)
     return is_saving

@@ -6,5 +6,5 @@ arithmetic, ``reduce_ranks``, on what arrived. So the ranks may log different na
 
 ``logged_values`` follows a value from ``self.log`` to its result, and ``columns`` is the form in which it travels.
 ``metrics`` does the same for a metric's states. ``rules`` makes the findings on both, and ``replicas`` that on models
-which have drifted apart. ``uses`` and ``code_scan`` read the user's bytecode.
+which have drifted apart. ``copies`` knows the ranks that count once.
 """

@@ -8,7 +8,7 @@ Python code runs for each rank and key.
 import hashlib
 import pickle
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 
 from lightning_ddp_guard.compat.lightning.results import LogCall
 from lightning_ddp_guard.records import Location
+from lightning_ddp_guard.syncing.copies import Copies
 
 Packed = tuple[bytes, bytes]  # the rows, and the columns that are new
 
-_WIDTH = 5  # of a row of float64: the column's id, total, weight, weighed, double
+_WIDTH = 5  # of a row of float64: the column's id, total, weight, has_batch_size, double
 _ID_BYTES = 6  # a float64 holds them exactly
 
 
@@ -42,7 +43,7 @@ class ValueSpec(Struct, frozen=True):
 
     @property
     def from_end(self) -> bool:
-        """Whether it was logged at the epoch's end, and so presumably sums up this rank's samples."""
+        """Whether it was logged at the epoch's end, where Lightning has no batch to weigh it by."""
         return self.call.on_epoch and self.call.hook.endswith("_epoch_end")
 
     @property
@@ -53,7 +54,7 @@ class ValueSpec(Struct, frozen=True):
     @property
     def reducible(self) -> bool:
         """Whether it is reduced although it was logged without ``sync_dist``. A sum may have been summed already."""
-        wanted = bool(self.monitor) or not self.training
+        wanted = (bool(self.monitor) or not self.training) and not self.call.declines_sync
         return wanted and not (self.from_start or self.from_end) and self.call.reduction != "sum"
 
 
@@ -63,7 +64,7 @@ class RankValue(Struct, frozen=True):
     spec: ValueSpec
     total: float = 0.0  # for a mean, still to be divided by the weight
     weight: float = 1.0
-    weighed: bool = True  # false if the weight only counts calls: no batch was at hand, and no batch_size given
+    has_batch_size: bool = False  # it is from the epoch's end, and the user gave batch_size=
     double: bool = False
 
 
@@ -72,7 +73,7 @@ class GatheredValue(Struct, frozen=True):
 
     spec: ValueSpec  # the lowest rank's
     ranks: NDArray[np.int64]
-    parts: NDArray[np.float64]  # a row for each rank: total, weight, weighed, double
+    parts: NDArray[np.float64]  # a row for each rank: total, weight, has_batch_size, double
     is_synced_anywhere: bool  # by the spec of some rank
 
     @property
@@ -82,8 +83,8 @@ class GatheredValue(Struct, frozen=True):
             return np.where(weight != 0, total / weight, np.nan)
 
     @property
-    def weighed(self) -> bool:
-        """Whether some rank had a batch at hand, or gave a ``batch_size``."""
+    def has_batch_size(self) -> bool:
+        """Whether it is from the epoch's end, and some rank gave ``batch_size=``."""
         return bool(self.parts[:, 2].any())
 
     @property
@@ -95,11 +96,8 @@ class GatheredValue(Struct, frozen=True):
     def double(self) -> bool:
         return bool(self.parts[0, 3])
 
-    def without(self, copies: Collection[int]) -> "GatheredValue":
-        """Less the ranks that have the same data as another, unless only those have logged the value."""
-        counts = ~np.isin(self.ranks, list(copies))
-        if not counts.any():
-            return self
+    def without(self, copies: Copies) -> "GatheredValue":
+        counts = np.isin(self.ranks, copies.counted(self.ranks.tolist()))
         return GatheredValue(self.spec, self.ranks[counts], self.parts[counts], self.is_synced_anywhere)
 
     def updated(self, newer: "GatheredValue") -> "GatheredValue":
@@ -126,7 +124,7 @@ class Columns:
             column = self._id_of(key, value.spec)
             if column not in self._known:
                 new[column] = key, value.spec
-            rows.append((column, value.total, value.weight, value.weighed, value.double))
+            rows.append((column, value.total, value.weight, value.has_batch_size, value.double))
         return np.array(rows, dtype=np.float64).tobytes(), zlib.compress(pickle.dumps(new)) if new else b""
 
     def unpack(self, everyone: Sequence[Packed]) -> dict[str, GatheredValue]:

@@ -7,6 +7,7 @@ whole. The rest follows in pieces, so that the device of a backend such as NCCL 
 
 import contextlib
 import functools
+import hashlib
 import io
 import pickle
 import struct
@@ -55,6 +56,13 @@ def to_floats(scalars: Sequence[Tensor]) -> list[float]:
 def interleaved(parts: Sequence[Sequence[T]]) -> list[T]:
     """The first item of each part, then the second of each, and so on: the order before a sampler split them."""
     return [part[n] for n in range(max(map(len, parts), default=0)) for part in parts if n < len(part)]
+
+
+def digest(value: object) -> bytes:
+    """A digest of what ``exchange`` would send, by which ranks can compare large objects."""
+    stream = io.BytesIO()
+    _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+    return hashlib.blake2b(stream.getbuffer(), digest_size=8).digest()
 
 
 def exchange(name: str, mine: T, arrivals: Arrivals | None = None) -> list[T]:

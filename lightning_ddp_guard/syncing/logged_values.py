@@ -5,9 +5,7 @@ Lightning makes two collectives for each synced value, and pairs them by positio
 end in ``reduce_ranks``. A *key* is Lightning's key for a logged value: see ``Results``.
 """
 
-import re
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,12 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
-from lightning_ddp_guard.compat.lightning.results import Results
-from lightning_ddp_guard.compat.torch.metrics import keeps_states_local, syncs_over_all_ranks
+from lightning_ddp_guard.compat.lightning.results import Results, logging_line
+from lightning_ddp_guard.compat.torch.metrics import result_of_own_sync, syncs_over_all_ranks
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
-from lightning_ddp_guard.records import Finding, Location
+from lightning_ddp_guard.records import Finding
 from lightning_ddp_guard.syncing import rules
-from lightning_ddp_guard.syncing.code_scan import users_frames
 from lightning_ddp_guard.syncing.columns import Columns, GatheredValue, Packed, RankValue, ValueSpec
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_floats
 
@@ -35,7 +32,6 @@ Floats = NDArray[np.float64]
 Array = TypeVar("Array", Floats, Tensor)
 
 ABSENT = -(2.0**1000)  # in the cell of a rank that has not logged the value: NaN and infinity are values like others
-_NAMES_A_RANK = re.compile(r"(?:rank|gpu|cuda|device|process)\W?_?(\d+)", re.IGNORECASE)
 # For each reduction: its name in both NumPy and torch, and the value that does not change its result.
 _REDUCTIONS = {"mean": ("mean", 0), "sum": ("sum", 0), "min": ("amin", np.inf), "max": ("amax", -np.inf)}
 
@@ -81,7 +77,7 @@ class _Messages(NamedTuple):
     """What the ranks send in an exchange. Each field has one item for each rank, which sends them as a plain tuple."""
 
     values: Sequence[Packed]
-    samples: Sequence[list[int]]
+    own_results: Sequence[dict[ValueSpec, str]]  # of the logged metrics with a sync of their own
     final: Sequence[bool]  # false if the rank only wants to read, and will exchange again
     should_stop: Sequence[bool]
     cached: Sequence[set[str]]  # the metrics that would not sync again; sent in the first `sync` after the batches
@@ -115,20 +111,19 @@ class LoggedValueSync:
         self._columns, self._monitors = columns, _monitors(trainer)
         self._specs: dict[str, ValueSpec] = {}  # of the keys that have an epoch value
         self._defers_step_sync: dict[str, bool] = {}  # for every key seen
+        self._from_end: set[str] = set()
         self._left_to_lightning: set[str] = set()  # keys with a group or a sync of the user's own
         self._reset()
 
     def _reset(self) -> None:
-        self.samples = [0]  # that this rank has seen, per loader
         # A key goes from _logged to _outbox when it is collected, to _received in an exchange, and is then resolved.
-        self._calls: Counter[str] = Counter()
-        self._logged: dict[str, None] = {}  # an ordered set
+        self._logged: dict[str, bool] = {}  # whether it has a `batch_size` at the epoch's end
         self._outbox: dict[str, RankValue] = {}
         self._received: dict[str, GatheredValue] = {}
         self._unresolved: dict[str, None] = {}  # an ordered set
         self._extra_entries: dict[str, object] = {}  # resolved values for which Lightning has no entry on this rank
         self._absent_metrics: list[Finding] = []
-        self._guesses: dict[str, rules.WeightGuess] = {}  # by key
+        self._own_results: Sequence[dict[ValueSpec, str]] = ()
 
     def follow(self, scope: Scope) -> None:
         """Follow ``self.log`` and, with repair, answer all reads of the epoch's values. One device needs neither."""
@@ -177,13 +172,7 @@ class LoggedValueSync:
         yield from self._metrics.take_findings()
         yield from rules.keys_differ(self.received, active, self._repairing, coverage)
         yield from rules.unsynced_values(self.received, self._repairing)
-        yield from rules.assumed_weights(list(self._guesses.values()))
-
-    def local_metrics(self) -> list[Finding]:
-        """Those that this rank has logged whose sync does nothing. The other ranks do not hear of them."""
-        specs = {key: self._specs[key] for key in self.results.keys & self._left_to_lightning & self._specs.keys()}
-        local = [spec for key, spec in sorted(specs.items()) if keeps_states_local(self.results.metric(key))]
-        return [rules.sync_does_nothing(spec) for spec in local if not spec.call.rank_zero_only]
+        yield from rules.own_sync_differs(self._own_results)
 
     def synced_order(self) -> list[str]:
         """The labels in the order in which Lightning syncs them."""
@@ -209,8 +198,7 @@ class LoggedValueSync:
         """Called in every ``self.log``. Returns whether the step's sync waits for the end of the pass."""
         if key not in self._defers_step_sync:
             self._register(key)
-        self._logged[key] = None
-        self._calls[key] += 1
+        self._logged[key] = key in self._from_end and self.results.is_given_batch_size()
         return self._defers_step_sync[key]
 
     def _register(self, key: str) -> None:
@@ -218,17 +206,18 @@ class LoggedValueSync:
         self._defers_step_sync[key] = self._repairing and not training and call.on_step and call.is_plainly_synced
         if self._defers_step_sync[key]:
             self.step_reductions[call.label("_step")] = call.reduction
-        location = next((Location(frame.f_code.co_filename, frame.f_lineno) for frame in users_frames()), None)
         monitor = self._monitors.get(call.label()) or self._monitors.get(call.label("_epoch"), "")
         if call.own_group:
             self._left_to_lightning.add(key)
         elif call.on_epoch or (training and monitor and not call.sync_dist and call.attribute is None):
-            self._specs[key] = ValueSpec(call, training, monitor, location)
+            self._specs[key] = ValueSpec(call, training, monitor, logging_line())
+            if self._specs[key].from_end:
+                self._from_end.add(key)
 
     def _collect(self) -> None:
         """Take this rank's values out of Lightning's entries, which it may reset when the next loader starts."""
         specs = {key: self._specs[key] for key in self._logged if key in self._specs and self.results.holds(key)}
-        self._logged.clear()
+        has_batch_size, self._logged = self._logged, {}
         totals = {}
         for key, spec in specs.items():
             if spec.call.attribute is None:
@@ -241,8 +230,7 @@ class LoggedValueSync:
         for key, (tensor, *has_weight) in totals.items():
             total = next(numbers)
             weight = next(numbers) if has_weight else 1.0
-            weighed, double = weight != self._calls[key], tensor.dtype == torch.float64
-            self._outbox[key] = RankValue(specs[key], total, weight, weighed, double)
+            self._outbox[key] = RankValue(specs[key], total, weight, has_batch_size[key], tensor.dtype == torch.float64)
 
     # Reading
 
@@ -262,15 +250,17 @@ class LoggedValueSync:
             # Lightning's own collectives go first, so that a rank that reads alone makes its calls in the same order.
             self.results.read(self.results.keys - self._left_to_lightning, {})
         should_stop = bool(self._trainer.should_stop)
-        mine = self._columns.pack(self._outbox), self.samples, final, should_stop, cached, payload
+        mine = self._columns.pack(self._outbox), self._results_of_own_syncs(), final, should_stop, cached, payload
         messages = _Messages(*zip(*exchange(self._name, mine), strict=True))
-        self._outbox = {}
+        self._outbox, self._own_results = {}, messages.own_results
         arrived = self._columns.unpack(messages.values)
         for key, by_rank in arrived.items():
             self._received[key] = self._received[key].updated(by_rank) if key in self._received else by_rank
             self._unresolved[key] = None
         if not self._repairing:
             return messages
+        if self._metrics.copies:
+            self._compare_copies(arrived.values())
         keys = list(self._unresolved)
         if not all(messages.final):  # the other keys wait for the final exchange
             is_reader = ~np.array(messages.final)
@@ -278,13 +268,24 @@ class LoggedValueSync:
             keys = [key for key in keys if key in wanted]
         elif after_batches:
             self._metrics.agree_on_caches(messages.cached)
-        self._resolve(keys, messages.samples)
+        self._resolve(keys)
         return messages
 
-    def _resolve(self, keys: list[str], samples: Sequence[list[int]]) -> None:
+    def _results_of_own_syncs(self) -> dict[ValueSpec, str]:
+        keys = sorted(self._left_to_lightning & self._specs.keys())
+        results = {self._specs[key]: result_of_own_sync(self.results.metric(key)) for key in keys}
+        return {spec: f"{result:.6g}" for spec, result in results.items() if result is not None}
+
+    def _compare_copies(self, arrived: Iterable[GatheredValue]) -> None:
+        """If the ranks turn out to be no copies, the numbers that were resolved without them are resolved again."""
+        copies = self._metrics.copies
+        for by_rank in arrived:
+            copies.compare(zip(by_rank.ranks.tolist(), map("{:.6g}".format, by_rank.values), strict=True))
+        if not copies:
+            self._unresolved |= {key: None for key, each in self._received.items() if each.spec.call.attribute is None}
+
+    def _resolve(self, keys: list[str]) -> None:
         """Work out the epoch value of each key, from what has been received."""
-        names = {by_rank.spec.call.name for by_rank in self._received.values()}
-        totals, loaders = np.array(list(map(sum, samples))), min(map(len, samples))
         metrics = {}
         for key in keys:
             del self._unresolved[key]
@@ -294,12 +295,7 @@ class LoggedValueSync:
             spec = by_rank.spec
             if spec.call.attribute is not None:
                 metrics[key] = spec
-                continue
-            loader = _loader_of(spec, names, loaders)
-            counts = totals if loader is None else np.array([mine[loader] for mine in samples])
-            if (value := epoch_value(by_rank, counts)) is not None:
-                if loader is not None and (otherwise := epoch_value(by_rank, totals)) is not None:
-                    self._guesses[key] = rules.WeightGuess(spec, loader, value, otherwise)
+            elif (value := epoch_value(by_rank)) is not None:
                 dtype = torch.float64 if by_rank.double else torch.float32
                 self._set(key, spec, torch.tensor(value, dtype=dtype, device=self._trainer.strategy.root_device))
         if metrics:
@@ -319,37 +315,18 @@ class LoggedValueSync:
             self._extra_entries[key] = self.results.extra_entry(spec.call, value)
 
 
-def epoch_value(by_rank: GatheredValue, samples: NDArray[np.int64]) -> float | None:
-    """The value for every rank, or None where each keeps its own. ``samples`` is how many each rank saw."""
-    spec, values = by_rank.spec, by_rank.values
+def epoch_value(by_rank: GatheredValue) -> float | None:
+    """The value for every rank, or None where each keeps its own.
+
+    A mean has Lightning's weights: the batch sizes, or at the epoch's end 1 unless the user gave ``batch_size=``.
+    """
+    spec, values, weights = by_rank.spec, by_rank.values, by_rank.parts[:, 1]
     if spec.call.rank_zero_only:
         return float(values[0]) if by_rank.ranks[0] == 0 else None
     if not spec.synced and not spec.reducible:
-        return float(values[0]) if spec.monitor else None
-    ranks_in_name = [int(number) for number in _NAMES_A_RANK.findall(spec.call.name)]
-    if not spec.synced and not spec.monitor and np.array_equal(ranks_in_name, by_rank.ranks):
-        return None  # a figure such as memory_rank_3, of which the other ranks need not hear
-    weights = by_rank.parts[:, 1]
-    if spec.from_end and not by_rank.weighed:
-        weights = samples[by_rank.ranks].astype(np.float64)
-    if spec.call.reduction != "mean" or not weights.any():
-        return float(reduce_ranks(spec.call.reduction, values))
-    has_say = weights != 0  # a rank without samples has none, and its mean of nothing is often NaN
-    return float(reduce_ranks("mean", values[has_say], weights[has_say]))
-
-
-def _loader_of(spec: ValueSpec, names: Container[str], loaders: int) -> int | None:
-    """The loader that a value from the epoch's end is taken to sum up, or None for all of them.
-
-    Lightning does not know it. But where ``names`` has ``loss_0`` and ``loss_1`` for two, that is the best guess.
-    """
-    name = spec.call.name
-    if spec.from_end and loaders > 1:
-        for number in re.finditer(r"\d+", name):
-            siblings = [f"{name[: number.start()]}{n}{name[number.end() :]}" for n in range(loaders)]
-            if name in siblings and all(sibling in names for sibling in siblings):
-                return siblings.index(name)
-    return None
+        return float(values[0]) if spec.monitor and not spec.call.declines_sync else None
+    # A rank with a batch size of 0 has no say, and its mean of nothing is often NaN.
+    return float(reduce_ranks(spec.call.reduction, values, weights if spec.call.reduction == "mean" else None))
 
 
 def _monitors(trainer: "pl.Trainer") -> dict[str, str]:

@@ -4,10 +4,11 @@ torchmetrics gathers each state in a collective of its own, and some list states
 uneven data make different numbers of calls. ``MetricSync`` takes the place of that step inside ``compute()``.
 """
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,13 +16,15 @@ from torchmetrics import Metric, PearsonCorrCoef
 
 from lightning_ddp_guard.compat.torch import metrics as compat
 from lightning_ddp_guard.compat.torch.metrics import Reduction
+from lightning_ddp_guard.loop import Scope
 from lightning_ddp_guard.records import Finding
 from lightning_ddp_guard.syncing import rules
-from lightning_ddp_guard.syncing.code_scan import gathers_in_compute
 from lightning_ddp_guard.syncing.columns import ValueSpec
-from lightning_ddp_guard.syncing.exchange import exchange, interleaved
+from lightning_ddp_guard.syncing.copies import Copies
+from lightning_ddp_guard.syncing.exchange import digest, exchange, interleaved
 from lightning_ddp_guard.syncing.logged_values import reduce_ranks
 
+T = TypeVar("T")
 Snapshot = Mapping[int, tuple[dict[str, Any], int]]  # by the metric's id: its states and its number of updates
 
 
@@ -32,7 +35,7 @@ class MetricSync:
     """
 
     def __init__(self, module: torch.nn.Module, leave_alone: Callable[[], bool]) -> None:
-        self.copies: Collection[int] = ()  # ranks that have had the same data as another in this pass, and do not count
+        self.copies = Copies()  # of the pass in progress
         self.before_sync: Callable[[], None] = lambda: None
         # For evaluation (False) and training (True): the metrics that only other ranks have logged, by their id.
         self.logged_elsewhere: dict[bool, dict[int, Metric]] = {False: {}, True: {}}
@@ -43,6 +46,13 @@ class MetricSync:
         self._unattached: weakref.WeakValueDictionary[str, Metric] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self._local = False
+        self._gathers_itself: dict[str, bool] = {}  # by name, of the metrics that have had a list of objects
+        self._result_checks: dict[int, Callable[[Any], None]] = {}  # by the id of a metric that is computing
+
+    def check_results(self, scope: Scope) -> None:
+        """Until the scope ends, look at what ``compute()`` makes of states that have no ``dist_reduce_fx``."""
+        self._result_checks.clear()
+        compat.on_result(scope.patches, self._result_checks)
 
     def attached(self) -> dict[str, Metric]:
         """The module's metrics, by attribute. It looks afresh, since a hook may have made more."""
@@ -58,6 +68,11 @@ class MetricSync:
         """A rank that had no update would answer from its cache and leave the others waiting."""
         everywhere, known = set.intersection(*cached), {**self._attached, **self._unattached}
         compat.clear_cache(*(metric for name, metric in known.items() if name not in everywhere))
+
+    def digests(self) -> dict[str, bytes]:
+        """Of the states of the module's metrics that this rank has updated."""
+        synced = {name: metric for name, metric in self.attached().items() if compat.syncs_over_all_ranks(metric)}
+        return {f"self.{name}": digest(compat.states(each)) for name, each in synced.items() if compat.updates(each)}
 
     def snapshot(self) -> Snapshot:
         """A copy of the states of the module's metrics."""
@@ -92,7 +107,7 @@ class MetricSync:
         for key, spec in specs.items():
             if absent := [rank for rank, theirs in enumerate(everyone) if key not in theirs]:
                 findings.append(rules.metric_absent(spec, absent))
-                local = self._compute_locally(found[key]) if key in found else None
+                local = self._locally(found[key].compute) if key in found else None
                 values[key] = next((value for value in exchange(key, local) if value is not None), None)
                 continue
             cached, changed = zip(*(theirs[key] for theirs in everyone), strict=True)
@@ -104,11 +119,11 @@ class MetricSync:
                 values[key] = found[key].compute()
         return values, findings
 
-    def _compute_locally(self, metric: Metric) -> Any:
-        """Compute from this rank's states alone."""
+    def _locally(self, compute: Callable[[], T]) -> T:
+        """Call it while no metric syncs."""
         self._local = True
         try:
-            return metric.compute()
+            return compute()
         finally:
             self._local = False
 
@@ -131,31 +146,66 @@ class MetricSync:
         if self._local or not compat.states(metric):
             return True
         self.before_sync()
-        states = {name: state for name, state in compat.states(metric).items() if _is_to_merge(metric, state)}
-        for name, state in states.items():
-            if compat.reduction(metric, name) == "cat" and isinstance(state, list):
-                states[name] = _concatenated(state)
-        ranks = exchange(self._name(metric), (states, compat.updates(metric)))
-        counted = [theirs for rank, theirs in enumerate(ranks) if rank not in self.copies]
-        if any(updates for _, updates in counted):  # in a pipeline, only the last stage may feed it
-            ranks = counted
-        if isinstance(metric, PearsonCorrCoef):  # older releases divide by zero if the first two ranks had no sample
-            ranks.sort(key=lambda theirs: not theirs[1])
-        everyone, updates = zip(*ranks, strict=True)
-        if len(ranks) > 1 and (finding := rules.unreduced_state(metric, self._name(metric), everyone)):
-            self._findings[finding] = None
-        list_device = metric.device
-        if metric.compute_on_cpu:
-            list_device = _unite_lists(everyone)
-        for name in states:
-            parts, reduction = [theirs.get(name, []) for theirs in everyone], compat.reduction(metric, name)
+        name = self._name(metric)
+        own = {state: value for state, value in compat.states(metric).items() if isinstance(value, Tensor | list)}
+        everyone, updates = self._gather(name, metric, dict(own))
+        self._check_reductions(name, metric, everyone, updates)
+        list_device = _unite_lists(everyone) if metric.compute_on_cpu else metric.device
+        for state in own:
+            parts, reduction = [theirs.get(state, []) for theirs in everyone], compat.reduction(metric, state)
             if all(isinstance(part, Tensor) for part in parts):
-                merged = merge_tensors(parts, updates, reduction, compat.starts_empty(metric, name))
+                merged = merge_tensors(parts, updates, reduction, compat.starts_empty(metric, state))
             else:
                 lists = [[part] if isinstance(part, Tensor) else list(part) for part in parts]
                 merged = merge_lists(lists, reduction, torch.empty(0, device=list_device, dtype=metric.dtype))
-            setattr(metric, name, merged)
+            setattr(metric, state, merged)
+        # torchmetrics syncs tensors only, so a compute() with a gather of its own may be gathering the rest.
+        objects = [state for state in own if _holds_objects(getattr(metric, state))]
+        if objects and name not in self._gathers_itself:
+            self._gathers_itself[name] = self._locally(functools.partial(compat.gathers_in_compute, metric))
+        for state in objects if self._gathers_itself.get(name) else ():
+            setattr(metric, state, own[state])
         return True
+
+    def _gather(self, name: str, metric: Metric, states: dict[str, Any]) -> tuple[list[dict[str, Any]], list[int]]:
+        """The states of the ranks that count, and how often each has updated them."""
+        for state, value in states.items():
+            if compat.reduction(metric, state) == "cat" and isinstance(value, list):
+                states[state] = _concatenated(value)
+        ranks = exchange(name, (states, compat.updates(metric)))
+        if self.copies:
+            fed = [rank for rank, (_, updates) in enumerate(ranks) if updates]
+            self.copies.compare((rank, digest(ranks[rank][0])) for rank in fed)
+            ranks = [ranks[rank] for rank in self.copies.counted([*fed, *range(len(ranks))])]
+        if isinstance(metric, PearsonCorrCoef):  # older releases divide by zero if the first two ranks had no sample
+            ranks.sort(key=lambda theirs: not theirs[1])
+        return [states for states, _ in ranks], [updates for _, updates in ranks]
+
+    def _check_reductions(
+        self, name: str, metric: Metric, everyone: Sequence[dict[str, Any]], updates: Sequence[int]
+    ) -> None:
+        """Note the tensor states whose ``dist_reduce_fx`` may not give what one process would have."""
+        if len(everyone) < 2 or compat.inherits_compute(type(metric)):
+            return
+        unreduced, location = {}, compat.line_of_compute(metric)
+        for state, first in everyone[0].items():
+            parts, reduction = [theirs.get(state) for theirs in everyone], compat.reduction(metric, state)
+            if reduction not in (None, "mean") or compat.starts_empty(metric, state):
+                continue
+            if reduction is None and not all(compat.is_default(metric, state, part) for part in parts):
+                unreduced[state] = getattr(first, "shape", None)
+            elif len(set(updates)) > 1 and not all(compat.is_same(first, part) for part in parts):
+                self._findings[rules.mean_of_unequal_shares(name, state, location)] = None
+        if unreduced:
+            finding = rules.unreduced_state(name, unreduced, location)
+            check = functools.partial(self._check_rows, finding, len(everyone), set(unreduced.values()))
+            self._result_checks[id(metric)] = check
+
+    def _check_rows(self, finding: Finding, ranks: int, state_shapes: set[Any], result: Any) -> None:
+        """A result in the shape of one rank's state has been merged, even if it has as many rows as there are ranks."""
+        shapes = {tensor.shape for tensor in compat.tensors_in(result)}
+        if any(shape[:1] == (ranks,) for shape in shapes - state_shapes):
+            self._findings[finding] = None
 
 
 def merge_tensors(parts: Sequence[Tensor], updates: Sequence[int], reduction: Reduction, grows: bool = False) -> Any:
@@ -164,13 +214,8 @@ def merge_tensors(parts: Sequence[Tensor], updates: Sequence[int], reduction: Re
     A rank with no update still holds the default, whose shape may differ from that of a state in use.
     """
     used = [part for part, count in zip(parts, updates, strict=True) if count] or list(parts)
-    if reduction == "mean":
-        counts = [count for count in updates if count]
-        stacked = torch.stack(used)
-        weights = None
-        if len(set(counts)) > 1 and not (stacked == stacked[0]).all():
-            weights = stacked.new_tensor(counts).reshape(-1, *[1] * used[0].ndim)
-        return reduce_ranks("mean", stacked, weights)
+    if reduction == "mean":  # over every rank, as in torchmetrics: nothing says what the state is a mean over
+        return reduce_ranks("mean", torch.stack(torch.broadcast_tensors(*parts)))
     if isinstance(reduction, str) and reduction in ("sum", "min", "max"):
         return reduce_ranks(reduction, torch.stack(torch.broadcast_tensors(*used)))
     ragged = len({part.numel() for part in used}) > 1
@@ -226,11 +271,8 @@ def _unite_lists(by_rank: Sequence[Mapping[str, Any]]) -> torch.device:
     return target
 
 
-def _is_to_merge(metric: Metric, state: Any) -> bool:
-    """torchmetrics syncs tensors only, so a ``compute`` with a gather of its own may be gathering the rest."""
-    if isinstance(state, list):
-        return not state or isinstance(state[0], Tensor) or not gathers_in_compute(type(metric))
-    return isinstance(state, Tensor)
+def _holds_objects(state: Any) -> bool:
+    return isinstance(state, list) and bool(state) and not isinstance(state[0], Tensor)
 
 
 def _has_changed(metric: Metric, snapshot: Snapshot) -> bool:

@@ -3,15 +3,11 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
-from torchmetrics import Metric
 
-from lightning_ddp_guard.compat.torch import metrics as compat
 from lightning_ddp_guard.records import Finding, Location, group_by, name_ranks
-from lightning_ddp_guard.syncing.code_scan import reachable_uses
+from lightning_ddp_guard.records.findings import NOT_CERTAIN, NOT_REPAIRED, REPAIRED, VERDICTS
 from lightning_ddp_guard.syncing.columns import GatheredValue, ValueSpec
 
 ActiveRanks = Callable[[int | None], set[int]]  # those that had batches of a loader, or for None of any
@@ -21,12 +17,6 @@ GATHER_FIRST = (
     "outputs = gather_all(torch.cat(self.outputs))."
 )
 _MOST_LINES = 5
-# A compute() that names one of these may be merging the rows itself, as that of PearsonCorrCoef does.
-_MERGING = frozenset(
-    {"sum", "nansum", "prod", "min", "max", "amin", "amax", "any", "all", "logsumexp", "dot", "einsum"}
-    | {"ndim", "dim", "numel", "shape", "size", "len", "zip", "unbind", "cat", "dim_zero_cat", "flatten"}
-    | {"dim_zero_sum", "dim_zero_mean", "dim_zero_min", "dim_zero_max"}
-)
 
 
 class Coverage(Enum):
@@ -35,15 +25,6 @@ class Coverage(Enum):
     SHARE = auto()  # theirs alone, though the other ranks' belong in it
     UNKNOWN = auto()
     WHOLE = auto()  # all that belong in it
-
-
-class WeightGuess(NamedTuple):
-    """A value that was weighted by the samples of one loader, and what those of all loaders would have made of it."""
-
-    spec: ValueSpec
-    loader: int
-    value: float
-    otherwise: float
 
 
 def listing(lines: list[str]) -> str:
@@ -104,25 +85,6 @@ def score_the_whole(spec: ValueSpec) -> str:
     return "Log it on every rank, with sync_dist=True and without rank_zero_only."
 
 
-def assumed_weights(guesses: Sequence[WeightGuess]) -> Iterator[Finding]:
-    """A digit in a name was taken for the number of a loader, and that changed the value."""
-    changed = [each for each in guesses if not np.isclose(each.value, each.otherwise, 1e-6, 0, equal_nan=True)]
-    if not changed:
-        return
-    spec, loader, value, otherwise = changed[0]
-    summary = (
-        f"{spec.call.label()!r} is numbered like the loaders, so it was assumed to be a mean over loader {loader} and "
-        f"weighted by each rank's samples of that loader. That gives {value:.6g}; weighted by the samples of all "
-        f"loaders it would be {otherwise:.6g}."
-    )
-    fix = (
-        "That is wrong if the number stands for something else, such as a class. To settle it, pass batch_size= to "
-        "self.log, with the number of samples behind this rank's value."
-    )
-    lines = [f"{each.spec.call.label()!r}: {each.value:.6g}, or else {each.otherwise:.6g}" for each in changed[1:]]
-    yield Finding("assumed-weights", summary, fix, listing(lines), location=spec.location, certain=False)
-
-
 def order_differs(orders: Sequence[list[str]]) -> Iterator[Finding]:
     """Where Lightning does the syncing, the same names in another order are as bad as other names."""
     if ranks := [rank for rank, order in enumerate(orders) if order != orders[0] and set(order) == set(orders[0])]:
@@ -133,22 +95,24 @@ def order_differs(orders: Sequence[list[str]]) -> Iterator[Finding]:
 
 
 def unsynced_values(values: Iterable[GatheredValue], repairing: bool) -> Iterator[Finding]:
-    """Values without ``sync_dist`` differ: one finding for those that were reduced, and one for the others."""
-    groups: dict[bool, list[GatheredValue]] = {False: [], True: []}
+    """Values without ``sync_dist`` differ: one finding for each verdict, the gravest first."""
+    groups: dict[str, list[GatheredValue]] = {verdict: [] for verdict in reversed(VERDICTS)}
     for value in values:
         spec = value.spec
         if spec.synced or spec.call.rank_zero_only or value.agree:
             continue
-        repaired = repairing and spec.reducible
-        if spec.monitor or not (repaired or spec.training or spec.from_start):
-            groups[repaired].append(value)
-    for repaired, group in groups.items():
+        verdict = NOT_CERTAIN if spec.call.declines_sync else NOT_REPAIRED
+        if repairing and spec.reducible:
+            verdict = REPAIRED
+        if spec.monitor or not (verdict == REPAIRED or spec.training or spec.from_start):
+            groups[verdict].append(value)
+    for verdict, group in groups.items():
         if group:
             group.sort(key=lambda value: (not value.spec.monitor, not value.spec.from_end))  # the most urgent first
-            yield _unsynced_value(group, repaired, repairing)
+            yield _unsynced_value(group, verdict, repairing)
 
 
-def _unsynced_value(group: list[GatheredValue], repaired: bool, repairing: bool) -> Finding:
+def _unsynced_value(group: list[GatheredValue], verdict: str, repairing: bool) -> Finding:
     value, spec = group[0], group[0].spec
     ranked = value.values.argsort(kind="stable")
     low, high = (f"{value.values[row]:.6g} on rank {value.ranks[row]}" for row in (ranked[0], ranked[-1]))
@@ -159,15 +123,18 @@ def _unsynced_value(group: list[GatheredValue], repaired: bool, repairing: bool)
     if any(each.spec.from_end for each in group):
         fix = (
             f"A mean of the ranks' scores is not the score of the whole set. {GATHER_FIRST} sync_dist=True is enough "
-            "only for a plain mean over the samples, or with reduce_fx for a sum, minimum or maximum. For a figure "
-            "that has nothing to do with the samples, pass rank_zero_only=True."
+            "only with batch_size= for a plain mean over the samples, or with reduce_fx for a sum, minimum or maximum. "
+            "For a figure that has nothing to do with the samples, pass rank_zero_only=True."
         )
+    repaired, certain = verdict == REPAIRED, verdict != NOT_CERTAIN
     if repaired:
         fix = "It was reduced over the ranks. Log it with sync_dist=True."
+    elif not certain:
+        fix = f"Each rank keeps its own value, as sync_dist=False asks. If you did not mean that: {fix}"
     elif spec.monitor and repairing:
         fix = f"Every rank was given rank {value.ranks[0]}'s value. {fix}"
     detail = listing([f"so is {other.spec.call.label()!r}" for other in group[1:]])
-    return Finding("unsynced-value", f"{summary}.", fix, detail, repaired, spec.location)
+    return Finding("unsynced-value", f"{summary}.", fix, detail, repaired, spec.location, certain=certain)
 
 
 # Metric objects
@@ -183,53 +150,33 @@ def metric_absent(spec: ValueSpec, ranks: list[int]) -> Finding:
     return Finding("keys-differ", summary, fix, location=spec.location, ranks=tuple(ranks))
 
 
-def unreduced_state(metric: Metric, name: str, by_rank: Sequence[Mapping[str, Any]]) -> Finding | None:
-    """A tensor state without ``dist_reduce_fx`` is synced into a row for each rank, and ``compute`` leaves it so.
-
-    ``by_rank`` has the ranks' states. One that has not left its default on any may be a constant.
-    """
-    states = frozenset(
-        state
-        for state, value in compat.states(metric).items()
-        if isinstance(value, Tensor) and compat.reduction(metric, state) is None
-        if not compat.starts_empty(metric, state)
+def unreduced_state(name: str, states: Iterable[str], location: Location | None) -> Finding:
+    """Tensor states without ``dist_reduce_fx`` were synced into a row for each rank, and ``compute`` returned such."""
+    summary = (
+        f"The metric {name!r} has no dist_reduce_fx for {', '.join(map(repr, sorted(states)))}, and its compute() "
+        "returned one row for each rank. So it seems to score the ranks one by one, and not the whole set."
     )
-    left = {
-        state: location
-        for state, location in (_left_in_rows(type(metric), states) if states else {}).items()
-        if not all(compat.is_default(metric, state, theirs.get(state)) for theirs in by_rank)
-    }
-    if not left:
-        return None
-    listed = ", ".join(map(repr, sorted(left)))
-    return Finding(
-        "unreduced-state",
-        f"The metric {name!r} has no dist_reduce_fx for {listed}. A sync gives such a state one row for each rank, "
-        "so compute() scores the ranks one by one, and not the whole set.",
-        'Say in add_state() how the ranks\' values make one: dist_reduce_fx="sum", "min", "max" or "cat".',
-        location=next(iter(left.values())),
+    fix = 'Say in add_state() how the ranks\' values make one: dist_reduce_fx="sum", "min", "max" or "cat".'
+    return Finding("unreduced-state", summary, fix, location=location, certain=False)
+
+
+def mean_of_unequal_shares(name: str, state: str, location: Location | None) -> Finding:
+    """A state that is reduced by ``"mean"`` differs between ranks that updated it unequally often."""
+    summary = (
+        f'The metric {name!r} reduces {state!r} by "mean", so every rank counts the same, although they made '
+        "different numbers of updates."
     )
+    fix = 'If the state is a mean over samples, keep a total and a count in its place, both with dist_reduce_fx="sum".'
+    return Finding("unreduced-state", summary, fix, location=location, certain=False)
 
 
-@functools.lru_cache(maxsize=64)
-def _left_in_rows(metric_class: type, states: frozenset[str]) -> dict[str, Location]:
-    """Those of the states that the user's ``compute`` reads, unless it shows a sign of merging rows."""
-    if compat.inherits_compute(metric_class):
-        return {}
-    uses = reachable_uses([(metric_class, "compute")])
-    reads = [use for use in uses if use.names[0] == "self" and states.intersection(use.names[1:2])]
-    merges = any(use.names[-1] in _MERGING or use.names == ("torch", "mean") for use in uses)
-    if merges or any((use.names[-1] == "mean" and len(use.names) > 2) or use.taken_apart for use in reads):
-        return {}
-    return {use.names[1]: use.location for use in reads}
-
-
-def sync_does_nothing(spec: ValueSpec) -> Finding:
-    """A logged metric keeps states of its own, and its sync has been replaced by an empty one."""
-    return Finding(
-        "unreduced-state",
-        f"The sync of the metric {spec.call.attribute!r} does nothing, so {spec.call.label()!r} covers only this "
-        "rank's samples.",
-        "Leave the sync to torchmetrics, and give each state a dist_reduce_fx.",
-        location=spec.location,
-    )
+def own_sync_differs(by_rank: Sequence[Mapping[ValueSpec, str]]) -> Iterator[Finding]:
+    """A logged metric has a sync of its own, and yet the ranks computed different values."""
+    for spec, first in by_rank[0].items() if by_rank else ():
+        if ranks := [rank for rank, theirs in enumerate(by_rank) if theirs.get(spec, first) != first]:
+            summary = (
+                f"{spec.call.label()!r} is {first} on rank 0 but {by_rank[ranks[0]][spec]} on rank {ranks[0]}. The "
+                f"metric {spec.call.attribute!r} has a sync of its own, which seems to do nothing."
+            )
+            fix = "Leave the sync to torchmetrics, and give each state a dist_reduce_fx."
+            yield Finding("unreduced-state", summary, fix, location=spec.location, certain=False)

@@ -52,12 +52,11 @@ class UnequalEpochEnd(Subscriber):
         name = "the values logged in training"
         self.values = LoggedValueSync(trainer, self._metrics, Columns(), name, training=True, repairing=True)
 
-    def follow(self, scope: Scope, batches: int) -> None:
-        """A collective. ``batches`` is how many this rank has trained on."""
+    def follow(self, scope: Scope) -> None:
+        """A collective."""
         on_sync(scope.patches, self._metrics.merge)
         self.values.follow(scope)
         self.values.catch_up()
-        self.values.samples = [batches]
         scope.subscribe(EpochEndSync(self._loops, self.values), self)
 
     def reading_epoch_values(self) -> Span:

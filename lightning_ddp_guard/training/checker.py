@@ -127,9 +127,9 @@ class TrainingChecker(Subscriber):
         if is_synced or not self._were_batches_unequal:
             yield None
             return
-        missed, end = self._idle + self._skipped, UnequalEpochEnd(trainer)
+        end = UnequalEpochEnd(trainer)
         with Scope(trainer) as scope:
-            end.follow(scope, int(self._step_count - missed[trainer.global_rank]))
+            end.follow(scope)
             yield None
         end.values.close()
 

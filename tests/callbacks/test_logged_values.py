@@ -16,6 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, SumMetric
 
+from lightning_ddp_guard import ValSyncCheck
+from lightning_ddp_guard.syncing import logged_values
 from tests.callbacks.scripts import Base, Job, Shards, fit, numbers, rank, validate
 
 job = Job(ranks=3)
@@ -164,38 +166,84 @@ def epoch_end_means():
     class Model(Base):
         def on_validation_epoch_end(self):
             mine = torch.tensor([*UNEVEN, []][rank()], dtype=torch.float)
-            self.log("by_samples", mine.mean(), sync_dist=True)  # NaN on rank 2
+            self.log("by_samples", mine.mean(), sync_dist=True, batch_size=len(mine))  # NaN on rank 2
+            self.log_dict({"total": mine.sum(), "count": float(len(mine))}, sync_dist=True)
             self.log("by_hand", float(rank()), sync_dist=True, batch_size=[1, 1, 8][rank()])
             self.log("mean", -1.0, sync_dist=True)
 
     return validate(Model(), uneven(3))
 
 
-def test_an_epoch_end_mean_is_weighted_by_samples_unless_batch_size_is_given():
-    expected = {"by_samples": 4, "by_hand": 1.7, "mean": -1, "seen": 6}
+def test_an_epoch_end_mean_is_weighted_by_batch_size_and_by_nothing_else():
+    expected = {"by_samples": 4, "total": 8, "count": 2, "by_hand": 1.7, "mean": -1, "seen": 6}
     assert everywhere("epoch_end_means").metrics == pytest.approx(expected)
 
 
 @job
-def epoch_end_means_per_loader():
+def epoch_end_means_of_any_name():
     class Model(Base):
-        def on_validation_epoch_start(self):
-            self.outputs = [], []
-
         def validation_step(self, batch, batch_idx, dataloader_idx):
-            self.outputs[dataloader_idx].append(batch)
+            pass
 
         def on_validation_epoch_end(self):
-            for n, outputs in enumerate(self.outputs):
-                self.log(f"top1/{n}", torch.cat(outputs).mean(), sync_dist=True)
-            self.log("top1", torch.cat(self.outputs[0] + self.outputs[1]).mean(), sync_dist=True)
+            self.log_dict(dict.fromkeys(("iou_0", "iou_1", "iou_cat"), float(rank())), sync_dist=True)
 
-    return validate(Model(), [numbers(8), numbers(4)])
+        def on_train_epoch_end(self):
+            self.log("train", float(rank()), sync_dist=True)
+
+    time_first = DataLoader(range(6), collate_fn=lambda _: torch.zeros(1 + 4 * rank(), 1))
+    loaders = [uneven(), DataLoader(Shards([1], [2], [3, 4, 5]))]
+    return fit(Model(), loaders, time_first, check=ValSyncCheck(ignore=["assumed-weights", "sample-order"]))
 
 
-def test_epoch_end_means_that_are_numbered_like_the_loaders_take_their_loaders_weights():
-    expected = {"top1/0": 3.5, "top1/1": 1.5, "top1": 34 / 12}
-    assert everywhere("epoch_end_means_per_loader").metrics == pytest.approx(expected)
+def test_neither_a_name_nor_the_shape_of_a_batch_weighs_an_epoch_end_mean():
+    assert everywhere("epoch_end_means_of_any_name").metrics == {"iou_0": 1, "iou_1": 1, "iou_cat": 1, "train": 1}
+
+
+@job
+def batch_sizes():
+    class Model(Base):
+        def on_validation_epoch_end(self):
+            self.log("none", 1.0, sync_dist=True)
+            self.log("one", 1.0, sync_dist=True, batch_size=1)
+            self.log_dict({"in_dict": 1.0}, sync_dist=True, batch_size=1)
+
+    def note(by_rank):
+        given[by_rank.spec.call.name] = by_rank.has_batch_size
+        return epoch_value(by_rank)
+
+    given, epoch_value = {}, logged_values.epoch_value
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logged_values, "epoch_value", note)
+        validate(Model(), numbers(6))
+    return {name for name in given if given[name]}
+
+
+def test_a_batch_size_of_one_is_told_from_none():
+    assert job["batch_sizes"] == [{"one", "in_dict"}] * 3
+
+
+@job
+def declined_sync():
+    class Model(Base):
+        def validation_step(self, batch):
+            self.log("own", float(rank()), sync_dist=False)
+            self.log_dict({"own_in_dict": float(rank())}, sync_dist=False)
+            self.log("unsaid", float(rank()))
+            self.log_dict({"unsaid_in_dict": float(rank())})
+
+    defaults = Base.log.__defaults__
+    run = fit(Model(), numbers(6), callbacks=[EarlyStopping("own")], check=ValSyncCheck(strict=True))
+    run.kept = Base.log.__defaults__ is defaults
+    return run
+
+
+def test_an_explicit_sync_dist_false_is_obeyed_and_stops_no_strict_job():
+    for n, run in enumerate(job["declined_sync"]):
+        assert run.metrics == {"own": n, "own_in_dict": n, "unsaid": 1, "unsaid_in_dict": 1}
+        assert run.kept
+    (warning,) = job["declined_sync"][0].warnings
+    assert "unsynced-value" in warning and "Not certain" in warning and "test_logged_values.py:" in warning
 
 
 @job
@@ -228,14 +276,15 @@ def unsynced():
         def validation_step(self, batch):
             self.log("mean", batch.mean())
             self.log("sum", batch.sum(), reduce_fx="sum")
-            self.log(f"memory_rank_{rank()}", 1.0)
+            self.log(f"memory_rank_{rank()}", float(rank()))
 
     return fit(Model(), numbers(6))
 
 
 def test_without_sync_dist_only_an_evaluation_mean_is_reduced():
+    own_keys = {f"memory_rank_{n}": n for n in range(3)}
     for n, run in enumerate(job["unsynced"]):
-        assert run.metrics == {"mean": 2.5, "sum": 3 + 2 * n, "train": n, f"memory_rank_{n}": 1}
+        assert run.metrics == {"mean": 2.5, "sum": 3 + 2 * n, "train": n, **own_keys}
     (warning,) = job["unsynced"][0].warnings
     assert "[ddp-guard:unsynced-value] 'sum' is logged without sync_dist, is 3 on rank 0 but 7 on rank 2" in warning
     assert "Not repaired" in warning

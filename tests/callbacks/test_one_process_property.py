@@ -56,7 +56,8 @@ class Model(Base):
         for name, reduction, divisor, on_step, synced in keys:
             if len(chosen := batch[batch % divisor == 0]):
                 value = getattr(chosen, reduction)()
-                self.log(name, value, on_step=on_step, reduce_fx=reduction, sync_dist=synced, batch_size=len(chosen))
+                sync = {"sync_dist": True} if synced else {}  # an explicit False would keep the value on its rank
+                self.log(name, value, on_step=on_step, reduce_fx=reduction, batch_size=len(chosen), **sync)
 
 
 def loaders(script, sharded):

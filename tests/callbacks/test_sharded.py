@@ -4,9 +4,10 @@ import random
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset
-from torchmetrics import SumMetric
+from torchmetrics import MeanMetric, SumMetric
 
 from lightning_ddp_guard import GuardedModelParallel, ValSyncCheck
 from tests import sharded
@@ -91,6 +92,50 @@ def with_data_of_their_own():
 def test_ranks_that_the_mesh_calls_tensor_parallel_all_count_if_their_data_differs():
     for values in run_ranks(with_data_of_their_own).values:
         assert (values["seen"], values["total"]) == (5, 10)
+
+
+class ScoresSlices(LightningModule):
+    """Both ranks count as many tokens. Only their loss, given in the way that ``shown`` names, may differ."""
+
+    def __init__(self, shown):
+        super().__init__()
+        self.shown, self.mean, self.counted = shown, MeanMetric(), SumMetric()
+
+    def configure_model(self):
+        pass
+
+    def validation_step(self, batch):
+        loss = 1.0 if self.shown == "alike" else 1.0 + 2 * self.global_rank
+        self.log("tokens", 4.0, sync_dist=True, reduce_fx="sum")
+        self.log(f"memory_{self.global_rank}", float(self.global_rank))
+        self.counted.update(4.0)
+        if self.shown == "metric":
+            self.mean.update(loss)
+        elif self.shown != "epoch_end":
+            per_step = self.shown == "row"
+            self.log("loss", loss, sync_dist=True, on_step=per_step, on_epoch=not per_step)
+
+    def on_validation_epoch_end(self):
+        if self.shown == "epoch_end":
+            self.log("loss", 1.0 + 2 * self.global_rank, sync_dist=True)
+        else:
+            self.log("counted", self.counted.compute())
+        if self.shown == "metric":
+            self.log("loss", self.mean.compute())
+
+
+def scores_slices():
+    results = {}
+    for shown in ("alike", "step", "row", "metric", "epoch_end"):
+        run = trainer(strategy=GuardedModelParallel(), callbacks=[ValSyncCheck()], num_nodes=1)
+        (values,) = run.validate(ScoresSlices(shown), loader(4, batch_size=2), verbose=False)
+        results[shown] = values["tokens"], values.get("counted"), run.logged_metrics["loss"].item()
+    return results
+
+
+def test_tensor_parallel_ranks_count_once_only_if_they_agree_in_everything():
+    expected = {"alike": (8, 8, 1), "epoch_end": (16, None, 2)} | dict.fromkeys(("step", "row", "metric"), (16, 16, 2))
+    assert run_ranks(scores_slices).values == [expected] * 2
 
 
 class Predicts(Counts):

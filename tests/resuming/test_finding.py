@@ -138,12 +138,16 @@ def test_a_sharded_strategy_resumes_by_itself(kind, fault, path, tmp_path):
 
 
 def saves_alone():
+    def save_checkpoint(run):
+        """Unlike the Trainer's method of this name, it ends in no barrier."""
+        run._checkpoint_connector.dump_checkpoint(False)
+
     def in_a_handler(module, batch, index):
         signal.signal(signal.SIGUSR2, lambda number, frame: module.trainer.save_checkpoint("signalled.ckpt"))
         if index == 2:
             signal.raise_signal(signal.SIGUSR2)
         if index == 3 and module.global_rank == 0:
-            module.trainer._checkpoint_connector.dump_checkpoint(False)
+            save_checkpoint(module.trainer)
 
     trainer(strategy=GuardedDDP(resume=True)).fit(Scripted(training_step=in_a_handler), loader())
     return list(torch.load("signalled.ckpt", weights_only=True)["ddp_guard"]["ranks"])

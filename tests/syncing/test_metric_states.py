@@ -5,8 +5,8 @@ from lightning_ddp_guard.syncing.metrics import merge_lists, merge_tensors
 EMPTY = torch.empty(0)
 
 
-def test_a_rank_without_updates_has_no_say_in_a_mean_and_no_shape_in_a_sum():
-    values = [torch.tensor(0.0), torch.tensor(2.0), torch.tensor(6.0)]
+def test_a_rank_without_updates_counts_in_a_mean_as_in_torchmetrics_and_has_no_shape_in_a_sum():
+    values = [torch.tensor(0.0), torch.tensor(2.0), torch.tensor(7.0)]
     assert merge_tensors(values, [0, 3, 1], "mean") == 3
     assert merge_tensors([torch.tensor(0.0), torch.ones(3), torch.ones(3)], [0, 1, 1], "sum").tolist() == [2, 2, 2]
 

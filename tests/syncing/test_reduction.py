@@ -10,14 +10,15 @@ from msgspec.structs import replace
 
 from lightning_ddp_guard.compat.lightning.results import LogCall
 from lightning_ddp_guard.syncing.columns import Columns, RankValue, ValueSpec
+from lightning_ddp_guard.syncing.copies import Copies
 from lightning_ddp_guard.syncing.logged_values import epoch_value, reduce_ranks
 
 CALL = LogCall("validation_step", "x", None, True, False, True, False, True, "mean", True, False, False, None)
 
 
-def by_rank(*values, monitor="", weighed=True, **logged):
+def by_rank(*values, monitor="", **logged):
     spec, columns = ValueSpec(replace(CALL, **logged), monitor=monitor), Columns()
-    return columns.unpack([columns.pack({"x": RankValue(spec, value, weighed=weighed)}) for value in values])["x"]
+    return columns.unpack([columns.pack({"x": RankValue(spec, value)}) for value in values])["x"]
 
 
 @pytest.mark.parametrize("array", [np.array, torch.tensor])
@@ -36,13 +37,22 @@ def test_a_tensor_is_reduced_in_its_own_precision():
 
 def test_nan_and_infinity_come_through_as_on_one_process():
     for reduction in ("mean", "sum", "min", "max"):
-        assert math.isnan(epoch_value(by_rank(1, math.nan, reduction=reduction), np.ones(2)))
-    assert math.isnan(epoch_value(by_rank(math.inf, -math.inf, reduction="sum"), np.ones(2)))
+        assert math.isnan(epoch_value(by_rank(1, math.nan, reduction=reduction)))
+    assert math.isnan(epoch_value(by_rank(math.inf, -math.inf, reduction="sum")))
 
 
-def test_without_any_samples_an_epoch_end_mean_is_plain():
-    unweighed = by_rank(1, 3, weighed=False, hook="on_validation_epoch_end")
-    assert (epoch_value(unweighed, np.zeros(2)), epoch_value(unweighed, np.array([3, 1]))) == (2, 1.5)
+def test_a_declined_sync_is_obeyed_even_for_a_monitored_value():
+    assert epoch_value(by_rank(1, 3, sync_dist=False)) == 2
+    for monitor in ("", "EarlyStopping"):
+        assert epoch_value(by_rank(1, 3, sync_dist=False, declines_sync=True, monitor=monitor)) is None
+
+
+def test_copies_count_once_until_any_two_of_them_differ():
+    copies = Copies({1: 0, 3: 2})
+    copies.compare_by_name([{"x": 1, "own": 7}, {"x": 1}, {"x": 2}, {"x": 2}])
+    assert (copies.counted(range(4)), copies.counted([1, 3])) == ([0, 2], [1, 3])
+    copies.compare([(0, 1), (1, 1), (2, 2), (3, 5)])
+    assert copies.counted(range(4)) == [0, 1, 2, 3]
 
 
 def test_a_column_is_described_once_and_only_its_numbers_travel_after_that():

@@ -4,6 +4,10 @@ Each loop has one collection. It holds an entry for every logged value, under a 
 An entry accumulates this rank's value, and Lightning syncs it when somebody first reads the epoch's values.
 """
 
+import functools
+import inspect
+import sys
+import traceback
 from collections.abc import Callable, Container, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -12,12 +16,16 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
+from lightning_ddp_guard.records import Location
 
 _MODULE = "trainer.connectors.logger_connector.result"
 _IN = f"{{tree}}.{_MODULE}:"
 _OTHERS = "other_ranks"  # in place of a hook's name
+_LIBRARIES = ("lightning", "pytorch_lightning", "torch", "wrapt", "lightning_ddp_guard")
+_UNSAID = 0.0  # a default for sync_dist that equals False, and yet can be told from it
 # The fields of a LogCall that say how a value is shown. Lightning's _Metadata has them under the same names.
 _SHOWING = ("name", "dataloader_idx", "add_dataloader_idx", "on_step", "prog_bar", "logger")
 
@@ -53,6 +61,7 @@ class LogCall(Struct, frozen=True):
     own_group: bool
     rank_zero_only: bool
     attribute: str | None  # of the module, if a torchmetrics object was logged
+    declines_sync: bool = False  # the user wrote sync_dist=False
 
     @property
     def is_plainly_synced(self) -> bool:
@@ -69,12 +78,22 @@ class LogCall(Struct, frozen=True):
         return label
 
 
+def logging_line() -> Location | None:
+    """The user's line that is calling ``self.log``."""
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            return Location(frame.f_code.co_filename, line)
+    return None
+
+
 class Results:
     """What one loop has logged on this rank, by Lightning's own keys."""
 
     def __init__(self, trainer: Any, *, training: bool) -> None:
         self.training = training
         self._module, self._connector = lightning_module(trainer, _MODULE), trainer._logger_connector
+        base = lightning_module(trainer, "core.module").LightningModule
+        self._log, self._log_dict = inspect.unwrap(base.log), inspect.unwrap(base.log_dict)
         loop = trainer.fit_loop.epoch_loop if training else trainer._evaluation_loop
         self.collection = loop._results
         self.keys = self.collection.keys()  # a live view, in the order in which Lightning syncs
@@ -98,11 +117,26 @@ class Results:
             hook=meta.fx.partition(".")[0],
             on_epoch=meta.on_epoch,
             reduction=meta.reduce_fx.__name__,
-            sync_dist=meta.sync.should,
+            sync_dist=bool(meta.sync.should),
             own_group=meta.sync.group is not None,
             rank_zero_only=meta.sync.rank_zero_only,
             attribute=attribute,
+            declines_sync=not meta.sync.should and not isinstance(meta.sync.should, type(_UNSAID)),
         )
+
+    def mark_defaults(self, patches: Patches) -> None:
+        """Let ``log_call`` tell an explicit ``sync_dist=False`` from the default, with no wrapper around each call."""
+        for function in self._log, self._log_dict:
+            defaults, code = function.__defaults__ or (), function.__code__
+            names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+            patches.on_undo(functools.partial(setattr, function, "__defaults__", defaults))
+            pairs = zip(names, defaults, strict=True)
+            function.__defaults__ = tuple(_UNSAID if name == "sync_dist" else value for name, value in pairs)
+
+    def is_given_batch_size(self) -> bool:
+        """Whether the ``self.log`` in progress has a ``batch_size``. Further down, Lightning has put 1 for none."""
+        calls = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code is self._log.__code__)
+        return next((frame.f_locals.get("batch_size") is not None for frame in calls), False)
 
     def holds(self, key: str) -> bool:
         """Whether the entry has been logged since Lightning last reset it."""

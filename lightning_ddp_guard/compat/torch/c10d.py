@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from lightning_ddp_guard._patching import Patches, Wrapper
+from lightning_ddp_guard._patching import Patches, Proceed, Wrapper
 from lightning_ddp_guard.compat.features import Feature, names_in
 from lightning_ddp_guard.compat.torch.groups import BACKENDS
 
@@ -188,3 +189,27 @@ def is_link_error(error: BaseException) -> bool:
         return True
     signs = ("gloo/transport", "closed by peer", "reset by peer", "ncclRemoteError", "communicator was aborted")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+class _CollectiveStarted(BaseException):
+    """Ends a trial before its first collective. The user's ``except Exception`` lets it pass."""
+
+
+def starts_collective(function: Callable[[], object]) -> bool:
+    """Call the function, and stop it if it comes to a collective. The other ranks notice nothing."""
+    patches, thread = Patches(), threading.get_ident()
+
+    def refuse(wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            raise _CollectiveStarted
+        return wrapped(*args, **kwargs)
+
+    for name in methods():
+        patches.wrap(dist.ProcessGroup, name, refuse)
+    try:
+        function()
+    except _CollectiveStarted:
+        return True
+    finally:
+        patches.undo()
+    return False

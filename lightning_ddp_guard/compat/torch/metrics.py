@@ -1,12 +1,13 @@
 """The private side of torchmetrics: states, their reductions, the cache of ``compute()``, and the sync."""
 
-import dis
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torchmetrics.metric
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import data
@@ -14,6 +15,8 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.features import names_in
+from lightning_ddp_guard.compat.torch.c10d import starts_collective
+from lightning_ddp_guard.records import Location
 
 # The names that ValSyncCheck needs to audit and to repair. They are checked together with those of Lightning's loops.
 AUDIT = names_in("torchmetrics:Metric", "_defaults", "_to_sync")
@@ -35,41 +38,47 @@ def syncs_over_all_ranks(metric: Metric) -> bool:
     parts = metrics_in(metric).values()
     stateful = [part for part in parts if part._defaults] or [metric]
     syncs = any(part._to_sync and part.distributed_available_fn() for part in stateful)
-    return syncs and not any(syncs_its_own_way(part) or keeps_states_local(part) for part in parts)
+    return syncs and not any(syncs_its_own_way(part) for part in parts)
 
 
 def syncs_its_own_way(metric: Metric) -> bool:
-    """Whether the user chose the group or the function, or wrote a sync, and that sync does anything."""
-    is_own = bool(_users_syncs(metric)) or metric.process_group is not None
-    return is_own and not _sync_does_nothing(metric)
+    """Whether it has states, and the user chose their group or wrote their sync.
 
-
-def keeps_states_local(metric: Metric) -> bool:
-    """Whether it has states that it is meant to sync, and a sync that does nothing.
-
-    Such a sync does no harm in a metric that only wraps others, as those of pytorch-forecasting do.
+    One without states only wraps others, which sync for themselves, as those of pytorch-forecasting do.
     """
-    return bool(metric._defaults) and bool(metric._to_sync) and _sync_does_nothing(metric)
+    return bool(metric._defaults) and (metric.process_group is not None or _has_users_sync(metric))
 
 
-def stays_local(metric: Metric) -> bool:
-    """Whether ``compute()`` works on this rank's states alone."""
-    return keeps_states_local(metric) or (bool(metric._defaults) and not metric._to_sync)
-
-
-def _users_syncs(metric: Metric) -> list[Any]:
-    """The user's functions along the way of a sync, outermost first."""
+def _has_users_sync(metric: Metric) -> bool:
     users_classes = [cls for cls in type(metric).__mro__ if not cls.__module__.startswith("torchmetrics.")]
-    methods = [vars(cls)[name] for name in ("sync", "_sync_dist") for cls in users_classes if name in vars(cls)]
-    return methods if metric.dist_sync_fn is None else [*methods, metric.dist_sync_fn]
+    return metric.dist_sync_fn is not None or any({"sync", "_sync_dist"} & vars(cls).keys() for cls in users_classes)
 
 
-def _sync_does_nothing(metric: Metric) -> bool:
-    """Whether the first of the user's functions that a sync reaches makes no call at all."""
-    syncs = _users_syncs(metric)
-    if not syncs or not inspect.isfunction(first := inspect.unwrap(syncs[0])):
+def result_of_own_sync(metric: Metric) -> float | None:
+    """What it has computed, if that came after a sync of the user's that is meant to cover all ranks."""
+    is_meant = metric._to_sync and metric.process_group is None and syncs_its_own_way(metric)
+    result = metric._computed
+    return float(result) if is_meant and isinstance(result, Tensor) and result.numel() == 1 else None
+
+
+def gathers_in_compute(metric: Metric) -> bool:
+    """Try the user's ``compute`` on a copy, up to its first collective. One that fails may need its local states."""
+    if type(metric).compute.__module__.startswith("torchmetrics."):
         return False
-    return not any("CALL" in step.opname for step in dis.Bytecode(first))
+    twin = object.__new__(type(metric))  # without the instance's wrappers, which would sync the original
+    vars(twin).update((name, value) for name, value in vars(metric).items() if name not in ("update", "compute"))
+    try:
+        vars(twin).update(copy.deepcopy(states(metric)))
+        return starts_collective(twin.compute)
+    except Exception:
+        return True
+    finally:
+        clear_cache(*metrics_in(metric).values())
+
+
+def line_of_compute(metric: Metric) -> Location | None:
+    code = getattr(inspect.unwrap(type(metric).compute), "__code__", None)
+    return Location(code.co_filename, code.co_firstlineno) if code else None
 
 
 def inherits_compute(metric_class: type) -> bool:
@@ -94,6 +103,29 @@ def on_sync(patches: Patches, merge: Callable[[Metric], bool]) -> None:
     for cls in (Metric, *detectors):
         if "_sync_dist" in vars(cls):
             patches.wrap(cls, "_sync_dist", sync_dist)
+
+
+def on_result(patches: Patches, checks: dict[int, Callable[[Any], None]]) -> None:
+    """When a ``compute()`` has its result, take the metric's id out of ``checks`` and pass the result to that check.
+
+    Each instance has wrapped its own ``compute``. This function is the one place that all their results pass.
+    """
+
+    def squeeze(result: Any) -> Any:
+        if checks and (check := checks.pop(id(sys._getframe(1).f_locals.get("self")), None)):
+            check(result)
+        return data._squeeze_if_scalar(result)
+
+    if hasattr(torchmetrics.metric, "_squeeze_if_scalar"):
+        patches.set(torchmetrics.metric, "_squeeze_if_scalar", squeeze)
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    if isinstance(result, Mapping):
+        result = list(result.values())
+    if isinstance(result, list | tuple):
+        return [tensor for part in result for tensor in tensors_in(part)]
+    return [result] if isinstance(result, Tensor) else []
 
 
 def states(metric: Metric) -> dict[str, Any]:
@@ -125,14 +157,14 @@ def updates(metric: Metric) -> int:
 
 def has_states(metric: Metric, values: Mapping[str, Any]) -> bool:
     """Whether its states are these: equal tensors, and lists of the same objects."""
-    return all(_same(state, values[name]) for name, state in states(metric).items())
+    return all(is_same(state, values[name]) for name, state in states(metric).items())
 
 
 def is_default(metric: Metric, state: str, value: Any) -> bool:
-    return _same(value, metric._defaults[state])
+    return is_same(value, metric._defaults[state])
 
 
-def _same(a: Any, b: Any) -> bool:
+def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a.dtype == b.dtype and torch.equal(a, b.to(a.device))
     if isinstance(a, list) and isinstance(b, list):

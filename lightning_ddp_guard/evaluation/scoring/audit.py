@@ -1,21 +1,19 @@
 """Hold the readings of one Trainer call, and set them against what the ranks did."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import structs
 
-from lightning_ddp_guard.compat.torch.metrics import metrics_in, states, syncs_over_all_ranks
 from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit
 from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader
 from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.scoring import rules
 from lightning_ddp_guard.evaluation.scoring.script import Script, read_script
 from lightning_ddp_guard.records import Finding, Stage
-from lightning_ddp_guard.syncing.code_scan import uses_in_callers
 from lightning_ddp_guard.syncing.columns import GatheredValue
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
-from lightning_ddp_guard.syncing.rules import ActiveRanks, Coverage, unreduced_state
+from lightning_ddp_guard.syncing.rules import ActiveRanks, Coverage
 
 
 class ScoringAudit:
@@ -33,9 +31,8 @@ class ScoringAudit:
         stage, active = data.stage, data.active_ranks
         if not any(read.is_split for read in data.passes):  # a rank's share is the whole
             return list(values.findings(active, lambda _: Coverage.WHOLE))
-        on_metrics: list[Finding] = []
         if stage not in self._scripts:
-            on_metrics = self._read(stage, [read.specs[0] for read in data.passes], values.local_metrics)
+            self._read(stage, [read.specs[0] for read in data.passes])
         script = self._script(stage)
 
         def coverage(value: GatheredValue) -> Coverage:
@@ -44,7 +41,6 @@ class ScoringAudit:
         judged = [value for value in values.received if not self._skips_only_copies(value)]
         return [
             *values.findings(active, coverage),
-            *on_metrics,
             *rules.partial_values(judged, active, script),
             *rules.unlogged(script),
         ]
@@ -67,16 +63,11 @@ class ScoringAudit:
         world = self._state.trainer.world_size
         return bool(world - len(self._state.copies) <= len(value.ranks) < world)
 
-    def _read(
-        self, stage: str, loaders: Sequence[LoaderSpec] = (), local_metrics: Callable[[], list[Finding]] = list
-    ) -> list[Finding]:
-        """Read the stage, and return the findings on metrics that no sync has shown to every rank."""
+    def _read(self, stage: str, loaders: Sequence[LoaderSpec] = ()) -> None:
         trainer, mine = self._state.trainer, None
         if trainer.is_global_zero:
-            script = read_script(trainer.lightning_module, trainer.callbacks, stage, loaders)  # type: ignore[attr-defined]
-            mine = script, [*local_metrics(), *_computed_later(trainer.lightning_module)]
-        self._scripts[stage], findings = self._state.exchange("the reading of the script", mine)[0] or (Script(), [])
-        return findings
+            mine = read_script(trainer.lightning_module, trainer.callbacks, stage, loaders)  # type: ignore[attr-defined]
+        self._scripts[stage] = self._state.exchange("the reading of the script", mine)[0] or Script()
 
     def _script(self, stage: str) -> Script:
         """The reading, which is not sure if the ranks have made a collective that it did not foresee."""
@@ -84,14 +75,6 @@ class ScoringAudit:
         if seen and seen.equal_batches and not any(span.holds(seen.equal_batches.location) for span in script.gathers):
             return structs.replace(script, is_sure=False, shown=())
         return script
-
-
-def _computed_later(module: Any) -> Iterator[Finding]:
-    """After the Trainer call torchmetrics syncs by itself, so the metrics that are computed there are judged now."""
-    computed = {use.names[-2] for use in uses_in_callers() if use.names[-1] == "compute" and len(use.names) > 1}
-    for name, metric in metrics_in(module).items():
-        if name.rpartition(".")[2] in computed and syncs_over_all_ranks(metric):
-            yield from filter(None, [unreduced_state(metric, name, [states(metric)])])
 
 
 def after_predict(trainer: Any) -> Iterator[Finding]:

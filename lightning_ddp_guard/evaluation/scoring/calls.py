@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from torch import nn
 from torchmetrics import CatMetric, Metric, MetricCollection
 
-from lightning_ddp_guard.compat.torch.metrics import stays_local
 from lightning_ddp_guard.evaluation.scoring import operations, source
 from lightning_ddp_guard.evaluation.scoring.context import Context
 from lightning_ddp_guard.evaluation.scoring.values import (
@@ -187,7 +186,7 @@ class Calls:
             self._trace.is_lost = True
         if call.name != "compute":
             return None
-        if source.is_a(metric, Metric) and stays_local(metric):
+        if source.is_a(metric, Metric) and not metric.sync_on_compute:
             return self._score_with(metric, [self._trace.kept.get((id(metric), ""), Value())], {})
         disorder = Disorder("CatMetric", self._context.span(call.node).start)
         return Value(Source.ALL_RANKS, disorder=disorder if source.is_a(metric, CatMetric) else None)

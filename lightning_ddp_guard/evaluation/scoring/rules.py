@@ -31,7 +31,9 @@ def coverage(value: GatheredValue, script: Script) -> Coverage:
         return Coverage.SHARE if script.is_sure else Coverage.UNKNOWN
     if not spec.from_end or (calls and all(call.source is Source.ALL_RANKS for call in calls)):
         return Coverage.WHOLE
-    if calls and not by_rank and (value.weighed or spec.call.reduction != "mean"):  # the others had no such sample
+    if (
+        calls and not by_rank and (value.has_batch_size or spec.call.reduction != "mean")
+    ):  # the others had no such sample
         return Coverage.WHOLE
     return Coverage.UNKNOWN
 
@@ -73,7 +75,7 @@ def _is_of_a_share(calls: list[Logged], script: Script) -> bool:
 
 def _is_no_mean(value: GatheredValue, calls: list[Logged]) -> bool:
     """A ratio may be a mean over the samples, or one that ``batch_size`` weights rightly. Its name has to tell."""
-    is_ratio_right = value.weighed or not _NAMED_LIKE_A_RATIO.search(value.spec.call.name)
+    is_ratio_right = value.has_batch_size or not _NAMED_LIKE_A_RATIO.search(value.spec.call.name)
     return all(call.not_a_mean and not (call.not_a_mean == RATIO and is_ratio_right) for call in calls)
 
 
