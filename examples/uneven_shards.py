@@ -74,7 +74,7 @@ if __name__ == "__main__":
         accelerator="cpu",
         devices=len(SHARDS),
         strategy=GuardedDDP(),
-        callbacks=[TrainSyncCheck()],
+        callbacks=[TrainSyncCheck(batch_size_fn=lambda batch: len(batch[0]))],
         max_epochs=EPOCHS,
         logger=False,
         enable_checkpointing=False,

@@ -60,6 +60,9 @@ class Scope(contextlib.ExitStack):
         """Let ``read`` answer every request for the epoch's values."""
         self._append(self._loop.values_of(results).readers, read)
 
+    def deferred_sync(self, results: Results) -> "DeferredSync":
+        return self._loop.values_of(results).deferred
+
     def _append(self, listeners: list[Any], listener: object) -> None:
         listeners.append(listener)
         self.callback(listeners.remove, listener)
@@ -124,12 +127,20 @@ def _pass_on(wrapped: Proceed, rest: Any, kwargs: Any, /, *known: Any, **more: A
     return wrapped(*known, *rest, **{**more, **kwargs})
 
 
+class DeferredSync:
+    """Whoever has put off the sync of a step's value leaves a way to make it, for a script that reads the value."""
+
+    run: Callable[[], None] | None = None  # called before any read of the step's values
+    is_due = False  # it is called as soon as the value has been logged
+
+
 class _LoggedValues(NamedTuple):
     """Those who follow one of Lightning's collections of logged values."""
 
     results: Results
     notes: list[Callable[[str], bool]]
     readers: list[Callable[[], Mapping[str, Any]]]
+    deferred: DeferredSync
 
 
 class _Loop:
@@ -168,19 +179,24 @@ class _Loop:
             results.mark_defaults(self._patches)
             self._patches.wrap(type(results.collection), "update_metrics", self._log)
             self._patches.wrap(type(results.collection), "metrics", self._read)
-        return self._values.setdefault(id(results.collection), _LoggedValues(results, [], []))
+        return self._values.setdefault(id(results.collection), _LoggedValues(results, [], [], DeferredSync()))
 
     def _log(self, wrapped: Proceed, collection: object, args: Any, kwargs: Any) -> Any:
         values, is_deferred = self._values.get(id(collection)), False
         key = args[0] if args else next(iter(kwargs.values()))
         for note in values.notes if values else ():
             is_deferred |= note(key)
-        if values and is_deferred:
-            return values.results.without_sync(key, functools.partial(wrapped, *args, **kwargs))
-        return wrapped(*args, **kwargs)
+        if not (values and is_deferred):
+            return wrapped(*args, **kwargs)
+        values.results.without_sync(key, functools.partial(wrapped, *args, **kwargs))
+        if values.deferred.is_due and values.deferred.run:
+            values.deferred.run()
+        return None
 
     def _read(self, wrapped: Proceed, collection: object, args: Any, kwargs: Any) -> Any:
         values, on_step = self._values.get(id(collection)), args[0] if args else kwargs.get("on_step")
         if values and values.readers and not on_step:
             return values.readers[-1]()
+        if values and on_step and values.deferred.run:
+            values.deferred.run()
         return wrapped(*args, **kwargs)

@@ -145,6 +145,9 @@ class Subscriber:
     def batch_starts(self, batch: Any) -> None:
         """Before the callbacks' ``on_train_batch_start``."""
 
+    @_at("Trainer.is_last_batch")
+    def read_is_last_batch(self, proceed: Proceed) -> Any: ...
+
     @_at(f"{_EPOCH}.automatic_optimization.run")
     def optimizing(self) -> Span:
         """The step, its backward and the optimizer's step."""

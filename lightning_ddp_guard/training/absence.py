@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
+from lightning_ddp_guard.compat.lightning.trees import lightning_module
 from lightning_ddp_guard.compat.torch.metrics import on_sync
 from lightning_ddp_guard.loop import Instead, Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.loop.position import NO_BATCH
@@ -25,6 +26,9 @@ class StepWithoutBatch(Subscriber):
 
     def follow(self, scope: Scope) -> None:
         scope.patches.set(scope.position, "has_no_batch", True)
+        # It measures the batch, and refuses a step that adds no sample.
+        throughput = lightning_module(scope.trainer, "callbacks").ThroughputMonitor
+        scope.patches.set(throughput, "on_train_batch_end", lambda *_, **__: None)
         scope.subscribe(self)
 
     def prepare_batch(self, proceed: Proceed, batch: Any) -> Any:

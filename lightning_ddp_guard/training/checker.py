@@ -1,6 +1,5 @@
 """Follows one ``fit``: gives each epoch its fetcher, and turns what the step exchanges show into findings."""
 
-import itertools
 import socket
 from typing import Any
 
@@ -17,24 +16,17 @@ from lightning_ddp_guard.loop.position import STEPPING
 from lightning_ddp_guard.loop.tracker import HOOK_CALLS, STEP_RESULTS
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
-from lightning_ddp_guard.syncing.code_scan import reachable_uses
 from lightning_ddp_guard.syncing.exchange import exchange
 from lightning_ddp_guard.syncing.reporter import Reporter
 from lightning_ddp_guard.training import rules
 from lightning_ddp_guard.training.absence import StepWithoutBatch, UnequalEpochEnd
-from lightning_ddp_guard.training.batch_weights import FULL
+from lightning_ddp_guard.training.batch_weights import BatchSizeFn, BatchWeights
 from lightning_ddp_guard.training.fetcher import UnevenFetcher, UnevenPolicy
-from lightning_ddp_guard.training.lockstep import EarlyAgreement, Uneven, reason_in_code, reason_in_setup
+from lightning_ddp_guard.training.lockstep import EarlyAgreement, Uneven, reason_in_setup
 from lightning_ddp_guard.training.pace import SlowRankDetector
 from lightning_ddp_guard.training.step_exchange import StepColumn, StepOutcome, StepValues, Table
 from lightning_ddp_guard.training.steps import Steps
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
-
-_STEP_HOOKS = (
-    *("training_step", "on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward"),
-    *("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
-)
-_READING_VALUES = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
 
 class TrainingChecker(Subscriber):
@@ -42,13 +34,14 @@ class TrainingChecker(Subscriber):
 
     order = Order.TRAINING
 
-    def __init__(self, scope: Scope, uneven: Uneven, reporter: Reporter) -> None:
+    def __init__(self, scope: Scope, uneven: Uneven, batch_size_fn: BatchSizeFn | None, reporter: Reporter) -> None:
         trainer = scope.trainer
         self._trainer, self._position, self._reporter = trainer, scope.position, reporter
         self._policy = UnevenPolicy(uneven)
         self._watch, self._detector = Stopwatch(trainer.strategy.root_device), SlowRankDetector()
         self._values, self._indices = StepValues(trainer), RecentIndices()
-        self._steps = Steps(scope, self._policy, self._watch, self._values)
+        self._weights = None if batch_size_fn is None else BatchWeights(trainer, scope.position, batch_size_fn)
+        self._steps = Steps(scope, self._policy, self._watch, self._values, self._weights)
         self._without_batch: Scope | None = None  # of a step in which this rank has none
         self._audit: audit.TrainingAudit | None = None
         self._is_audited = self._has_bad_loss = self._has_new_pace = False
@@ -56,17 +49,7 @@ class TrainingChecker(Subscriber):
         self._start_counting()
 
     def follow(self, scope: Scope) -> None:
-        """The first exchange of an epoch settles what the ranks may read differently here."""
-        trainer, policy, patches = self._trainer, self._policy, scope.patches
-        in_step = self._names_used(*_STEP_HOOKS)
-        # A script that reads a synced value before the step is over needs Lightning's sync, which is immediate.
-        reads_values = not in_step.isdisjoint(_READING_VALUES)
-        if not reads_values:
-            self._values.follow(scope)
-        policy.needs_last_early = "is_last_batch" in in_step | self._names_used("on_train_batch_start")
-        policy.suspicion = reason_in_code(trainer.lightning_module, reads_values)
-        if Guard.current() is None:  # nobody watches the step's collectives
-            policy.lockstep = policy.suspicion
+        trainer, patches = self._trainer, scope.patches
         patches.set(self._steps, "on_step", self._on_step)
         if self._reporter.strict:  # so that the job stops before the loss has spoilt the weights
             patches.set(self._steps, "before_backward", self._check_losses)
@@ -75,34 +58,39 @@ class TrainingChecker(Subscriber):
         self._steps.follow(scope)
         scope.subscribe(self)
 
-    def _names_used(self, *hooks: str) -> set[str]:
-        module = self._trainer.lightning_module
-        owners = module, *self._trainer.callbacks  # type: ignore[attr-defined]
-        uses = reachable_uses(itertools.product(owners, hooks), module, later=False)
-        return {name for use in uses for name in use.names}
-
     # Epochs
 
     def _start_counting(self) -> None:
         self._step_count, self._were_batches_unequal, self._did_some_skip_alone = 0, False, False
         self._first_skip: int | None = None
+        self._has_had_loss = self._has_returned_none = False
         self._idle, self._skipped = np.zeros((2, self._trainer.world_size), int)
 
     def training_epoch(self, fetcher: Any) -> Span:
         trainer, policy = self._trainer, self._policy
-        batches = UnevenFetcher(trainer, self._position, policy, self._watch, self._on_fetch)
+        batches = UnevenFetcher(trainer, self._position, policy, self._watch, self._on_fetch, self._steps.all_have_none)
+        if self._weights is not None:
+            self._weights.refuse_unless_possible()
         policy.lockstep = policy.lockstep or reason_in_setup(trainer)
         if batches.step_fetches:
             policy.lockstep = policy.lockstep or Reason("training_step takes dataloader_iter")
+        if evaluation.Loops(trainer).ddp_model is None:
+            policy.lockstep = policy.lockstep or Reason("the strategy averages the gradients without DDP's wrapper")
         if not self._is_audited:
             self._audit = audit.TrainingAudit(trainer, self._position.loaders)
         self._start_counting()
-        self._steps.batches = batches
+        self._steps.batches, was_resumed = batches, self._position.batches_begun > 0
         try:
             yield None
         finally:
             del self._steps.batches  # it refers back to this checker
 
+        # After a resume, the steps that gave a loss may all have been in the earlier run.
+        if self._has_returned_none and not self._has_had_loss and not was_resumed:
+            raise RuntimeError(
+                f"training_step returned None on every rank, for every batch of epoch {trainer.current_epoch}, so "
+                "nothing was trained. Return the loss from it, or set self.automatic_optimization = False."
+            )
         trained, skipped = (self._step_count - self._idle).tolist(), self._skipped.tolist()
         counts = rules.EpochCounts(
             epoch=trainer.current_epoch,
@@ -180,12 +168,16 @@ class TrainingChecker(Subscriber):
 
     def _on_step(self, table: Table) -> None:
         self._step_count += 1
-        if (weights := table[:, StepColumn.WEIGHT]).min() < FULL:
-            parts = table[:, StepColumn.PART]
-            self._were_batches_unequal |= weights.min() < weights.max()
+        parts, weights = table[:, StepColumn.PART], table[:, StepColumn.WEIGHT]
+        if not self._were_batches_unequal:
+            self._were_batches_unequal = len(set(weights.tolist())) > 1
+        self._has_had_loss = self._has_had_loss or StepOutcome.TRAINED in parts
+        if any(parts.tolist()):
+            skipped = (parts == StepOutcome.SKIPPED) | (parts == StepOutcome.GOT_NONE)
             self._idle += parts == StepOutcome.IDLE
-            self._skipped += parts == StepOutcome.SKIPPED
-            self._did_some_skip_alone |= StepOutcome.SKIPPED in parts and StepOutcome.TRAINED in parts
+            self._skipped += skipped
+            self._has_returned_none |= StepOutcome.SKIPPED in parts
+            self._did_some_skip_alone |= skipped.any() and StepOutcome.TRAINED in parts
             if self._first_skip is None and self._skipped.any():
                 self._first_skip = self._position.batches_begun - 1
         self._check_losses(table)
@@ -193,20 +185,20 @@ class TrainingChecker(Subscriber):
 
     def _check_losses(self, table: Table) -> None:
         """Only the first is reported: from there on every rank's is usually NaN."""
-        if self._has_bad_loss or np.isfinite(table[:, StepColumn.LOSS]).all():
+        is_fine = np.isfinite(table[:, StepColumn.LOSS]) | (table[:, StepColumn.WEIGHT] == 0)
+        if self._has_bad_loss or is_fine.all():
             return
         trainer, rank, mine = self._trainer, self._trainer.global_rank, None
         self._has_bad_loss = True
-        if not np.isfinite(loss := float(table[rank, StepColumn.LOSS])):
+        if not is_fine[rank]:
+            loss = float(table[rank, StepColumn.LOSS])
             iterators, order = self._position.iterators, self._steps.first_bad_loss
             indices = self._indices.of_last_batch(iterators[0]) if len(iterators) == 1 else []
             mine = rules.BadLoss(rank, loss, socket.gethostname(), list(map(str, indices)), int(order or 0))
         bad = list(filter(None, exchange("the non-finite loss", mine)))
         trained = int((table[:, StepColumn.PART] == StepOutcome.TRAINED).sum())
         has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
-        finding = rules.non_finite_loss(
-            bad, trained, trainer.current_epoch, self._position.batches_begun - 1, has_scaler
-        )
+        finding = rules.non_finite_loss(bad, trained, trainer.current_epoch, self._position.batches_done, has_scaler)
         self._reporter.findings(Stage.TRAIN, [finding])
 
     def _check_pace(self) -> None:

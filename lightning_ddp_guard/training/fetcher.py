@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec import Struct
 
-from lightning_ddp_guard.data.checksums import batch_size
 from lightning_ddp_guard.data.loaders import LoaderSpec, describe_training_loader
 from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.loop import LoopPosition
 from lightning_ddp_guard.loop.position import NO_BATCH
 from lightning_ddp_guard.syncing.exchange import exchange
-from lightning_ddp_guard.training.batch_weights import FULL, BatchWeights, FirstBatch
 from lightning_ddp_guard.training.lockstep import Uneven
 from lightning_ddp_guard.training.step_exchange import StepExchange, StepOutcome, Table
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
@@ -32,8 +30,7 @@ class UnevenPolicy(Struct):
 
     uneven: Uneven
     lockstep: Reason | None = None  # once there is a reason, it stays
-    suspicion: Reason | None = None  # one that the code suggests, until a step has been watched
-    needs_last_early: bool = False  # the script asks in a step whether it is the last
+    needs_last_early: bool = False  # the script has been seen to ask in a step whether it is the last
 
     @property
     def stops_at_shortest(self) -> bool:
@@ -43,18 +40,19 @@ class UnevenPolicy(Struct):
 class _Start(Struct, frozen=True):
     """What each rank tells the others as an epoch starts."""
 
-    first: FirstBatch
     has_batch: bool
+    is_last: bool
     length: int | None
     is_sure: bool  # it knows of each batch whether another follows
     lockstep: Reason | None
-    suspicion: Reason | None
-    needs_last_early: bool
 
 
 class UnevenFetcher:
-    """Lightning takes ``next(batches)`` and reads ``done``. ``on_batch`` sees each batch before it goes to a device,
-    and None where this rank has none."""
+    """Lightning takes ``next(batches)`` and reads ``done``.
+
+    ``on_batch`` sees each batch before it goes to a device, and None where this rank has none. ``all_have_none`` is a
+    collective, for a rank whose loader has given None.
+    """
 
     def __init__(
         self,
@@ -63,17 +61,18 @@ class UnevenFetcher:
         policy: UnevenPolicy,
         watch: Stopwatch,
         on_batch: Callable[[Any], None],
+        all_have_none: Callable[[], bool],
     ) -> None:
         self.done = False  # as far as is known, this batch is the epoch's last
         self.absence: StepOutcome | None = None  # why this rank has no batch in this step
-        self.weight = FULL  # of the batch in hand
+        self.knows_of_next = False  # the step's exchange has said whether another step follows
         self.lengths: list[int | None] = []  # of each rank's data, in batches
         self.outlasting: list[int] = []  # the ranks that had data left when the epoch ended with the shortest
         self.step_fetches = position.step_fetches  # then the loop keeps its own fetcher
         self._trainer, self._position, self._fetcher = trainer, position, position.fetcher
-        self._policy, self._watch, self._on_batch = policy, watch, on_batch
-        self._weights = BatchWeights(())
-        self._has_ended = self._are_lengths_even = self._always_meets = self._knows_of_next = False
+        self._policy, self._watch = policy, watch
+        self._on_batch, self._all_have_none = on_batch, all_have_none
+        self._has_ended = self._are_lengths_even = self._always_meets = False
 
     def __next__(self) -> Any:
         if self._watch.is_on:
@@ -81,10 +80,9 @@ class UnevenFetcher:
         item = self._fetch()
         if self._watch.is_on:
             self._watch.mark(Moment.FETCHED)
-        batch = None if item is None else item[0]
         if not self.lengths:
-            self.start(batch, has_batch=item is not None)
-        elif self._always_meets or not self._knows_of_next:
+            self.start(has_batch=item is not None)
+        elif self._always_meets or not self.knows_of_next:
             step_exchange = StepExchange(
                 "the next batch", self._trainer.strategy.root_device, [item is None, self.is_last]
             )
@@ -93,34 +91,35 @@ class UnevenFetcher:
             self.done = item is not None and self._fetcher.done
         else:
             self.done = self._position.batches_begun + 1 == self._trainer.num_training_batches
-        self._knows_of_next = False
-        return self._hand_out(item, batch)
+        self.knows_of_next = False
+        return self._hand_out(item)
 
     @property
     def is_last(self) -> bool:
         """Whether this rank has no further batch."""
         return self._has_ended or self._fetcher.done
 
-    def start(self, batch: Any = None, *, has_batch: bool = True) -> None:
+    def start(self, *, has_batch: bool) -> None:
         """A collective. Raises StopIteration if the epoch has no step."""
         policy, length = self._policy, self._fetcher.length
-        specs = list(map(describe_training_loader, self._position.loaders))
-        first = FirstBatch(specs[0], batch_size(batch) if len(specs) == 1 else None, self.is_last)
+        specs = map(describe_training_loader, self._position.loaders)
         is_sure = length is None or all(map(_has_exact_length, specs))  # with no length, Lightning reads a batch ahead
-        mine = _Start(first, has_batch, length, is_sure, policy.lockstep, policy.suspicion, policy.needs_last_early)
+        mine = _Start(has_batch, self.is_last, length, is_sure, policy.lockstep)
         starts = exchange("the start of the training epoch", mine)
 
-        self.lengths, self._weights = [each.length for each in starts], BatchWeights([each.first for each in starts])
+        self.lengths = [each.length for each in starts]
         self._are_lengths_even = len(set(self.lengths)) == 1
-        reasons = [each.lockstep for each in starts]
-        if not all(each.has_batch for each in starts):
-            reasons += [each.suspicion for each in starts]
-        policy.lockstep = next(filter(None, reasons), None)
+        policy.lockstep = next(filter(None, (each.lockstep for each in starts)), None)
         self.fit_length()
+        self._always_meets = not all(each.is_sure for each in starts)
         # Accumulated gradients are averaged in the last batch, and DDP must know that before its forward.
-        needs_last_early = self._trainer.accumulate_grad_batches > 1 or any(each.needs_last_early for each in starts)
-        self._always_meets = not all(each.is_sure for each in starts) or (length is None and needs_last_early)
-        self._meet([not each.has_batch for each in starts], [each.first.is_last for each in starts])
+        if policy.needs_last_early or self._trainer.accumulate_grad_batches > 1:
+            self.tell_last_early()
+        self._meet([not each.has_batch for each in starts], [each.is_last for each in starts])
+
+    def tell_last_early(self) -> None:
+        """From now on know before each step whether it is the last, which with no length takes a collective."""
+        self._always_meets |= None in self.lengths
 
     def fit_length(self) -> None:
         """Make Lightning's length of the epoch that of the longest data, or of the shortest."""
@@ -130,7 +129,7 @@ class UnevenFetcher:
 
     def end_step(self, are_last: Flags) -> None:
         """Given for each rank whether it has no further batch, tell Lightning whether the epoch is over."""
-        self._knows_of_next, self.done = True, self._ends(are_last)
+        self.knows_of_next, self.done = True, self._ends(are_last)
         self._position.is_last_batch = self.done
         if self.done and self.step_fetches:
             self._fetcher.done = True
@@ -159,22 +158,20 @@ class UnevenFetcher:
             return True
         return all(have_ended)
 
-    def _hand_out(self, item: Any, batch: Any) -> Any:
-        self.absence, self.weight = None, FULL
-        if batch is not None:
-            self._on_batch(batch)
-            if self._weights.full_size is not None:
-                self.weight = self._weights.weigh(batch_size(batch), self.is_last)
+    def _hand_out(self, item: Any) -> Any:
+        self.absence = None
+        if item is not None and item[0] is not None:
+            self._on_batch(item[0])
             return item
-        if self._policy.lockstep is None:
-            self.absence = (
-                StepOutcome.IDLE if item is None else StepOutcome.SKIPPED
-            )  # a loader may give None for a bad batch
-            self._on_batch(None)
-            return NO_BATCH, 0, 0
-        if item is None:
-            raise StopIteration
-        return item
+        if self._policy.lockstep is not None:
+            if item is None:
+                raise StopIteration
+            return item
+        if item is not None and self._all_have_none():
+            return item  # Lightning passes over it, and no rank waits for another
+        self.absence = StepOutcome.IDLE if item is None else StepOutcome.GOT_NONE
+        self._on_batch(None)
+        return NO_BATCH, 0, 0
 
 
 def _has_exact_length(spec: LoaderSpec) -> bool:

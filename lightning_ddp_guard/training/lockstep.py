@@ -3,6 +3,10 @@
 Such a job is in *lockstep*: its epoch ends with the shortest stream, and a batch that one rank skips is dropped on all.
 """
 
+import functools
+import sys
+from collections.abc import Callable
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,19 +16,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
-from lightning_ddp_guard.compat.torch.c10d import without_broadcasts
+from lightning_ddp_guard.compat.torch.c10d import methods, without_broadcasts
 from lightning_ddp_guard.compat.torch.ddp import bypasses_reducer
-from lightning_ddp_guard.compat.torch.metrics import metrics_in
+from lightning_ddp_guard.compat.torch.execution import uncompiled
 from lightning_ddp_guard.data.requirements import Reason
-from lightning_ddp_guard.loop import LoopPosition, Order, Proceed, Span, Subscriber
-from lightning_ddp_guard.records import Call, Location, Name
-from lightning_ddp_guard.syncing.code_scan import reachable_uses
+from lightning_ddp_guard.loop import LoopPosition, Order, Proceed, Scope, Span, Subscriber
+from lightning_ddp_guard.monitor.guard import Callsites, Guard
+from lightning_ddp_guard.records import Call, Caller, Location, Name
 from lightning_ddp_guard.syncing.exchange import exchange
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
-
-_WAITING = ("barrier", "broadcast", "broadcast_object_list", "reduce_boolean_decision", "gather_all", "save_checkpoint")
 
 
 class Uneven(Name):
@@ -94,17 +96,26 @@ def _is_sparse(part: nn.Module) -> bool:
     return isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse
 
 
-def reason_in_call(call: Call) -> Reason:
-    """From a collective that ``training_step`` was seen to make."""
-    location = Location(call.site.file, call.site.line) if call.site else None
-    return Reason(f"training_step makes a collective of its own, {call.via or call.op}", location)
+def watch_collectives(scope: Scope, is_watching: Callable[[], bool], seen: Callable[[Reason], None]) -> None:
+    """Call ``seen`` for each collective that this thread makes while ``is_watching()``, other than DDP's."""
+    callsites, thread = Callsites(model=scope.trainer.lightning_module), get_ident()
 
+    def note(op: str, via: str, location: Location | None) -> None:
+        if via != Caller.DDP:
+            seen(Reason(f"training_step makes a collective of its own, {via or op}", location))
 
-def reason_in_code(module: Any, syncs_values_itself: bool) -> Reason | None:
-    """From the names that ``training_step`` uses, for where no step can be watched first."""
-    names = (*_WAITING, "sync_dist=") if syncs_values_itself else _WAITING
-    for use in reachable_uses([(module, "training_step")], module, later=False):
-        if use.carries_data() or use.names[-1] in names:
-            return Reason(f"training_step uses {use.names[-1].rstrip('=')}", use.location)
-    syncing = [name for name, metric in metrics_in(module).items() if metric.dist_sync_on_step]
-    return Reason(f"the metric {syncing[0]!r} syncs in every step") if syncing else None
+    def observe(call: Call) -> None:
+        if is_watching():
+            note(call.op, call.via, Location(call.site.file, call.site.line) if call.site else None)
+
+    def intercept(op: str, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
+        if is_watching() and get_ident() == thread:
+            via, _, site = callsites.origin(sys._getframe())
+            note(op, via, Location(*site[:2]) if site else None)
+        return wrapped(*args, **kwargs)
+
+    if guard := Guard.current():
+        guard.observe(scope.patches, observe)
+        return
+    for name, method in methods().items():
+        scope.patches.wrap(dist.ProcessGroup, name, uncompiled(functools.partial(intercept, method.op)))

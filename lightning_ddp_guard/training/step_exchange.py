@@ -1,9 +1,10 @@
 """The step exchange: a table with a row of numbers from each rank, made by one collective and read later."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from operator import attrgetter
+from operator import attrgetter, methodcaller
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from lightning_ddp_guard.compat.lightning.results import LogCall, Results
 from lightning_ddp_guard.compat.torch.c10d import all_gather_small
 from lightning_ddp_guard.loop import Scope
+from lightning_ddp_guard.loop.dispatch import DeferredSync
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.syncing.exchange import exchange, to_floats
 from lightning_ddp_guard.syncing.logged_values import ABSENT, Floats, reduce_columns
@@ -30,19 +32,21 @@ _MOST_COLUMNS = 256  # of logged values: a script may make up new names without 
 class StepColumn:
     """Those of a step's exchange. It is no enum, since a step looks up a dozen of them."""
 
-    # Flags that are zero on every rank in an ordinary step
     PART = 0  # a `StepOutcome`
     IS_LAST = 1  # the rank has no further batch
     SIGTERM = 2
-    NEW_NAMES = 3  # it has logged a synced value that has no column yet
-    OWN_COLLECTIVES = 4  # its step has just been seen to make some
+    OWN_COLLECTIVES = 3  # its step has just been seen to make some
+    ASKS_FOR_LAST = 4  # its script has read `is_last_batch` before a step was over
     FLAGS = slice(0, 5)
 
-    WEIGHT = 5  # of its batch, in the joined batch of all ranks
-    TIMINGS = slice(6, 11)  # of an earlier step: see `Timings`
+    NEW_NAMES = 5  # it has logged a synced value that has no column yet
+    READS = 6  # it is still in its step, wants the synced values now, and has logged this many
+    WAITS = 7  # it reads this table before its backward
+    TIMINGS = slice(8, 13)  # of an earlier step: see `Timings`
     # From here on, the numbers come from the device
-    LOSS = 11
-    VALUES = slice(12, None)  # the synced values that it has logged
+    WEIGHT = 13  # of its batch: 1 or its count, and 0 if it gave no loss
+    LOSS = 14
+    VALUES = slice(15, None)  # the synced values that it has logged
 
 
 class StepOutcome(IntEnum):
@@ -50,7 +54,8 @@ class StepOutcome(IntEnum):
 
     TRAINED = 0
     SKIPPED = 1  # it had a batch, and gave no loss
-    IDLE = 2  # its data has ended
+    GOT_NONE = 2  # from its loader, in place of a batch
+    IDLE = 3  # its data has ended
 
 
 class StepExchange:
@@ -61,7 +66,7 @@ class StepExchange:
     ) -> None:
         self._row = torch.from_numpy(np.array(numbers, np.float64)).to(device, non_blocking=True)
         if scalars:
-            self._row = torch.cat((self._row, torch.stack([scalar.to(device) for scalar in scalars])))
+            self._row = torch.cat((self._row, torch.stack(list(map(methodcaller("to", device), scalars)))))
         self._rows = self._copy = self._row.new_empty(dist.get_world_size() * len(self._row))
         guard = Guard.current()
         with guard.named(name) if guard else contextlib.nullcontext():
@@ -80,6 +85,10 @@ class StepExchange:
             self._table = self._copy.cpu().numpy().reshape(-1, len(self._row))
         return self._table
 
+    def on_device(self, column: int) -> Tensor:
+        """Every rank's number, with no wait."""
+        return self._rows[column :: len(self._row)]
+
     def against_the_mean(self, column: int) -> Tensor:
         """This rank's number over the mean of all ranks', on the device. For equal whole numbers it is exactly 1."""
         everyone = self._rows[column :: len(self._row)]
@@ -91,50 +100,74 @@ class StepValues:
 
     Each name gets a column in a table that the ranks share in every step anyway. A value whose name has no column yet
     travels in an exchange, which gives it one. The caller sets ``in_step`` around ``training_step``, shares the
-    ``cells`` and ``has_new_names``, and then calls ``end_step``.
+    ``cells`` and ``has_new_names``, and hands the table to ``reduce``.
+
+    A step that reads a value needs it sooner. It then shares its cells early, and the other ranks answer with their
+    own next table, wherever in the step they make it. That cannot pair with another collective of the step. So a value
+    that one may follow is synced as it is logged, as Lightning does.
     """
+
+    _sync_early: Callable[[], None]
+    _deferred: DeferredSync
 
     def __init__(self, trainer: "pl.Trainer") -> None:
         self.in_step = False
         self.has_new_names = False  # whether this step has logged a value that has no column
+        self.logged = 0  # how many synced values this step has logged
+        self.collective_follows = False  # a step has made one after it logged a synced value
+        self.collective_may_follow = True  # a value with a new name, of which that is not known yet
+        self.columns: dict[str, LogCall] = {}  # by key, in the same order on every rank
         self._results, self._device = Results(trainer, training=True), trainer.strategy.root_device
         self._absent = torch.tensor(ABSENT, dtype=torch.float64, device=self._device)
-        self._columns: dict[str, LogCall] = {}  # by key, in the same order on every rank
         self._is_ours: dict[str, bool] = {}  # for each key that this rank has logged in a step
-        self._logged: set[str] = set()  # in this step
+        self._own: dict[str, Tensor | None] = {}  # by the keys of this step: a copy, once the entry's is overwritten
         self._shown: set[str] = set()  # the other ranks' values that this rank shows
+        self._thread = get_ident()
 
-    def follow(self, scope: Scope) -> None:
+    def follow(self, scope: Scope, sync_early: Callable[[], None]) -> None:
+        scope.patches.set(self, "_sync_early", sync_early)
+        scope.patches.set(self, "_deferred", scope.deferred_sync(self._results))
         scope.on_log(self._results, self._note)
 
     def cells(self) -> list[Tensor]:
         """This rank's, on the device."""
         cells = []
-        for key in self._columns:
-            cells.append(self._results.step_value(key) if key in self._logged else self._absent)
+        for key in self.columns:
+            own = self._own.get(key, self._absent)
+            cells.append(self._results.step_value(key) if own is None else own)
         return cells
 
-    def end_step(self, cells: Floats, weights: Floats, any_new_names: bool) -> None:
-        """Give every rank the reduced values. ``cells`` has a row for each rank, whose batch has a weight."""
-        columns = self._columns
-        if any_new_names:
+    def reduce(self, table: Table) -> None:
+        """Give every rank the reduced values. It is a collective if some rank has new names."""
+        columns, cells = self.columns, table[:, StepColumn.VALUES]
+        if table[:, StepColumn.NEW_NAMES].any():
             new_columns, new_cells = self._exchange_new_names()
             columns, cells = columns | new_columns, np.hstack([cells, new_cells])
-            self._columns = dict(list(columns.items())[:_MOST_COLUMNS])
+            self.columns = dict(list(columns.items())[:_MOST_COLUMNS])
         if not columns:
             return
-        values = reduce_columns(cells, weights, map(attrgetter("reduction"), columns.values()))
-        for (key, call), value in zip(columns.items(), values, strict=True):
-            if key in self._logged:
-                self._results.step_value(key).fill_(value)
-                if key in self._shown:
-                    self._shown.remove(key)
-                    self._results.hide_step_value(key)
-            elif value != ABSENT:
+        reductions, weights = list(map(attrgetter("reduction"), columns.values())), table[:, StepColumn.WEIGHT]
+        if not weights.all():  # a mean over nothing is often NaN, and has no say
+            is_empty = (weights == 0) & (table[:, StepColumn.PART] == StepOutcome.TRAINED)
+            cells = np.where(np.outer(is_empty, np.equal(reductions, "mean")), ABSENT, cells)
+        is_early = table[:, StepColumn.READS].any()
+        for (key, call), value in zip(columns.items(), reduce_columns(cells, weights, reductions), strict=True):
+            if value == ABSENT:
+                continue
+            if key not in self._own:
                 self._results.show_step_value(key, call, torch.full((), value, device=self._device))
                 self._shown.add(key)
-        self._logged.clear()
-        self.has_new_names = False
+                continue
+            if is_early:
+                self._own[key] = self._own_value(key).clone()
+            self._results.step_value(key).fill_(value)
+            if key in self._shown:
+                self._shown.remove(key)
+                self._results.hide_step_value(key)
+        if not is_early:
+            self._own.clear()
+            self.logged, self._deferred.run = 0, None
+        self.has_new_names = not self._own.keys() <= self.columns.keys()
 
     def stale_labels(self) -> set[str]:
         """On a rank that has run no step: the names under which Lightning would log an earlier step's values again."""
@@ -149,14 +182,27 @@ class StepValues:
             call = self._results.log_call(key)
             self._is_ours[key] = call.on_step and call.is_plainly_synced
         if self._is_ours[key]:
-            self._logged.add(key)
-            self.has_new_names |= key not in self._columns
+            self._own[key] = None
+            self.logged += 1
+            self.has_new_names |= key not in self.columns
+            self._deferred.run = self._sync_now
+            self._deferred.is_due = self.collective_follows or (self.collective_may_follow and self.has_new_names)
         return self._is_ours[key]
+
+    def _sync_now(self) -> None:
+        if self.in_step and get_ident() == self._thread:
+            self.in_step, self._deferred.run = False, None  # its collectives are not the step's own
+            self._sync_early()
+            self.in_step = True
+
+    def _own_value(self, key: str) -> Tensor:
+        copy = self._own[key]
+        return self._results.step_value(key) if copy is None else copy
 
     def _exchange_new_names(self) -> tuple[dict[str, LogCall], Floats]:
         """The columns and cells of the values that some rank has logged, and that are not in the table."""
-        keys = sorted(self._logged - self._columns.keys())
-        values = to_floats([self._results.step_value(key) for key in keys])
+        keys = sorted(self._own.keys() - self.columns.keys())
+        values = to_floats([self._own_value(key) for key in keys])
         mine = {key: (self._results.log_call(key), value) for key, value in zip(keys, values, strict=True)}
         everyone = exchange("the values logged in training_step", mine)
         columns = {key: call for theirs in reversed(everyone) for key, (call, _) in theirs.items()}

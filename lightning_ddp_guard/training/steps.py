@@ -1,13 +1,17 @@
 """One training step, on a rank with a batch or without.
 
 After the forward, the ranks make the step exchange. A rank with a loss scales it on the device, by its share of the
-joined batch times the ranks, which undoes DDP's plain average. A rank with none sends zero gradients. Only such a rank
-needs the exchange on the host before backward; the others read it when the step is over.
+weights times the ranks, which undoes DDP's plain average. Where all weigh the same that is exactly 1. A rank with no
+loss sends zero gradients.
+
+Each rank reads the exchange on the host once. In a plain step that is when the step is over. It is before backward on a
+rank with no loss, in lockstep, and in a job that syncs values, where Lightning too would wait in the step.
 """
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +20,11 @@ from lightning_ddp_guard.compat.torch import ddp
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
-from lightning_ddp_guard.monitor.guard import Guard
-from lightning_ddp_guard.records import Call, Caller
 from lightning_ddp_guard.syncing.exchange import exchange
-from lightning_ddp_guard.training.batch_weights import FULL
+from lightning_ddp_guard.training.batch_weights import BatchWeights
+from lightning_ddp_guard.training.catch_up import catch_up
 from lightning_ddp_guard.training.fetcher import UnevenFetcher, UnevenPolicy
-from lightning_ddp_guard.training.lockstep import reason_in_call
+from lightning_ddp_guard.training.lockstep import watch_collectives
 from lightning_ddp_guard.training.step_exchange import StepColumn, StepExchange, StepOutcome, StepValues, Table
 from lightning_ddp_guard.training.stopwatch import UNTIMED, Moment, Stopwatch
 
@@ -34,27 +37,47 @@ class Steps(Subscriber):
     on_step: Callable[[Table], None]  # gets each step's exchange once the step is over
     before_backward: Callable[[Table], None] | None = None  # gets it earlier too
 
-    def __init__(self, scope: Scope, policy: UnevenPolicy, watch: Stopwatch, values: StepValues) -> None:
+    def __init__(
+        self, scope: Scope, policy: UnevenPolicy, watch: Stopwatch, values: StepValues, weights: BatchWeights | None
+    ) -> None:
         trainer = scope.trainer
         self.first_bad_loss: Tensor | None = None  # in a step with several losses: how many came before a non-finite
         self._trainer, self._position, self._hooks = trainer, scope.position, scope.hooks
-        self._policy, self._watch, self._values = policy, watch, values
+        self._policy, self._watch, self._values, self._weights = policy, watch, values, weights
         self._device = trainer.strategy.root_device
         self._model = Loops(trainer).ddp_model
-        self._no_loss = torch.zeros((), device=self._device)
+        self._zero, self._one = torch.zeros((), device=self._device), torch.ones((), device=self._device)
+        self._weight = self._one  # of the batch in hand
         self._step_exchange: StepExchange | None = None
         self._losses: list[Tensor] = []  # of manual optimization
         self._seen: Reason | None = None  # a collective of the step's own, of which the others have yet to hear
         self._has_gradients = False  # some rank has accumulated some
+        self._are_values_reduced = self._asks_for_last = False
+        self._is_first = True
 
     def follow(self, scope: Scope) -> None:
         scope.subscribe(self)
-        if guard := Guard.current():
-            guard.observe(scope.patches, self._observe)
+        self._values.follow(scope, self._sync_values_early)
+        watch_collectives(scope, lambda: self._values.in_step, self._note_collective)
 
-    def _observe(self, call: Call) -> None:
-        if self._values.in_step and call.via != Caller.DDP and not (self._seen or self._policy.lockstep):
-            self._seen = reason_in_call(call)
+    def _note_collective(self, reason: Reason) -> None:
+        self._values.collective_follows |= self._values.logged > 0
+        if not (self._seen or self._policy.lockstep):
+            self._seen = reason
+
+    def read_is_last_batch(self, proceed: Proceed) -> Any:
+        self._asks_for_last |= hasattr(self, "batches") and not self.batches.knows_of_next
+        return proceed()
+
+    def all_have_none(self) -> bool:
+        """A rank whose loader gave None makes the step's exchange before any hook, to learn whether there is a step."""
+        assert self._model is not None  # or the job would be in lockstep
+        ddp.start_forward(self._model)
+        table = self._finish_forward(StepOutcome.GOT_NONE, None).read()
+        if (table[:, StepColumn.PART] != StepOutcome.GOT_NONE).any():
+            return False
+        self._end_step(is_taken=False)
+        return True
 
     # Automatic optimization
 
@@ -65,46 +88,60 @@ class Steps(Subscriber):
         self._end_step()
 
     def training_step(self, proceed: Proceed, kwargs: Mapping[str, Any]) -> Any:
-        part = self.batches.absence
-        if part is None:
-            self._start_forward()
-            try:
-                result = self._hooks.run_training_step(kwargs)
-            finally:
-                self._end_forward()
-            part = StepOutcome.SKIPPED if result.loss is None else StepOutcome.TRAINED
-        else:
+        part, weights = self.batches.absence, self._weights
+        if part is not None:
             assert self._model is not None  # or the job would be in lockstep
-            ddp.forward_without_batch(self._model)
-            result = self._hooks.step_result()
-        weight = self.batches.weight if part is StepOutcome.TRAINED else 0
-        step_exchange = self._exchange(part, weight, result.loss)
+            if part is StepOutcome.IDLE:
+                ddp.start_forward(self._model)
+                self._finish_forward(part, None)
+            ddp.end_forward(self._model)
+            return self._without_loss()
+
+        if weights is not None:
+            self._weight = weights.count(kwargs["batch"])
+        self._start_forward()
+        try:
+            result = self._hooks.run_training_step(kwargs)
+        finally:
+            self._end_forward()
+        part = StepOutcome.SKIPPED if result.loss is None else StepOutcome.TRAINED
+        step_exchange = self._finish_forward(part, result.loss)
 
         in_lockstep = self._policy.lockstep is not None or self._seen is not None
-        if self.before_backward is not None:
-            self.before_backward(step_exchange.read())
-        if part is not StepOutcome.TRAINED or (in_lockstep and step_exchange.read()[:, StepColumn.PART].any()):
-            return self._without_loss(step_exchange.read())
+        if part is StepOutcome.SKIPPED or (in_lockstep and step_exchange.read()[:, StepColumn.PART].any()):
+            return self._without_loss()
+        if weights is not None:
+            if weights.is_empty and self._model is not None and not in_lockstep:  # its gradients may be 0 / 0
+                result.closure_loss = ddp.zero_loss(self._model, self._device)
+            weights.apply(result.closure_loss, step_exchange.on_device(StepColumn.WEIGHT), self._trainer.global_rank)
         if result.closure_loss.requires_grad:
             if self._watch.is_on:
                 result.closure_loss.register_hook(self._time_backward)
-            if not in_lockstep:
+            if weights is None and not in_lockstep:
                 scale = step_exchange.against_the_mean(StepColumn.WEIGHT)
                 result.closure_loss.register_hook(lambda gradient: gradient * scale.to(gradient))
         return result
 
-    def _without_loss(self, table: Table) -> Any:
+    def _without_loss(self) -> Any:
         """The result of a rank that has no loss, or whose loss is dropped because another has none."""
+        assert self._step_exchange is not None
         self._watch.forget_step()
+        table = self._step_exchange.read()
         trained = table[:, StepColumn.PART] == StepOutcome.TRAINED
         others_go_on = trained.any() and not (self._policy.lockstep or table[:, StepColumn.OWN_COLLECTIVES].any())
         must_average = self._has_gradients and not self._position.is_accumulating
         if self._model is not None and (others_go_on or must_average):
-            mean = table[trained, StepColumn.LOSS].sum() / max(trained.sum(), 1)
-            return self._hooks.step_result(ddp.zero_loss(self._model, self._device), shown=mean)
-        if (blocks := blocks_of(self._trainer.strategy.model)) and blocks.needs.is_available(blocks, warn=False):
-            blocks.reset()  # a backward would have sharded them again
-        return self._hooks.step_result()
+            losses, weights = table[:, [StepColumn.LOSS, StepColumn.WEIGHT]][table[:, StepColumn.WEIGHT] > 0].T
+            mean = np.average(losses, weights=weights) if len(losses) else 0.0
+            result = self._hooks.step_result(ddp.zero_loss(self._model, self._device), shown=float(mean))
+        else:
+            if (blocks := blocks_of(self._trainer.strategy.model)) and blocks.needs.is_available(blocks, warn=False):
+                blocks.reset()  # a backward would have sharded them again
+            result = self._hooks.step_result()
+        if self._weights is not None:
+            counts = self._step_exchange.on_device(StepColumn.WEIGHT) * bool(others_go_on)
+            self._weights.apply(result.closure_loss, counts, self._trainer.global_rank)
+        return result
 
     def _time_backward(self, _: Tensor) -> None:
         self._watch.mark(Moment.BACKWARD)
@@ -122,7 +159,7 @@ class Steps(Subscriber):
         if self._losses:
             losses = torch.stack([each.to(self._device) for each in self._losses])
             loss, self.first_bad_loss = losses.sum(), losses.isfinite().cumprod(0).sum()
-        self._exchange(StepOutcome.TRAINED, FULL, loss)
+        self._finish_forward(StepOutcome.TRAINED, loss)
         self._end_step()
 
     # Both
@@ -130,6 +167,7 @@ class Steps(Subscriber):
     def backward(self, loss: Tensor) -> Span:
         if self._values.in_step:
             self._losses.append(_scalar(loss))
+            self._values.collective_follows |= self._values.logged > 0
         yield None
         if self._watch.is_on and not self._values.in_step:
             self._watch.mark(Moment.REDUCED)
@@ -138,45 +176,87 @@ class Steps(Subscriber):
         if self._watch.is_on:
             self._watch.mark(Moment.FORWARD)
         self._losses, self._values.in_step = [], True
+        self._values.collective_may_follow = self._is_first or self._policy.lockstep is not None
 
     def _end_forward(self) -> None:
         self._values.in_step = False
         if self._watch.is_on:
             self._watch.mark(Moment.FORWARD_END)
 
-    def _exchange(self, part: StepOutcome, weight: int, loss: Tensor | None) -> StepExchange:
-        values = self._values
-        flags = part, self.batches.is_last, self._position.has_sigterm, values.has_new_names, self._seen is not None
-        scalars = self._no_loss if loss is None else _scalar(loss), *values.cells()
+    def _exchange(self, part: StepOutcome, loss: Tensor | None, *, waits: bool, reads: int = 0) -> StepExchange:
+        values, has_seen = self._values, self._seen is not None
+        flags = part, self.batches.is_last, self._position.has_sigterm, has_seen, self._asks_for_last
         timings = self._watch.timings() if self._watch.is_on else UNTIMED
-        self._step_exchange = StepExchange("the training step", self._device, (*flags, weight, *timings), scalars)
+        numbers = *flags, values.has_new_names, reads, waits, *timings
+        weight = self._weight if part is StepOutcome.TRAINED else self._zero
+        scalars = weight, self._zero if loss is None else _scalar(loss), *values.cells()
+        return StepExchange("the training step", self._device, numbers, scalars)
+
+    def _sync_values_early(self) -> None:
+        """For a step that needs its values before it is over. A rank that has logged fewer gets time to log them."""
+        logged = self._values.logged
+        while True:
+            table = self._exchange(StepOutcome.TRAINED, None, waits=True, reads=logged).read()
+            self._values.reduce(table)
+            reads = table[:, StepColumn.READS]
+            if not ((reads > 0) & (reads < logged)).any():
+                return
+
+    def _finish_forward(self, part: StepOutcome, loss: Tensor | None) -> StepExchange:
+        """Make the step exchange, and again for as long as it meets a rank that is still in its step."""
+        values, in_lockstep = self._values, self._policy.lockstep is not None or self._seen is not None
+        waits = bool(part or in_lockstep or self._is_first or self.before_backward or values.columns or values.logged)
+        self._step_exchange = self._exchange(part, loss, waits=waits)
+        self._are_values_reduced = False
+        if not waits:
+            return self._step_exchange
+        while (table := self._step_exchange.read())[:, StepColumn.READS].any():
+            values.reduce(table)
+            self._step_exchange = self._exchange(part, loss, waits=True)
+        if table[:, StepColumn.WAITS].all():  # so a further collective would pair
+            self._reduce_values(table)
+            if self.before_backward is not None:
+                self.before_backward(table)
         return self._step_exchange
 
-    def _end_step(self) -> None:
+    def _reduce_values(self, table: Table) -> None:
+        """First stop every rank if one of them has no count to weigh by."""
+        counts = table[:, StepColumn.WEIGHT]
+        if self._weights is not None and not (np.isfinite(counts) & (counts >= 0)).all():
+            problems = exchange("the batch sizes", self._weights.problem(counts[self._trainer.global_rank]))
+            raise self._weights.error({rank: problem for rank, problem in enumerate(problems) if problem})
+        self._values.reduce(table)
+        self._are_values_reduced = True
+
+    def _end_step(self, is_taken: bool = True) -> None:
         """Act on the step exchange. Every rank makes the same collectives here, and in an ordinary step none."""
         if self._step_exchange is None:
             return
         table, self._step_exchange = self._step_exchange.read(), None
-        some_absent, some_end, sigterm, new_names, own_collectives = table[:, StepColumn.FLAGS].max(0).tolist()
+        if not self._are_values_reduced:
+            self._reduce_values(table)
+        some_absent, some_end, sigterm, own_collectives, asks_for_last = table[:, StepColumn.FLAGS].max(0).tolist()
         if own_collectives:
             self._policy.lockstep = next(filter(None, exchange("the step's own collectives", self._seen)))
             self._seen = None
             self.batches.fit_length()
+        if asks_for_last and not self._policy.needs_last_early:
+            self._policy.needs_last_early = True
+            self.batches.tell_last_early()
         if not some_absent:
-            self._has_gradients, self._policy.suspicion = True, None
+            self._has_gradients, self._is_first = True, False
         elif self._policy.lockstep is None:
-            self._after_absences(table[:, StepColumn.PART] == StepOutcome.TRAINED)
+            self._after_absences((table[:, StepColumn.PART] == StepOutcome.TRAINED).tolist())
         if sigterm:
             self._position.end_on_sigterm()
-        self._values.end_step(table[:, StepColumn.VALUES], table[:, StepColumn.WEIGHT], new_names)
         self.batches.end_step(table[:, StepColumn.IS_LAST] if some_end else ())
-        self.on_step(table)
+        if is_taken:
+            self.on_step(table)
 
-    def _after_absences(self, trained: Any) -> None:
-        if trained.any():
-            self._has_gradients = True
-            if not trained[0]:
-                ddp.take_buffers_from(self._model, int(trained.argmax()))
+    def _after_absences(self, trained: list[bool]) -> None:
+        if any(trained) and self._model is not None:
+            self._has_gradients, self._is_first = True, False
+            catch_up(self._model, self._trainer.optimizers[0], trained)
 
 
 def _scalar(loss: Tensor) -> Tensor:

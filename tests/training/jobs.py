@@ -135,7 +135,7 @@ def on_ranks(plan):
     """The numbers that must be those of one process, the logger's rows, the samples seen, and the findings."""
     if not dist.is_initialized():
         dist.init_process_group("gloo")
-    rank, check = dist.get_rank(), TrainSyncCheck(plan.uneven)
+    rank, check = dist.get_rank(), TrainSyncCheck(plan.uneven, batch_size_fn=len)
     items = samples_of(rank, plan.samples[rank])
     for batch in (batch for skipper, batch in plan.skips if skipper == rank):
         items[batch * BATCH : batch * BATCH + 1] = -1 - rank - batch / 8
@@ -153,7 +153,9 @@ def on_one_process(plan):
     ):
         kept = [batch for rank, batch in enumerate(step) if batch is not None and (rank, index) not in plan.skips]
         batches.append(torch.cat(kept or [-torch.ones(1)]))
-    return _fit(plan, loader_of(plan.data, batches, None), strategy=SingleDeviceStrategy(), devices=1, num_nodes=1)
+    callbacks = [TrainSyncCheck(batch_size_fn=len)] if plan.accumulate > 1 else []  # see test_batch_weights.py
+    alone = {"strategy": SingleDeviceStrategy(), "devices": 1, "num_nodes": 1}
+    return _fit(plan, loader_of(plan.data, batches, None), callbacks=callbacks, **alone)
 
 
 def fit(model, loader, check=None, **options):

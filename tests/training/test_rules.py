@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 from lightning_ddp_guard.data.checksums import ChecksumSample, overlapping
-from lightning_ddp_guard.data.loaders import LoaderSpec
 from lightning_ddp_guard.syncing.logged_values import ABSENT, reduce_columns
 from lightning_ddp_guard.training import rules
-from lightning_ddp_guard.training.batch_weights import FULL, BatchWeights, FirstBatch
 from lightning_ddp_guard.training.pace import WARM_UP_STEPS, SlowRankDetector
 
 
@@ -97,20 +95,6 @@ def test_most_short_steps_are_not_timed():
     detector, steps = simulate(on([1], data=0.1), steps=5000, scale=0.02)
     assert detector.slow_ranks() == [1]
     assert detector.timed < steps / 5
-
-
-def weights(sizes, firsts, stream=True, batch_size=None, samples=(1, 2)):
-    specs = [LoaderSpec(None, 0, size, batch_size, stream=stream) for size in samples]
-    shares = BatchWeights([FirstBatch(spec, first, False) for spec, first in zip(specs, firsts, strict=True)])
-    return [shares.weigh(size, n == len(sizes) - 1) / FULL for n, size in enumerate(sizes)]
-
-
-def test_only_a_batch_that_is_short_because_the_data_ends_weighs_less():
-    assert weights([4, 4, 1], [4, 4]) == [1, 1, 0.25]
-    assert weights([4, 2, 4, 1], [4, 4], batch_size=4) == [1, 0.5, 1, 0.25]  # each worker ends on a short one
-    assert weights([4, 2, 4, 1], [4, 4]) == [1] * 4
-    assert weights([4, 4, 1], [4, 3]) == [1] * 3
-    assert weights([4, 4, 1], [4, 4], stream=False, batch_size=4, samples=(9, 9)) == [1] * 3
 
 
 def test_step_values_are_reduced_over_the_ranks_that_logged_them():

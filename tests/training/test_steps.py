@@ -29,6 +29,7 @@ from tests.training.jobs import Net, Rows, Stream, fit, own_stream, samples_of
         ({"uneven": None}, ValueError, "finish, stop"),
         ({"ignore": ["slow-ranks"]}, ValueError, "Did you mean 'slow-rank'"),
         ({"strict": "maybe"}, ValueError, "strict"),
+        ({"batch_size_fn": 32}, TypeError, "function from a batch to a count"),
         ({"unevn": "stop"}, TypeError, "Did you mean 'uneven'"),
     ],
 )
@@ -47,7 +48,7 @@ class Noisy(Net):
         pickle.dumps(copy.copy(self.trainer.callbacks))
 
     def training_step(self, batch, index):
-        self.lasts.append(getattr(self.trainer, "is_last" + "_batch"))  # out of the code scan's sight
+        self.lasts.append(self.trainer.is_last_batch)
         return super().training_step(batch, index)
 
 
@@ -67,6 +68,7 @@ def even_data():
     jobs = [
         (lambda: DataLoader(torch.arange(31.0), 3, shuffle=True), {"accumulate_grad_batches": 3}),
         (lambda: own_stream(8, 8, 8), {"precision": "bf16-mixed"}),
+        (lambda: DataLoader(Stream(samples_of(dist.get_rank(), 6 + dist.get_rank())), 4), {}),  # short last batches
         (lambda: DataLoader(Stream(samples_of(dist.get_rank(), sum(sizes)).split(sizes)), None), {"precision": 64}),
     ]
     no_sampler = {"use_distributed_sampler": False}
@@ -180,22 +182,24 @@ class Fetches(Net):
         return self.loss(next(dataloader_iter)[0][:, None])
 
 
-class ReadsItsValue(Net):
-    def training_step(self, batch, index):
-        loss = super().training_step(batch, index)
-        self.seen.append(self.trainer.callback_metrics["count"].item())
-        return loss
+class AveragesByHand(GuardedDDP):
+    def configure_ddp(self):
+        pass
+
+    def post_backward(self, closure_loss):
+        for parameter in self.model.parameters():
+            dist.all_reduce(parameter.grad.div_(self.world_size))
 
 
 def in_lockstep():
     jobs = {
         "gathers": (Gathers(), own_stream(8, 4), {}),
         "sized": (Gathers(), own_stream(12, 8, kind="list"), {"val_check_interval": 0.5}),
-        "empty": (Gathers(), own_stream(0, 4), {"max_epochs": -1}),
+        "empty": (Manual(), own_stream(0, 4), {"max_epochs": -1}),
         "unguarded": (Gathers(), own_stream(8, 4), {"strategy": DDPStrategy()}),
         "manual": (Manual(), own_stream(8, 4), {}),
         "fetches": (Fetches(), own_stream(8, 4, kind="list"), {}),
-        "reads": (ReadsItsValue(), own_stream(8, 4), {}),
+        "by hand": (Net(), own_stream(8, 4), {"strategy": AveragesByHand()}),
         "skips": (GathersAndSkips(1), own_stream(8, 8), {"accumulate_grad_batches": 2}),
         "all skip": (GathersAndSkips(0, 1), own_stream(8, 8), {}),
     }
@@ -203,23 +207,23 @@ def in_lockstep():
     for name, (model, loader, options) in jobs.items():
         run, said = fit(model, loader, **{"max_epochs": 2} | options)
         results[name] = run.global_step, model.weights(), said
-    return results, jobs["reads"][0].seen[2], (jobs["sized"][0].trainer.val_check_batch)
+    return results, jobs["sized"][0].trainer.val_check_batch
 
 
 def test_where_zero_gradients_cannot_pair_the_epoch_ends_with_the_shortest_and_says_why():
-    (results, count, val_check_batch), (others, *_) = run_ranks(in_lockstep).values
+    (results, val_check_batch), (others, *_) = run_ranks(in_lockstep).values
     assert {name: result[:2] for name, result in results.items()} == {name: each[:2] for name, each in others.items()}
     assert [steps for steps, *_ in results.values()] == [4, 8, 0, 4, 4, 4, 4, 4, 8]
     assert "Repaired. Gradients" in results["all skip"][2]
-    assert (count, val_check_batch) == (4, 2)
+    assert val_check_batch == 2
     reasons = {
         "gathers": "self.all_gather",
         "sized": "dropped 2 batches of rank 0",
-        "empty": "uses all_gather",
+        "empty": "after 0 batches",
         "unguarded": f"test_steps.py:{marked_line(Gathers.loss)}",
         "manual": "manual optimization",
         "fetches": "dataloader_iter",
-        "reads": "self.log",
+        "by hand": "without DDP's wrapper",
         "skips": "were dropped too",
     }
     for name, words in reasons.items():

@@ -11,15 +11,19 @@ from lightning_ddp_guard.compat.features import names_in
 
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 NAMES = (
-    *names_in(_DDP, "_pre_forward", "_post_forward", "_assign_modules_buffers", "_sync_module_buffers"),
+    *names_in(_DDP, "_pre_forward", "_post_forward", "_assign_modules_buffers", "_distributed_broadcast_coalesced"),
     "torch.distributed:Reducer.prepare_for_backward",
     "torch.autograd:Variable._execution_engine.queue_callback",
 )
 
 
-def forward_without_batch(model: DistributedDataParallel) -> None:
-    """All of DDP's forward but the module's: it may broadcast the buffers, and the order of the gradient buckets."""
+def start_forward(model: DistributedDataParallel) -> None:
+    """DDP's work before the module's forward: it may broadcast the buffers, and the order of the gradient buckets."""
     model._pre_forward(None)
+
+
+def end_forward(model: DistributedDataParallel) -> None:
+    """DDP's work after it, which takes no collective."""
     model._post_forward(None)
 
 
@@ -52,13 +56,19 @@ class _Zero(torch.autograd.Function):
         return None, None, *map(gradient, context.parameters)
 
 
-def take_buffers_from(model: Any, rank: int) -> None:
-    """A collective. Its next forward would give every rank those of rank 0."""
+def replicated_tensors(model: DistributedDataParallel) -> list[Tensor]:
+    """The parameters and buffers that DDP means to be the same on every rank."""
+    ignored = model.parameters_to_ignore
+    tensors: list[Tensor] = [parameter for name, parameter in model.module.named_parameters() if name not in ignored]
     if getattr(model, "forward_sync_buffers", model.broadcast_buffers):
         model._assign_modules_buffers()
-        if model.modules_buffers:
-            with torch.no_grad():
-                model._sync_module_buffers(rank)
+        tensors += model.modules_buffers
+    return tensors
+
+
+def broadcast(model: DistributedDataParallel, tensors: list[Tensor], rank: int) -> None:
+    """A collective, which sends them in a few large messages."""
+    model._distributed_broadcast_coalesced(tensors, model.broadcast_bucket_size, rank)
 
 
 def bypasses_reducer(model: DistributedDataParallel) -> bool:
@@ -69,3 +79,8 @@ def bypasses_reducer(model: DistributedDataParallel) -> bool:
 def after_own_backward(callback: Callable[[], None]) -> None:
     """Call it as a backward begins. ``callback`` runs when that has ended, and before DDP waits for the other ranks."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def after_reduction(callback: Callable[[], None]) -> None:
+    """Call it as a backward begins. ``callback`` runs last of all, once DDP or FSDP has averaged the gradients."""
+    after_own_backward(lambda: after_own_backward(callback))
