@@ -85,6 +85,11 @@ class Reporter:
             advice=f"{finding.fix}\nstrict=True stopped the job. To let it run, pass ignore=[{finding.code!r}].",
             location=finding.location,
         )
+        self.stop(incident)
+
+    def stop(self, incident: Incident) -> NoReturn:
+        """Every rank calls it."""
+        trainer = self.trainer
         if guard := Guard.current():
             guard.stop(incident)
         folder, is_first = _unguarded_report_dir(trainer), trainer.is_global_zero

@@ -87,10 +87,7 @@ class TrainingChecker(Subscriber):
 
         # After a resume, the steps that gave a loss may all have been in the earlier run.
         if self._has_returned_none and not self._has_had_loss and not was_resumed:
-            raise RuntimeError(
-                f"training_step returned None on every rank, for every batch of epoch {trainer.current_epoch}, so "
-                "nothing was trained. Return the loss from it, or set self.automatic_optimization = False."
-            )
+            self._reporter.stop(rules.no_loss(trainer.current_epoch, trainer.world_size))
         trained, skipped = (self._step_count - self._idle).tolist(), self._skipped.tolist()
         counts = rules.EpochCounts(
             epoch=trainer.current_epoch,

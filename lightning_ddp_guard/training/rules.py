@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from lightning_ddp_guard.data.requirements import Reason
-from lightning_ddp_guard.records import Finding, align, group_by, name_ranks, plural
+from lightning_ddp_guard.records import Finding, Incident, Kind, Stage, align, group_by, name_ranks, plural
 from lightning_ddp_guard.records.wording import name_seconds
 from lightning_ddp_guard.syncing.rules import listing
 from lightning_ddp_guard.training.pace import Block
@@ -89,6 +89,13 @@ def batch_skipped(counts: EpochCounts) -> Iterator[Finding]:
             fix = f"The other ranks' batches of those steps were dropped too, because {reason.text}."
         detail = _by_rank("skipped", counts.skipped) if len(ranks) > 1 else ""
         yield Finding("batch-skipped", summary, fix, detail, reason is None, ranks=ranks)
+
+
+def no_loss(epoch: int, ranks: int) -> Incident:
+    """Lightning would have raised at the first such step."""
+    summary = f"training_step returned None on every rank, for every batch of epoch {epoch}, so nothing was trained."
+    advice = "Return the loss from training_step, or set self.automatic_optimization = False."
+    return Incident(kind=Kind.FINDING, culprits=list(range(ranks)), stage=Stage.TRAIN, summary=summary, advice=advice)
 
 
 class BadLoss(NamedTuple):

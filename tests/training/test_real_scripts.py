@@ -142,17 +142,9 @@ def searches():
     return results
 
 
-def forgets():
-    with pytest.raises(RuntimeError) as raised:
-        fit(Forgets(), own_stream(4, 6), strategy=DDPStrategy())
-    return str(raised.value)
-
-
 def scripts():
     dist.init_process_group("gloo")
-    return {
-        job.__name__: job() for job in (reads, teacher, none_on_all_ranks, last_batch, throughput, searches, forgets)
-    }
+    return {job.__name__: job() for job in (reads, teacher, none_on_all_ranks, last_batch, throughput, searches)}
 
 
 @pytest.fixture(scope="module")
@@ -192,5 +184,11 @@ def test_lr_find_and_the_fit_after_it_take_the_steps_of_one_process(results):
         assert ours == pytest.approx(expected, abs=1e-6)
 
 
-def test_an_epoch_in_which_no_step_gave_a_loss_stops_every_rank(results):
-    assert all("returned None on every rank, for every batch of epoch 0" in error for error in results["forgets"])
+def forgets():
+    fit(Forgets(), own_stream(4, 6))
+
+
+def test_an_epoch_in_which_no_step_gave_a_loss_stops_every_rank():
+    outcome = run_ranks(forgets)
+    assert "returned None on every rank, for every batch of epoch 0" in outcome.incident["summary"], outcome.output
+    assert all(outcome.codes)
