@@ -269,6 +269,9 @@ class Subscriber:
     @_at(f"{_LOGGING}.progress_bar_metrics")
     def read_for_progress_bar(self, proceed: Proceed) -> Any: ...
 
+    @_at("Trainer.logged_metrics")
+    def read_logged_values(self, proceed: Proceed) -> Any: ...
+
     @_at(f"{_LOGGING}.on_epoch_end")
     def reading_epoch_values(self) -> Span:
         """Lightning syncs the values of a pass or an epoch as it reads them."""

@@ -16,12 +16,14 @@ from torch import Tensor
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.compat.lightning.results import Results, logging_line
+from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.compat.torch.metrics import result_of_own_sync, syncs_over_all_ranks
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
 from lightning_ddp_guard.records import Finding
 from lightning_ddp_guard.syncing import rules
 from lightning_ddp_guard.syncing.columns import Columns, GatheredValue, Packed, RankValue, ValueSpec
 from lightning_ddp_guard.syncing.exchange import exchange, is_distributed, to_floats
+from lightning_ddp_guard.syncing.step_reads import Question, StepReads
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -83,6 +85,11 @@ class _Messages(NamedTuple):
     cached: Sequence[set[str]]  # the metrics that would not sync again; sent in the first `sync` after the batches
     payloads: Sequence[tuple[Any, ...]]
 
+    @property
+    def questions(self) -> list[Question]:
+        """Those of the ranks that read a step's values."""
+        return [payload[0] for payload, final in zip(self.payloads, self.final, strict=True) if payload and not final]
+
 
 class LoggedValueSync:
     """Syncs the epoch values that one evaluation pass or training epoch logs. Without repair it only compares them.
@@ -111,6 +118,7 @@ class LoggedValueSync:
         self._columns, self._monitors = columns, _monitors(trainer)
         self._specs: dict[str, ValueSpec] = {}  # of the keys that have an epoch value
         self._defers_step_sync: dict[str, bool] = {}  # for every key seen
+        self._step_reads: StepReads | None = None
         self._from_end: set[str] = set()
         self._left_to_lightning: set[str] = set()  # keys with a group or a sync of the user's own
         self._reset()
@@ -131,6 +139,10 @@ class LoggedValueSync:
             scope.on_log(self.results, self._note)
         if self._repairing:
             scope.on_read(self.results, self._read)
+        is_replicated = is_distributed(self._trainer) and kind_of(type(self._trainer.strategy)) is StrategyKind.DDP
+        if self._repairing and is_replicated and not self.results.training:  # a sharded model's steps are collectives
+            scope.patches.set(self, "_step_reads", step_reads := StepReads(self.results, reduce_ranks))
+            step_reads.follow(scope, self._ask_for_step)
 
     def catch_up(self) -> None:
         """Take in what was logged before ``follow``."""
@@ -199,6 +211,8 @@ class LoggedValueSync:
         if key not in self._defers_step_sync:
             self._register(key)
         self._logged[key] = key in self._from_end and self.results.is_given_batch_size()
+        if self._step_reads and self._defers_step_sync[key]:
+            self._step_reads.just_logged = key
         return self._defers_step_sync[key]
 
     def _register(self, key: str) -> None:
@@ -243,6 +257,15 @@ class LoggedValueSync:
         }
         return self.results.read(waiting, self._extra_entries)
 
+    def _ask_for_step(self, question: Question) -> list[Question] | None:
+        """An exchange with none of this rank's epoch values, which are not complete."""
+        if self._left_to_lightning:  # each exchange would sync those
+            return None
+        held, self._logged, self._outbox = (self._logged, self._outbox), {}, {}
+        messages = self._exchange(final=False, payload=(question,))
+        self._logged, self._outbox = held
+        return messages.questions
+
     def _exchange(self, *, final: bool, payload: tuple[Any, ...] = (), after_batches: bool = False) -> _Messages:
         cached = self._metrics.cached() if after_batches else set()
         self._collect()
@@ -253,6 +276,8 @@ class LoggedValueSync:
         mine = self._columns.pack(self._outbox), self._results_of_own_syncs(), final, should_stop, cached, payload
         messages = _Messages(*zip(*exchange(self._name, mine), strict=True))
         self._outbox, self._own_results = {}, messages.own_results
+        if self._step_reads and not all(messages.final) and messages.questions:
+            self._step_reads.answer(messages.questions)
         arrived = self._columns.unpack(messages.values)
         for key, by_rank in arrived.items():
             self._received[key] = self._received[key].updated(by_rank) if key in self._received else by_rank

@@ -154,6 +154,12 @@ def is_waiting(stack: Sequence[tuple[str, int, str]]) -> bool:
     return file == C10D_FILE or any(file.endswith(end) and word in function for end, word in _WAITS)
 
 
+def collectives_made() -> int:
+    """By this rank, in the group of all ranks."""
+    world: Any = dist.group.WORLD
+    return int(world._get_sequence_number_for_group())
+
+
 def all_gather_small(output: Tensor, tensor: Tensor) -> None:
     """An all_gather of a few numbers into a flat tensor, by the call with the least delay."""
     if tensor.is_cpu:  # gloo's all_gather passes the parts round a ring, where this sends as many messages at once
