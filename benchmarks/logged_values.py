@@ -21,7 +21,6 @@ from lightning_ddp_guard.loop import Scope
 from lightning_ddp_guard.syncing import logged_values
 from lightning_ddp_guard.syncing.columns import Columns
 from lightning_ddp_guard.syncing.metrics import MetricSync
-from lightning_ddp_guard.syncing.rules import Coverage
 
 exchange = importlib.import_module("lightning_ddp_guard.syncing.exchange")
 ROUNDS = 15
@@ -52,7 +51,7 @@ class Logs(LightningModule):
 
         self.in_collectives, start = 0.0, time.perf_counter()
         values.sync()
-        findings = list(values.findings(lambda _: set(range(self.ranks)), lambda _: Coverage.WHOLE))
+        findings = list(values.findings(lambda _: set(range(self.ranks)), lambda _: True))
         self.own_work.append(time.perf_counter() - start - self.in_collectives)
         assert not findings and len(values._received) == self.keys
         scope.close()

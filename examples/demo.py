@@ -62,7 +62,8 @@ class Classifier(LightningModule):
         self.losses: list[Tensor] = []
 
     def on_validation_epoch_end(self) -> None:
-        self.log("loss, averaged at epoch end", torch.cat(self.losses).mean(), sync_dist=True)
+        losses = torch.cat(self.losses)
+        self.log("loss, averaged at epoch end", losses.mean(), sync_dist=True, batch_size=len(losses))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=0.01)

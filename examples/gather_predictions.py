@@ -2,8 +2,8 @@
 
     python examples/gather_predictions.py
 
-100 samples do not divide by 3. ValSyncCheck withholds the two that the sampler would repeat, so the ranks hold 34, 33
-and 33 predictions. ``self.all_gather`` needs equal lengths; ``gather_all`` does not.
+100 samples do not divide by 3. The sampler repeats two, so each rank holds 34 predictions. ``self.all_gather`` would
+return 102 of them; ``gather_all`` leaves the repeats out.
 """
 
 import torch

@@ -11,22 +11,23 @@ from lightning_ddp_guard._errors import not_one_of
 from lightning_ddp_guard._settings import parse_switch
 from lightning_ddp_guard.callbacks.base import AROUND_LOOPS, Check, choose
 from lightning_ddp_guard.compat.features import Feature
-from lightning_ddp_guard.compat.lightning import evaluation
+from lightning_ddp_guard.compat.lightning import evaluation, rerun
 from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
+from lightning_ddp_guard.data.loaders import shard_of
 from lightning_ddp_guard.data.padding import PaddingMode
-from lightning_ddp_guard.data.requirements import Requirements
 from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.epochs import EpochChecker
 from lightning_ddp_guard.evaluation.passes import AuditedPass, EmptyShards, PassChecker, RepairedBatches, RepairedPass
-from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit, after_predict
+from lightning_ddp_guard.evaluation.repeats import PaddedSteps
 from lightning_ddp_guard.evaluation.sharded import PredictionServer
+from lightning_ddp_guard.evaluation.shares import Shares
 from lightning_ddp_guard.loop import Scope, points_of
 from lightning_ddp_guard.loop.position import COUNTING
 from lightning_ddp_guard.loop.tracker import HOOK_CALLS
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
-from lightning_ddp_guard.syncing.exchange import is_distributed
+from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
 from lightning_ddp_guard.syncing.logged_values import EpochEndSync
 
 if TYPE_CHECKING:
@@ -35,11 +36,17 @@ if TYPE_CHECKING:
 _OPTIONS = ("repair", "padding", "strict", "ignore")
 _AUDIT = Feature(
     "ValSyncCheck does nothing",
-    (*AROUND_LOOPS, *points_of(PassChecker, AuditedPass, EpochChecker), *COUNTING, *HOOK_CALLS, *evaluation.AUDIT),
+    (
+        *AROUND_LOOPS,
+        *points_of(PassChecker, AuditedPass, PaddedSteps, EpochChecker),
+        *COUNTING,
+        *HOOK_CALLS,
+        *evaluation.AUDIT,
+    ),
 )
 _REPAIR = Feature(
     "ValSyncCheck audits without repairing",
-    (*points_of(EmptyShards, RepairedPass, RepairedBatches, EpochEndSync), *evaluation.REPAIR),
+    (*points_of(EmptyShards, RepairedPass, RepairedBatches, EpochEndSync), *evaluation.REPAIR, *rerun.NAMES),
 )
 _PREDICTING = Feature("ValSyncCheck leaves predict alone", AROUND_LOOPS)
 _SERVING = Feature("predict needs equal shards", points_of(PredictionServer))
@@ -56,8 +63,9 @@ class ValSyncCheck(Check):
 
     Args:
         repair: ``False`` audits and changes no number.
-        padding: What becomes of the samples that a ``DistributedSampler`` repeats. ``"auto"`` withholds them unless the
-            script appears to need equal batches; ``"keep"`` never does, and ``"drop"`` always does.
+        padding: What becomes of the samples that a ``DistributedSampler`` repeats. ``"auto"`` takes them out where the
+            step leaves no trace but in ``self.log`` and torchmetrics; ``"keep"`` never does, and ``"drop"``
+            always does.
         strict: Stop the job at a finding that was not repaired, unless it says that it is not certain.
         ignore: Codes of findings to silence, such as ``["uneven-batches"]``.
 
@@ -76,7 +84,6 @@ class ValSyncCheck(Check):
         super().__init__(strict, ignore)
         self._repair = parse_switch(repair, "repair")
         self._padding = PaddingMode(choose("padding", padding, list(PaddingMode)))
-        self._observed: dict[str, dict[str, Requirements]] = {}  # by the module's class, for later Trainer calls
         self.report = {"stage": None, "epoch": None, "loaders": [], "findings": []}
 
     def setup(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
@@ -99,15 +106,15 @@ class ValSyncCheck(Check):
         if blocks and not blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
             blocks, repairing = None, False
         reporter = self._reporter(trainer)
-        observed = self._observed.setdefault(type(trainer.lightning_module).__qualname__, {})
-        state = EvaluationContext(trainer, repairing, self._padding, reporter, observed, blocks)
-        scoring = ScoringAudit(state)
+        state = EvaluationContext(trainer, repairing, self._padding, reporter, blocks)
+        Shares.current = _shares(trainer) if repairing else Shares()
         _running.add(id(trainer))
         try:
-            PassChecker(state, scoring).follow(scope)
+            PassChecker(state).follow(scope)
             if trainer.state.fn == "fit":
-                EpochChecker(state, scope.position, scoring).follow(scope)
+                EpochChecker(state, scope.position).follow(scope)
             yield
+            reporter.findings(Stage.TEST if trainer.state.fn == "test" else Stage.VALIDATION, state.even_out_lists())
         finally:
             _running.remove(id(trainer))
 
@@ -118,8 +125,14 @@ class ValSyncCheck(Check):
             blocks = blocks_of(trainer.strategy.model)
             if blocks is None or blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
                 PredictionServer(blocks).follow(scope)
+        Shares.current = _shares(trainer) if self._may_repair(trainer) else Shares()
         yield
-        self._reporter(trainer).findings(Stage.PREDICT, after_predict(trainer))
 
     def _may_repair(self, trainer: "pl.Trainer") -> bool:
         return self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)
+
+
+def _shares(trainer: "pl.Trainer") -> Shares:
+    """Tells ``gather_all`` which ranks share their data. Where some do, it is a collective."""
+    shard, shards = shard_of(trainer)
+    return Shares(exchange("the data-parallel ranks", shard) if shards < trainer.world_size else ())

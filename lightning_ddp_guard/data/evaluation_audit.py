@@ -1,4 +1,4 @@
-"""Follow the data of each evaluation pass: agree on the padding before it, count during it, and judge after it."""
+"""Follow the data of each evaluation pass: compare the loaders before it, count during it, and judge after it."""
 
 import inspect
 import weakref
@@ -8,16 +8,16 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct, field
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.compat.torch.data import count_stream_items
 from lightning_ddp_guard.data import datasets, rules
 from lightning_ddp_guard.data.checksums import ChecksumSample, batch_size, copies_among
-from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader, shard_of
-from lightning_ddp_guard.data.padding import PaddingMode, PaddingPlan, reasons_to_keep
-from lightning_ddp_guard.data.requirements import Reason, Requirements, requirements_of_code
+from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader, index_sampler, shard_of
+from lightning_ddp_guard.data.padding import Outcome, PaddingMode, PaddingPlan
 from lightning_ddp_guard.data.rules import LoaderCounts
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
 from lightning_ddp_guard.records import Finding, Stage
@@ -41,7 +41,6 @@ class AuditContext:
     repairing: bool
     padding: PaddingMode
     reporter: Reporter
-    observed: dict[str, Requirements]  # by stage: what the collectives that the script made have shown
 
     def __post_init__(self) -> None:
         self.loops = Loops(self.trainer)
@@ -73,7 +72,6 @@ class PassHistory(Struct):
     sizes: dict[int, int | None] = field(default_factory=dict)
     sanity_batches: dict[int, int] = field(default_factory=dict)
     compared: bool = False  # whether the ranks have compared their datasets
-    requirements_of_code: Requirements | None = None
 
     def start_over(self, combined_loader: object) -> None:
         self.combined_loader = lambda: None
@@ -88,7 +86,6 @@ class _StartMessage(Struct, frozen=True):
     specs: list[LoaderSpec]
     new_loaders: bool
     resuming: bool
-    requirements: Requirements
     first_rows: datasets.FirstRows
     replica: ReplicaSample | None
 
@@ -121,7 +118,9 @@ class EvaluationAudit(Subscriber):
         self.ranks_with_batches = [any(spec.limit for spec in start.specs) for start in self._starts]
         # Whether Lightning keeps the logged values of several loaders apart.
         self.separate = len(self._everyone) > 1 and state.loops.mode == "sequential"
-        self.padding = self._plan_padding()
+        self.padding = PaddingPlan(self._loaders, self._specs, state.loops.mode)
+        self.doubts: list[Finding] = []  # on padding that the script may yet deal with, from `conclude`
+        self._inner: tuple[int, int] | None = None
 
     def report_start(self) -> None:
         """Report replicas and datasets that differ between the ranks. This may be a collective."""
@@ -133,8 +132,18 @@ class EvaluationAudit(Subscriber):
         self._state.reporter.findings(self.stage, self._early)
 
     def follow(self, scope: Scope) -> None:
-        """Withhold the padding, and count the batches."""
-        self.padding.install(scope.patches, self._loaders, self._specs)
+        """Withhold or watch the padding, and count the batches."""
+        state = self._state
+        if self.sanity:
+            pass  # its numbers are thrown away
+        elif not state.repairing:
+            self.padding.watch(scope.patches, "ValSyncCheck only audits here")
+        elif state.padding is PaddingMode.DROP:
+            self.padding.drop(scope.patches)
+        else:
+            self.padding.watch(scope.patches, 'you passed padding="keep"' * (state.padding is PaddingMode.KEEP))
+        if state.distributed and any(spec.stream for spec in self._specs):
+            scope.patches.wrap(DistributedSampler, "__iter__", self._note_sampler)
         for loader, counter in zip(self._loaders, self._counters, strict=True):
             counter.count_stream(scope.patches, loader, warn=self._state.trainer.is_global_zero)
             if self._state.distributed and not self.sanity:
@@ -147,8 +156,26 @@ class EvaluationAudit(Subscriber):
         if owner is loops.combined_loader:
             for loader, batch in loops.parts_of(fetched):
                 if batch is not None:
-                    self._counters[loader].add(batch)
+                    self._counters[loader].add(batch, self._inner)
+            self._inner = None
         return fetched
+
+    def _note_sampler(self, wrapped: Proceed, sampler: Any, args: Any, kwargs: Any) -> Any:
+        """A sampler that starts while a loader is read, and is no loader's own, sits in an iterable of the script's."""
+        with tolerating(AttributeError, TypeError, when="looking into a DistributedSampler"):
+            repeats = sampler.total_size - len(sampler.dataset)
+            if repeats > 0 and not any(sampler is index_sampler(loader) for loader in self._loaders):
+                self._inner = repeats, len(sampler.dataset)
+        return wrapped(*args, **kwargs)
+
+    @property
+    def has_own_split(self) -> bool:
+        """Whether a sampler of the script's own splits some dataset, and may pad it."""
+        return any(not spec.stream and not spec.has_standard_split for spec in self._specs)
+
+    def specs_of(self, loader: int) -> Sequence[LoaderSpec]:
+        """Each rank's."""
+        return self._everyone[loader]
 
     def common_batches(self) -> list[int]:
         """For each loader, how many batches every rank is sure to have: a stream's length is only a promise."""
@@ -161,11 +188,12 @@ class EvaluationAudit(Subscriber):
 
     def counts(self) -> list[LoaderCounts]:
         """This rank's, once its batches have ended."""
-        return [counter.counts(n in self.padding.first_shortened) for n, counter in enumerate(self._counters)]
+        return [counter.counts(self.padding.outcomes.get(n, Outcome())) for n, counter in enumerate(self._counters)]
 
     def fingerprint(self) -> Hashable:
         """Equal on ranks that have read the same data, once their batches have ended."""
-        return tuple(spec.sharding and spec.sharding.rank for spec in self._specs), tuple(self.counts())
+        counts = tuple((each.batches, each.samples, each.checksums) for each in self.counts())
+        return tuple(spec.sharding and spec.sharding.rank for spec in self._specs), counts
 
     def expected_counts(self) -> list[list[LoaderCounts]]:
         """Every rank's, for a pass in which not all take part, so that the real ones cannot be exchanged."""
@@ -176,14 +204,14 @@ class EvaluationAudit(Subscriber):
 
         return [list(map(expected, start.specs)) for start in self._starts]
 
-    def conclude(self, counts: Sequence[list[LoaderCounts]]) -> None:
+    def conclude(self, counts: Sequence[list[LoaderCounts]], has_kept: bool = False) -> None:
         """Put every rank's counts together, remember them for the next pass, and report."""
         state, history = self._state, self._history
         by_loader = list(zip_longest(*counts, fillvalue=LoaderCounts(0, 0)))
         for n, specs in enumerate(self._everyone):
             earlier = history.sizes.get(n), history.sanity_batches.pop(n, 0)
-            name, kept = rules.name_loader(self.stage, n, len(self._everyone)), self.padding.kept[n]
-            read = rules.LoaderPass(name, specs, by_loader[n], state.repairing, kept, *earlier, state.copies)
+            name = rules.name_loader(self.stage, n, len(self._everyone))
+            read = rules.LoaderPass(name, specs, by_loader[n], state.repairing, *earlier, state.copies, has_kept)
             self.passes.append(read)
             if self.sanity:
                 history.sanity_batches[n] = sum(read.batches)
@@ -196,7 +224,8 @@ class EvaluationAudit(Subscriber):
         findings = list(self._early)
         if not self._resuming:  # the rest of an interrupted pass is short on purpose
             findings += [finding for read in self.passes for finding in rules.audit(read)]
-        state.reporter.findings(self.stage, findings)
+        self.doubts = [finding for finding in findings if not finding.certain]
+        state.reporter.findings(self.stage, [finding for finding in findings if finding.certain])
 
     def active_ranks(self, loader: int | None) -> set[int]:
         """The ranks that had batches of this loader, or for None of any."""
@@ -208,32 +237,12 @@ class EvaluationAudit(Subscriber):
         return not self.sanity and ((self._state.distributed and not spec.has_standard_split) or spec.workers > 1)
 
     def _start_message(self) -> _StartMessage:
-        state, history, trainer = self._state, self._history, self._state.trainer
+        state, history = self._state, self._history
         new_loaders = history.combined_loader() is not state.loops.combined_loader
-        requirements = state.observed.get(self.stage, Requirements())
-        padded = any(spec.reaches_padding for spec in self._specs)
-        if padded and state.repairing and state.padding is not PaddingMode.KEEP and not self.sanity:
-            if history.requirements_of_code is None:
-                module, callbacks = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
-                history.requirements_of_code = requirements_of_code(module, callbacks, self.stage)
-            requirements |= history.requirements_of_code
         compare = state.distributed and (new_loaders or not history.compared)
         rows = datasets.first_rows(self._loaders, self._specs) if compare else {}
         replica = None if self.sanity else state.sample_replica()
-        return _StartMessage(self._specs, new_loaders, state.loops.resuming, requirements, rows, replica)
-
-    def _plan_padding(self) -> PaddingPlan:
-        state, loaders, requirements = self._state, len(self._everyone), Requirements()
-        for start in self._starts:
-            requirements |= start.requirements
-        kept: Sequence[Reason | None] = [None] * loaders
-        if not state.repairing:
-            kept = [Reason("ValSyncCheck only audits here")] * loaders
-        elif self.sanity or state.padding is PaddingMode.KEEP:
-            kept = [Reason('you passed padding="keep"')] * loaders
-        elif state.padding is PaddingMode.AUTO:
-            kept = reasons_to_keep(self._everyone, state.loops.mode, requirements)
-        return PaddingPlan(self._everyone, kept, requirements, self.separate)
+        return _StartMessage(self._specs, new_loaders, state.loops.resuming, rows, replica)
 
 
 class BatchCounter:
@@ -245,6 +254,7 @@ class BatchCounter:
         self._sample = ChecksumSample(spec.workers, _MOST_BATCHES if seek_duplicates else 0, _MOST_CHECKSUMS)
         self._taken: Callable[[], int | None] = lambda: None  # the samples that the loader took from its stream
         self._index_counts: list[int] = []  # for each batch
+        self._inner: tuple[int, int] | None = None
 
     def count_stream(self, patches: Patches, loader: Any, *, warn: bool) -> None:
         """Also count what ``drop_last`` drops from a stream, if the loader reads it in this process."""
@@ -281,8 +291,9 @@ class BatchCounter:
         elif inspect.isfunction(getattr(type(sampler), "__iter__", None)):
             patches.intercept(sampler, "__iter__", lambda proceed: counted(proceed()))
 
-    def add(self, batch: Any) -> None:
-        full = self._spec.batch_size
+    def add(self, batch: Any, inner: tuple[int, int] | None = None) -> None:
+        """``inner`` is the padding of a sampler that has started inside the loader since the last batch."""
+        full, self._inner = self._spec.batch_size, self._inner or inner
         if self._spec.stream or full is None:  # otherwise the sampler tells the size of each batch
             size = batch_size(batch)
             if not self._batches:
@@ -293,16 +304,19 @@ class BatchCounter:
         self._sample.add(batch)
         self._batches += 1
 
-    def counts(self, withheld: bool) -> LoaderCounts:
-        """The result, once the batches have ended. ``withheld`` says that this rank's padding was."""
+    def counts(self, padding: Outcome) -> LoaderCounts:
+        """The result, once the batches have ended."""
         spec, samples, dropped = self._spec, self._samples, None
         if not spec.stream and spec.batch_size is not None:
             samples = self._batches * spec.batch_size
             if spec.size is not None:
-                samples = spec.size - 1 if withheld else min(samples, spec.size)
+                samples = min(samples, spec.size)
+        if padding.is_withheld and spec.size is not None:
+            samples = spec.size - 1
         if spec.batch_size and (taken := self._taken()) is not None:
             dropped = taken % spec.batch_size
         indices = None
         if sizes := self._index_counts[: self._batches]:
             indices = sum(sizes), max(sizes)
-        return LoaderCounts(self._batches, samples, self._sample.checksums, dropped, self._counted, indices)
+        batches, checksums = self._batches - padding.has_lost_step, self._sample.checksums
+        return LoaderCounts(batches, samples, checksums, dropped, self._counted, indices, padding, self._inner)

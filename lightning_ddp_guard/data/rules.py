@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from lightning_ddp_guard.data.checksums import Checksums, duplicate_ranks, overlapping
 from lightning_ddp_guard.data.loaders import LoaderSpec
-from lightning_ddp_guard.data.requirements import Reason
+from lightning_ddp_guard.data.padding import Outcome
 from lightning_ddp_guard.records import Finding, Stage, align, group_by, name_ranks
 
 _MOST_ROWS = 8
@@ -26,6 +26,8 @@ class LoaderCounts(Struct, frozen=True):
     dropped: int | None = None  # by a stream's drop_last, where they could be counted
     counted: bool = True  # false if `samples` is a guess from the shapes of the batches
     indices: tuple[int, int] | None = None  # that a sampler of the user's own gave: in all, and in the largest batch
+    padding: Outcome = Outcome()
+    inner: tuple[int, int] | None = None  # the repeats and the samples of a sampler inside the script's own iterable
 
 
 @dataclass
@@ -36,10 +38,10 @@ class LoaderPass:
     specs: Sequence[LoaderSpec]
     counts: Sequence[LoaderCounts]
     repairing: bool = False
-    kept: Reason | None = None  # why the padding stayed; None if it was withheld
     size_before: int | None = None  # the `size` of the pass before
     sanity_batches: int = 0  # taken by a sanity check since the loader was made
     copies: Collection[int] = ()  # ranks that are meant to read the same data as an earlier one
+    has_kept: bool = False  # whether the steps kept something or made a collective, on some rank
 
     def __post_init__(self) -> None:
         self.ranks = list(zip(self.specs, self.counts, strict=True))
@@ -47,9 +49,13 @@ class LoaderPass:
         self.samples = [counts.samples for counts in self.counts]
         self.counted = [rank for rank in range(len(self.counts)) if rank not in self.copies]
         self.total = sum(self.samples[rank] for rank in self.counted)
-        # Repeated samples, whether scored or withheld.
-        self.padding = sum(self.specs[rank].reaches_padding for rank in self.counted)
-        self.withheld = 0 if self.kept else self.padding
+        self.withheld = sum(self.counts[rank].padding.is_withheld for rank in self.counted)
+        # The ranks that have scored a repeat.
+        self.repeating = [
+            rank
+            for rank, (spec, counts) in enumerate(self.ranks)
+            if spec.reaches_padding and not counts.padding.is_withheld
+        ]
         at_limit = any(spec.length is None and counts.batches >= spec.limit for spec, counts in self.ranks)
         self.limited = at_limit or any(spec.limited for spec in self.specs)  # by limit_*_batches, on some rank
 
@@ -74,7 +80,7 @@ class LoaderPass:
 
     def stock_batches(self, rank: int) -> int:
         """The rank's batches, had the padding stayed."""
-        if self.specs[rank].reaches_padding and not self.kept:
+        if self.counts[rank].padding.is_withheld:
             return self.specs[rank].length or 0
         return self.batches[rank]
 
@@ -123,18 +129,26 @@ def uneven_batches(read: LoaderPass) -> Iterator[Finding]:
 
 def padding_stayed(read: LoaderPass) -> Iterator[Finding]:
     """The sampler's repeats were scored."""
-    sharding, repeats, kept = read.specs[0].sharding, read.padding, read.kept
-    if sharding and sharding.standard and repeats > 0 and kept:
-        fix = "GuardedDDP with ValSyncCheck(repair=True) withholds them."
-        if read.repairing:
-            fix = "Gather with gather_all(), which needs no padding; or, if the script can do without equal batches, "
-            fix += 'pass padding="drop".'
-        yield _padding_finding(read, repeats, sharding.size, kept, fix)
+    sharding, outcomes = read.specs[0].sharding, [read.counts[rank].padding for rank in read.repeating]
+    if not sharding or not outcomes:
+        return
+    reason = outcomes[0].reason or outcomes[0].trace or "the step that scored it could not be told from the others"
+    fix = "GuardedDDP with ValSyncCheck(repair=True) withholds them."
+    if read.repairing:
+        fix = 'If the script can do without equal batches, pass padding="drop". gather_all() leaves them out by itself.'
+    repeats = len(set(read.repeating) - set(read.copies))
+    is_certain = all(outcome.reason and not outcome.trace for outcome in outcomes)
+    yield _padding_finding(read, repeats, sharding.size, reason, fix, is_certain)
 
 
 def own_padding(read: LoaderPass) -> Iterator[Finding]:
     """A sampler that splits in its own way, or sits in a wrapper, gave the ranks a few more indices than there are."""
     first, ranks = read.specs[0], [read.ranks[rank] for rank in read.counted]
+    reason = "the loader or its sampler is of a kind that ValSyncCheck leaves alone"
+    fix = (
+        "Split without repeats, as indices[rank::world_size] does: with ValSyncCheck(repair=True) and GuardedDDP "
+        "the ranks need not be even."
+    )
     if read.limited or len(ranks) < 2 or (first.sharding and first.sharding.standard):
         return
     if all(counts.indices for _, counts in ranks) and len({spec.dataset_size for spec, _ in ranks}) == 1:
@@ -144,18 +158,20 @@ def own_padding(read: LoaderPass) -> Iterator[Finding]:
     elif first.sharding:
         size, given = first.sharding.size, [(spec.size or 0, 1) for spec, _ in ranks]
     else:
+        if inner := read.counts[0].inner:
+            yield _padding_finding(read, *inner, reason, fix, False)
         return
     repeats = sum(indices for indices, _ in given) - size
     if 0 < repeats < len(ranks) * max(largest for _, largest in given):  # any more is no padding
-        kept = Reason("the loader or its sampler is of a kind that ValSyncCheck leaves alone")
-        fix = "Split without repeats, as indices[rank::world_size] does: with ValSyncCheck(repair=True) and GuardedDDP "
-        yield _padding_finding(read, repeats, size, kept, f"{fix}the ranks need not be even.")
+        yield _padding_finding(read, repeats, size, reason, fix, not read.has_kept)
 
 
-def _padding_finding(read: LoaderPass, repeats: int, size: int, kept: Reason, fix: str) -> Finding:
+def _padding_finding(read: LoaderPass, repeats: int, size: int, reason: str, fix: str, is_certain: bool) -> Finding:
     summary = f"The sampler of {read.name} repeats {repeats} of {size} samples to make the ranks even."
-    summary += f" The padding stayed because {kept.text}."
-    return Finding("duplicate-samples", summary, f"Those samples count twice. {fix}", location=kept.location)
+    harm = "Those samples count twice" + ("." if is_certain else ", unless the script cuts them off.")
+    return Finding(
+        "duplicate-samples", f"{summary} The padding stayed because {reason}.", f"{harm} {fix}", certain=is_certain
+    )
 
 
 def same_data(read: LoaderPass) -> Iterator[Finding]:

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from lightning_ddp_guard.evaluation.context import EvaluationContext
-from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit
 from lightning_ddp_guard.loop import LoopPosition, Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.records import Finding, Stage
+from lightning_ddp_guard.syncing.columns import GatheredValue
 from lightning_ddp_guard.syncing.logged_values import EpochEndSync
 from lightning_ddp_guard.syncing.replicas import replicas_differ
 from lightning_ddp_guard.syncing.rules import order_differs
@@ -17,8 +17,8 @@ class EpochChecker(Subscriber):
 
     order = Order.EVALUATION
 
-    def __init__(self, state: EvaluationContext, position: LoopPosition, scoring: ScoringAudit) -> None:
-        self._state, self._position, self._scoring = state, position, scoring
+    def __init__(self, state: EvaluationContext, position: LoopPosition) -> None:
+        self._state, self._position = state, position
         self._values = state.value_sync("training", training=True)
         self._is_ending = self._has_batches = False
         self._skipped: Finding | None = None  # on the validation of the epoch that is ending
@@ -64,10 +64,17 @@ class EpochChecker(Subscriber):
         had_batches, skips, replicas, orders = self._values.sync(*mine)
         active = {rank for rank, had in enumerate(had_batches) if had}
         findings = [skip for skip in skips if skip][:1]
-        findings += self._scoring.after_epoch(self._values, lambda _: active)
+        findings += self._values.findings(lambda _: active, _is_whole)
         findings += order_differs(orders)
         findings += replicas_differ(replicas)
         state.reporter.findings(Stage.TRAIN, findings)
+
+
+def _is_whole(value: GatheredValue) -> bool:
+    """For a value that some ranks lack. A plain mean from the epoch's end may be of the others' own outputs."""
+    spec = value.spec
+    is_plain_mean = spec.call.attribute is None and spec.call.reduction == "mean" and not value.has_batch_size
+    return not (spec.from_end and is_plain_mean)
 
 
 class _OneClock(Subscriber):

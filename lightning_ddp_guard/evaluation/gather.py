@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_ddp_guard.evaluation.shares import NotARepeat, Parts, Shares
 from lightning_ddp_guard.syncing.exchange import Arrivals, exchange, interleaved, world_size
 
 
@@ -22,6 +23,9 @@ def gather_all(data: Any, interleave: bool = False) -> Any:
     dataclasses are joined field by field. Any other value gives a list with one item per rank. A rank that has nothing
     passes ``None`` or something empty. Parts of different dtypes get one that holds all their values. No gradient
     flows through the result. On one process it joins that one part.
+
+    After an evaluation under ``ValSyncCheck``, it leaves out the sampler's repeats from parts that have one row for
+    each of the rank's samples, joined or batch by batch. It also leaves out the equal parts of ranks that share data.
 
     Args:
         data: This rank's part.
@@ -36,7 +40,7 @@ def gather_all(data: Any, interleave: bool = False) -> Any:
         return join([data], interleave)
     # The parts are joined on the CPU, so that a device holds the result and nothing beside it.
     arrivals: Arrivals = {}
-    joined = join(exchange("gather_all", data, arrivals), interleave, arrivals=arrivals)
+    joined = _join_once_each(exchange("gather_all", data, arrivals), interleave, arrivals)
     # Those that are still alive are in the result as they came, as the items of a list are.
     left = [(alive(), device) for alive, device in arrivals.values()]
     arrivals.clear()  # a tensor cannot be swapped while a weak reference points to it
@@ -46,7 +50,25 @@ def gather_all(data: Any, interleave: bool = False) -> Any:
     return joined
 
 
-def join(parts: Sequence[Any], interleave: bool = False, path: str = "data", arrivals: Arrivals | None = None) -> Any:
+def _join_once_each(parts: Sequence[Any], interleave: bool, arrivals: Arrivals) -> Any:
+    """The fields of a part must stay in step, so the repeats go from all that have them or from none."""
+    shares = Shares.current
+    shares.gathers += 1
+    parts = shares.without_copies(parts)
+    try:
+        return join(parts, interleave, arrivals=arrivals, trim=shares.without_repeats if shares.layouts else dict)
+    except NotARepeat:
+        shares.has_kept = True
+    return join(parts, interleave, arrivals=arrivals)
+
+
+def join(
+    parts: Sequence[Any],
+    interleave: bool = False,
+    path: str = "data",
+    arrivals: Arrivals | None = None,
+    trim: Callable[[Parts], Parts] = dict,
+) -> Any:
     """Join one part per rank. Tensors, arrays and lists hold samples; dicts, tuples and dataclasses hold fields."""
     held = {rank: part for rank, part in enumerate(parts) if not _is_nothing(part)}
     if not held:
@@ -55,13 +77,13 @@ def join(parts: Sequence[Any], interleave: bool = False, path: str = "data", arr
     first = next(iter(held.values()))
     _require_alike(held, path)
     if isinstance(first, Tensor | np.ndarray):
-        array = _join_arrays(_in_one_dtype(held, path), interleave)
+        array = _join_arrays(_in_one_dtype(trim(held), path), interleave)
         homes = [arrivals[id(part)][1] for part in held.values() if arrivals and id(part) in arrivals]
         return array.to(homes[0]) if homes else array
 
     def field(read: Callable[[Any, Any], Any], key: object, name: str) -> Any:
         fields = {rank: read(part, key) for rank, part in held.items()}
-        return join([fields.get(rank) for rank in range(len(parts))], interleave, path + name, arrivals)
+        return join([fields.get(rank) for rank in range(len(parts))], interleave, path + name, arrivals, trim)
 
     if isinstance(first, Mapping):
         keys = dict.fromkeys(itertools.chain(*held.values()))
@@ -74,7 +96,7 @@ def join(parts: Sequence[Any], interleave: bool = False, path: str = "data", arr
         for each in dataclasses.fields(first):
             object.__setattr__(joined, each.name, field(getattr, each.name, f".{each.name}"))  # it may be frozen
         return joined
-    lists = [part if isinstance(part, list) else [part] for part in held.values()]
+    lists = [part if isinstance(part, list) else [part] for part in trim(held).values()]
     return interleaved(lists) if interleave else list(itertools.chain(*lists))
 
 

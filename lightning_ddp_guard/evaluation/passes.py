@@ -12,14 +12,14 @@ from lightning_ddp_guard._errors import GuardError, GuardWarning, tolerating, wa
 from lightning_ddp_guard.compat.torch.metrics import on_sync
 from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit, PassHistory
 from lightning_ddp_guard.data.padding import PaddingMode
-from lightning_ddp_guard.data.requirements import Reason, Requirements, requirements_of_call
+from lightning_ddp_guard.evaluation import rules
 from lightning_ddp_guard.evaluation.context import EvaluationContext
-from lightning_ddp_guard.evaluation.scoring.audit import ScoringAudit
+from lightning_ddp_guard.evaluation.repeats import PaddedSteps
 from lightning_ddp_guard.evaluation.sharded import ShardServer
+from lightning_ddp_guard.evaluation.shares import Shares, layout_of, layout_of_step
 from lightning_ddp_guard.evaluation.step_rows import StepRows
+from lightning_ddp_guard.evaluation.traces import ScriptState
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
-from lightning_ddp_guard.monitor.guard import Guard
-from lightning_ddp_guard.records import Call, Caller, name_site
 from lightning_ddp_guard.syncing.copies import Copies
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
 from lightning_ddp_guard.syncing.rules import order_differs
@@ -30,8 +30,8 @@ class PassChecker(Subscriber):
 
     order = Order.EVALUATION
 
-    def __init__(self, state: EvaluationContext, scoring: ScoringAudit) -> None:
-        self._state, self._scoring = state, scoring
+    def __init__(self, state: EvaluationContext) -> None:
+        self._state = state
         self._history = PassHistory()
         self._pass: AuditedPass | None = None
         self._is_evaluating = self._awaits_loaders = False
@@ -58,7 +58,7 @@ class PassChecker(Subscriber):
         self._is_evaluating = self._awaits_loaders = True
         try:
             yield None
-            if isinstance(self._pass, RepairedPass):
+            if self._pass:
                 self._pass.finish()
         finally:
             self._leave_pass()
@@ -72,7 +72,7 @@ class PassChecker(Subscriber):
             data = EvaluationAudit(self._state, self._history)
             data.report_start()
             kind = RepairedPass if self._state.repairing and any(data.ranks_with_batches) else AuditedPass
-            self._pass = kind(self._state, data, self._scoring)
+            self._pass = kind(self._state, data)
             self._pass.begin()
 
     def _leave_pass(self) -> None:
@@ -108,9 +108,11 @@ class AuditedPass(Subscriber):
 
     order = Order.EVALUATION
 
-    def __init__(self, state: EvaluationContext, data: EvaluationAudit, scoring: ScoringAudit) -> None:
+    def __init__(self, state: EvaluationContext, data: EvaluationAudit) -> None:
         self._state, self._loops, self._data, self._stage = state, state.loops, data, data.stage
-        self._scoring, self._values = scoring, state.value_sync(data.stage, training=False)
+        self._values, self._rows = state.value_sync(data.stage, training=False), StepRows()
+        self._script: ScriptState | None = None  # before the first step
+        self._has_kept = False
         self._scope, self._during_batches = Scope(state.trainer), Scope(state.trainer)
 
     def begin(self) -> None:
@@ -120,25 +122,68 @@ class AuditedPass(Subscriber):
         elif self._loops.combined_loader is not None:  # Lightning skips the pass on some ranks
             self._data.conclude(self._data.expected_counts())
 
+    def finish(self) -> None:
+        """Called if the pass ended without an error."""
+        self._state.reporter.findings(self._stage, self._data.doubts)
+
     def close(self) -> None:
         self._during_batches.close()
         self._scope.close()
+        Shares.current.is_random = False  # from now on a part may have nothing to do with this pass
 
     def _follow(self) -> None:
+        Shares.current.expect([])
         self._data.follow(self._during_batches)
         self._values.follow(self._scope)
+        self._state.collectives.follow(self._scope)
+        PaddedSteps(self._state, self._data, self._values, self._rows, self._before_rerun).follow(self._during_batches)
         self._scope.subscribe(self)
+
+    def _before_rerun(self, loader: int, index: int) -> None:
+        """Only a repaired pass runs a step again."""
+
+    def starting_pass(self) -> Span:
+        yield None
+        self._look_at_script()
+
+    def _look_at_script(self) -> None:
+        """What the steps keep matters only for the epoch's end, and for padding that cannot be watched."""
+        state, data = self._state, self._data
+        matters = data.has_own_split or state.loops.has_epoch_end_hook(self._stage)
+        if matters and state.distributed and not data.sanity and self._stage not in state.keeping:
+            self._script = ScriptState(state.trainer)
+
+    def ending_pass(self) -> Span:
+        self._note_what_steps_kept()
+        yield None
+
+    def _note_what_steps_kept(self) -> None:
+        if self._script is not None and self._script.changed():
+            self._state.keeping.add(self._stage)
+        self._script, self._has_kept = None, self._stage in self._state.keeping
 
     def reading_epoch_values(self) -> Span:
         yield None
-        counts, orders = self._values.sync(self._data.counts(), self._values.synced_order())
-        self._data.conclude(counts)
+        mine = self._data.counts(), self._values.synced_order(), self._has_kept
+        counts, orders, has_kept = self._values.sync(*mine)
+        self._has_kept = any(has_kept)
+        self._data.conclude(counts, self._has_kept or self._state.collectives.has_gathered)
         self._report_values(orders)
 
     def _report_values(self, orders: Sequence[list[str]] = ()) -> None:
-        if not self._data.sanity:
-            self._state.reporter.findings(self._stage, self._scoring.after_pass(self._values, self._data))
-            self._state.reporter.findings(self._stage, order_differs(orders))
+        state, data = self._state, self._data
+        if data.sanity:
+            return
+        seen = rules.Evidence(
+            is_split=any(read.is_split for read in data.passes),
+            shards=state.trainer.world_size - len(state.copies),
+            has_copies=bool(state.copies),
+            has_kept=self._has_kept,
+            has_gathered=state.collectives.has_gathered or not state.collectives.are_seen,
+        )
+        shares = rules.shares_among(self._values.received, data.active_ranks, seen)
+        findings = self._values.findings(data.active_ranks, lambda value: rules.is_whole(value, seen), shares)
+        state.reporter.findings(self._stage, [*findings, *rules.partial_value(shares), *order_differs(orders)])
 
 
 class RepairedBatches(Subscriber):
@@ -146,10 +191,11 @@ class RepairedBatches(Subscriber):
 
     order = Order.EVALUATION
 
-    def __init__(self, state: EvaluationContext, data: EvaluationAudit, values: LoggedValueSync) -> None:
-        self.rows = StepRows()
+    def __init__(
+        self, state: EvaluationContext, data: EvaluationAudit, values: LoggedValueSync, rows: StepRows
+    ) -> None:
+        self.rows = rows
         self.outputs: dict[int | None, dict[str, Any]] = {}  # what each loader gave on this rank, before any sync
-        self.in_step = False
         self.server = state.blocks and ShardServer(state.blocks, data.common_batches())
         self._state, self._data, self._values = state, data, values
         self._loader, self._ddp_model = 0, state.loops.ddp_model
@@ -163,7 +209,8 @@ class RepairedBatches(Subscriber):
             self._loader = loader
         if self._ddp_model is not None and self._ddp_model.require_forward_param_sync:  # a step turned gradients on
             self._ddp_model.require_forward_param_sync = False
-        self.in_step = True
+        if self._state.padding is PaddingMode.AUTO:
+            Shares.current.expect([layout_of_step(self._data.specs_of(loader), index)])
         try:
             yield None
         except Exception as error:
@@ -172,8 +219,6 @@ class RepairedBatches(Subscriber):
                     f"{self._data.stage}_step raised on a batch that ValSyncCheck had shortened to withhold padding"
                 )
             raise
-        finally:
-            self.in_step = False
 
     def log_evaluation_step(self, proceed: Proceed, step: int) -> None:
         """Hold back a row for the logger if it has a value whose sync was put off."""
@@ -192,24 +237,34 @@ class RepairedPass(AuditedPass):
     """Lets each rank run through its batches alone, and brings the ranks together afterwards."""
 
     def begin(self) -> None:
-        self._batches = RepairedBatches(self._state, self._data, self._values)
+        self._batches = RepairedBatches(self._state, self._data, self._values, self._rows)
         self._ddp_model = self._loops.ddp_model
         self._follow()
         self._during_batches.subscribe(self._batches)
-        self._scope.patches.set(self._state.metrics, "before_sync", self._observe_metric_sync)
+        self._scope.patches.set(self._state.metrics, "before_sync", self._state.collectives.note_metric_sync)
         self._state.metrics.check_results(self._scope)
-        if guard := Guard.current():
-            guard.observe(self._scope.patches, self._observe_call)
+        self._state.withheld_items.clear()
         if self._batches.server:
             self._batches.server.follow(self._during_batches)
 
     def finish(self) -> None:
-        """Called if the pass ended without an error."""
+        if not self._are_repeats_dropped():
+            super().finish()
         if self._state.trainer.state.fn == "fit":
             self._values.sync()  # for a `should_stop` set in on_validation_end
         if not self._data.sanity:  # that hook may also have computed metrics
             self._state.reporter.findings(self._stage, self._state.metrics.take_findings())
         self._values.close()
+
+    def _are_repeats_dropped(self) -> bool:
+        """Whether all that was seen to become of the repeats is that ``gather_all`` left them out."""
+        shares, counts = Shares.current, [each for read in self._data.passes for each in read.counts]
+        is_used = self._state.collectives.has_own_gather or any(each.padding.has_fed or each.inner for each in counts)
+        return shares.has_dropped and not shares.has_kept and not is_used and not self._data.has_own_split
+
+    def _before_rerun(self, loader: int, index: int) -> None:
+        if self._batches.server:
+            self._batches.server.before_batch(loader, index)
 
     def skips_pass(self, proceed: Proceed) -> bool:
         return False  # a rank without batches takes part too
@@ -218,6 +273,7 @@ class RepairedPass(AuditedPass):
         yield None
         self._loops.sync_buffers()
         self._values.quiet = True
+        self._look_at_script()
 
     def read_for_progress_bar(self, proceed: Proceed) -> Any:
         return self._values.read_quietly(proceed)
@@ -227,6 +283,7 @@ class RepairedPass(AuditedPass):
         if self._batches.server:
             self._batches.server.after_batches()
         self._during_batches.close()
+        self._note_what_steps_kept()
         loops, values, counts = self._loops, self._values, self._data.counts()
         metrics, my_columns = self._state.metrics, self._batches.rows.columns(values.step_reductions)
         if self._state.copies:  # a script may split its data more finely than the mesh says, and then all ranks count
@@ -235,8 +292,8 @@ class RepairedPass(AuditedPass):
         values.quiet = False
         # The ranks also tell each other whether DDP would broadcast the buffers in its next forward.
         syncs_buffers = self._ddp_model is not None and self._ddp_model.require_forward_param_sync
-        mine = counts, my_columns, dict(loops.step_numbers), syncs_buffers
-        all_counts, columns, step_numbers, buffer_syncs = values.sync(*mine, after_batches=True)
+        mine = counts, my_columns, dict(loops.step_numbers), syncs_buffers, self._has_kept
+        all_counts, columns, step_numbers, buffer_syncs, has_kept = values.sync(*mine, after_batches=True)
         values.snapshots.clear()
         if self._ddp_model is not None:
             self._ddp_model.require_forward_param_sync = any(buffer_syncs)
@@ -245,7 +302,9 @@ class RepairedPass(AuditedPass):
                 loops.step_numbers[loader] = max(loops.step_numbers[loader], step)
         for step, row in self._batches.rows.merged(columns, metrics.copies):
             loops.log_row(row, step)
-        self._data.conclude(all_counts)
+        self._has_kept = any(has_kept)
+        self._data.conclude(all_counts, self._has_kept or self._state.collectives.has_gathered)
+        self._tell_gather_all()
         self._rebuild_outputs()
         try:
             yield None
@@ -253,6 +312,15 @@ class RepairedPass(AuditedPass):
             if self._data.padding.first_shortened and not isinstance(error, GuardError):
                 _advise(f"a hook raised after a {self._stage} pass in which ValSyncCheck had withheld the padding")
             raise
+
+    def _tell_gather_all(self) -> None:
+        """A script may keep the outputs of each loader apart, or those of all together."""
+        state, passes = self._state, self._data.passes
+        state.has_withheld = state.padding is PaddingMode.AUTO and any(read.withheld for read in passes)
+        if state.padding is PaddingMode.AUTO:
+            groups = [[read] for read in passes] + [passes] * self._data.separate
+            is_random = any(counts.padding.has_drawn for read in passes for counts in read.counts)
+            Shares.current.expect(list(map(layout_of, groups)), is_random=is_random)
 
     def _rebuild_outputs(self) -> None:
         """Give the pass the dicts that one process would have: the first loader's, and each other's with a batch."""
@@ -271,30 +339,6 @@ class RepairedPass(AuditedPass):
         self._values.sync()
         self._report_values()
         yield None
-
-    def _observe_call(self, call: Call) -> None:
-        """Idle ranks serve the gathers of blocks, and ranks that share a batch run out of data together."""
-        if call.via != Caller.SHARDED_BLOCK and not (call.group and self._state.copies):
-            self._observe(requirements_of_call(call, self._batches.in_step))
-
-    def _observe_metric_sync(self) -> None:
-        if self._batches.in_step:
-            self._observe(Requirements(equal_steps=Reason("the script calls compute() in the step")))
-
-    def _observe(self, seen: Requirements) -> None:
-        """Remember what a collective shows for later passes, and warn if it comes too late for this one."""
-        state, padding = self._state, self._data.padding
-        before = state.observed.get(self._stage, Requirements())
-        state.observed[self._stage] = before | seen
-        if seen.equal_batches and not before.equal_batches and padding.withholds:
-            reason = seen.equal_batches
-        elif seen.equal_steps and not before.equal_steps and padding.loses_steps:
-            reason = seen.equal_steps
-        else:
-            return
-        if state.padding is PaddingMode.AUTO and state.trainer.is_global_zero:
-            place = f" ({name_site(reason.location)})" if reason.location else ""
-            _advise(f"ValSyncCheck has withheld the sampler's padding in this pass, but {reason.text}{place}")
 
 
 def _advise(what: str) -> None:

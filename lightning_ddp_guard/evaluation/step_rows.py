@@ -1,6 +1,7 @@
 """Per-step values of an evaluation pass. They wait for its end, so that the ranks need not step together."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,10 @@ class StepRows:
         if only_last:
             self._rows.pop((place[0], place[1] - 1), None)
         self._rows[place] = row
+
+    def save(self) -> Callable[[], None]:
+        """Returns a function that brings back the rows as they are now."""
+        return functools.partial(setattr, self, "_rows", dict(self._rows))
 
     def columns(self, reductions: Mapping[str, str]) -> StepColumns:
         """This rank's values under the names that are to be synced."""

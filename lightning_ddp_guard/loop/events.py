@@ -215,6 +215,10 @@ class Subscriber:
     def evaluation_batch(self, batch: Any, index: int, loader: int) -> Span:
         yield None
 
+    @_at(f"{_EVALUATION}._evaluation_step")
+    def run_evaluation_step(self, proceed: Proceed, batch: Any, index: int, loader: int) -> Any:
+        """With the batch's hooks, and the logging of the step."""
+
     @_at(f"{_LOGGING}.update_eval_step_metrics")
     def log_evaluation_step(self, proceed: Proceed, step: int) -> Any: ...
 

@@ -42,6 +42,7 @@ from lightning_ddp_guard.monitor.node.dumps import dumping_to
 from lightning_ddp_guard.monitor.node.failures import failure_of
 from lightning_ddp_guard.monitor.node.notices import Failure
 from lightning_ddp_guard.monitor.node.sigterm import SigtermTrap
+from lightning_ddp_guard.monitor.node.wakeup import wakeups_sent
 from lightning_ddp_guard.monitor.position import Position, Section
 from lightning_ddp_guard.monitor.shutdown.leaving import leave
 from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
@@ -49,7 +50,7 @@ from lightning_ddp_guard.monitor.shutdown.vocabulary import StopEvent, StopPhase
 from lightning_ddp_guard.monitor.watchdog.thread import Watchdog, stand_down
 from lightning_ddp_guard.records import Call, Facts, Incident, Stage
 
-__all__ = ["UNSET", "Callsites", "Config", "ExitTimer", "Guard", "Section"]
+__all__ = ["UNSET", "Callsites", "Config", "ExitTimer", "Guard", "Section", "wakeups_sent"]
 
 
 class Guard:

@@ -21,6 +21,7 @@ from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.devices import on_host
 from lightning_ddp_guard.compat.torch.reducer import GradientOrder
 from lightning_ddp_guard.compat.torch.weights import first_unsound
+from lightning_ddp_guard.data.generators import torch_seed
 from lightning_ddp_guard.loop import Instead, Order, Proceed, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.loop.position import MOVING
 from lightning_ddp_guard.monitor.guard import Guard
@@ -33,7 +34,6 @@ from lightning_ddp_guard.resuming.index import CheckpointIndex, IndexEntry, List
 from lightning_ddp_guard.resuming.points import ResumePoint, ResumePointRecorder
 from lightning_ddp_guard.resuming.restoring import AlreadyValidated, Restorer, ResumeTarget
 from lightning_ddp_guard.resuming.saved import ResumeState, target_in_stock, target_of
-from lightning_ddp_guard.resuming.snapshots import torch_seed
 from lightning_ddp_guard.syncing.exchange import exchange
 
 if TYPE_CHECKING:

@@ -177,13 +177,17 @@ class LoggedValueSync:
         return list(self._received.values())
 
     def findings(
-        self, active: rules.ActiveRanks, coverage: Callable[[GatheredValue], rules.Coverage]
+        self,
+        active: rules.ActiveRanks,
+        is_whole: Callable[[GatheredValue], bool],
+        reported: Sequence[GatheredValue] = (),
     ) -> Iterator[Finding]:
-        """What the values and metrics exchanged so far show."""
+        """What the values and metrics exchanged so far show. Those ``reported`` have a finding of their own."""
+        others = [value for value in self.received if not any(value is each for each in reported)]
         yield from self._absent_metrics
         yield from self._metrics.take_findings()
-        yield from rules.keys_differ(self.received, active, self._repairing, coverage)
-        yield from rules.unsynced_values(self.received, self._repairing)
+        yield from rules.keys_differ(others, active, self._repairing, is_whole)
+        yield from rules.unsynced_values([*others, *(each for each in reported if each.spec.monitor)], self._repairing)
         yield from rules.own_sync_differs(self._own_results)
 
     def synced_order(self) -> list[str]:

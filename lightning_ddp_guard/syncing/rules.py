@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from enum import Enum, auto
 
 import numpy as np
 
@@ -17,14 +16,6 @@ GATHER_FIRST = (
     "outputs = gather_all(torch.cat(self.outputs))."
 )
 _MOST_LINES = 5
-
-
-class Coverage(Enum):
-    """Whose samples stand behind a value that only some ranks logged."""
-
-    SHARE = auto()  # theirs alone, though the other ranks' belong in it
-    UNKNOWN = auto()
-    WHOLE = auto()  # all that belong in it
 
 
 def listing(lines: list[str]) -> str:
@@ -45,36 +36,32 @@ def keys_differ(
     values: Iterable[GatheredValue],
     active: ActiveRanks,
     repaired: bool,
-    coverage: Callable[[GatheredValue], Coverage] = lambda _: Coverage.WHOLE,
+    is_whole: Callable[[GatheredValue], bool] = lambda _: True,
 ) -> Iterator[Finding]:
     """Some ranks lack a synced value. Only those in ``active(loader)`` count, since the others had no batches.
 
-    Reducing it over the others repairs it only if its ``coverage`` is whole. The gravest finding comes first.
+    Reducing it over the others repairs it only if it ``is_whole``, and leaves out no samples that belong in it.
     """
     gaps = [gap for gap in absent_ranks((value for value in values if value.spec.synced), active) if gap[1]]
-    groups = group_by(gaps, lambda gap: coverage(gap[0]) if repaired else Coverage.WHOLE)
-    for covered in Coverage:
-        if covered in groups:
-            yield _keys_differ(groups[covered], repaired, covered)
+    for whole, group in sorted(group_by(gaps, lambda gap: not repaired or is_whole(gap[0])).items()):
+        yield _keys_differ(group, repaired, whole)
 
 
-def _keys_differ(gaps: Sequence[tuple[GatheredValue, list[int]]], repairing: bool, covered: Coverage) -> Finding:
+def _keys_differ(gaps: Sequence[tuple[GatheredValue, list[int]]], repairing: bool, is_whole: bool) -> Finding:
     value, absent = gaps[0]
     spec, logged = value.spec, name_ranks(value.ranks.tolist())
     summary = f"{logged} logged {spec.call.label()!r} to be synced, and {name_ranks(absent)} did not."
-    fix = {
-        Coverage.WHOLE: "Each value was reduced by name, over the ranks that logged it.",
-        Coverage.UNKNOWN: f"If it is computed from the outputs of {logged} alone, it is not the value of the whole "
-        f"set. {score_the_whole(spec)}",
-        Coverage.SHARE: f"It covers the samples of {logged} alone. {score_the_whole(spec)}",
-    }[covered]
+    fix = "Each value was reduced by name, over the ranks that logged it."
+    if not is_whole:
+        fix = f"If it is computed from the samples of {logged} alone, it is not the value of the whole set. "
+        fix += score_the_whole(spec)
     if not repairing:
         fix = (
             "Lightning pairs synced values by position, so they get mixed up or the job hangs. Log the same names "
             "on every rank, or use GuardedDDP with ValSyncCheck(repair=True)."
         )
     lines = [f"{each.spec.call.label()!r}: not on {name_ranks(ranks)}" for each, ranks in gaps if len(gaps) > 1]
-    repaired, certain = repairing and covered is Coverage.WHOLE, covered is not Coverage.UNKNOWN
+    repaired, certain = repairing and is_whole, is_whole
     return Finding("keys-differ", summary, fix, listing(lines), repaired, spec.location, tuple(absent), certain)
 
 

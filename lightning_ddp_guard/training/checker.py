@@ -10,7 +10,6 @@ from lightning_ddp_guard.compat.lightning import evaluation
 from lightning_ddp_guard.compat.torch import ddp
 from lightning_ddp_guard.compat.torch.indices import RecentIndices
 from lightning_ddp_guard.data import training_audit as audit
-from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.loop import Instead, Order, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.loop.position import STEPPING
 from lightning_ddp_guard.loop.tracker import HOOK_CALLS, STEP_RESULTS
@@ -24,6 +23,7 @@ from lightning_ddp_guard.training.batch_weights import BatchSizeFn, BatchWeights
 from lightning_ddp_guard.training.fetcher import UnevenFetcher, UnevenPolicy
 from lightning_ddp_guard.training.lockstep import EarlyAgreement, Uneven, reason_in_setup
 from lightning_ddp_guard.training.pace import SlowRankDetector
+from lightning_ddp_guard.training.rules import Reason
 from lightning_ddp_guard.training.step_exchange import StepColumn, StepOutcome, StepValues, Table
 from lightning_ddp_guard.training.steps import Steps
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch

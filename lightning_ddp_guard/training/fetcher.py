@@ -11,11 +11,11 @@ import numpy as np
 from msgspec import Struct
 
 from lightning_ddp_guard.data.loaders import LoaderSpec, describe_training_loader
-from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.loop import LoopPosition
 from lightning_ddp_guard.loop.position import NO_BATCH
 from lightning_ddp_guard.syncing.exchange import exchange
 from lightning_ddp_guard.training.lockstep import Uneven
+from lightning_ddp_guard.training.rules import Reason
 from lightning_ddp_guard.training.step_exchange import StepExchange, StepOutcome, Table
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
 

@@ -19,11 +19,11 @@ from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.compat.torch.c10d import methods, without_broadcasts
 from lightning_ddp_guard.compat.torch.ddp import bypasses_reducer
 from lightning_ddp_guard.compat.torch.execution import uncompiled
-from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.loop import LoopPosition, Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.monitor.guard import Callsites, Guard
 from lightning_ddp_guard.records import Call, Caller, Location, Name
 from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.training.rules import Reason
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from lightning_ddp_guard.data.requirements import Reason
-from lightning_ddp_guard.records import Finding, Incident, Kind, Stage, align, group_by, name_ranks, plural
+from lightning_ddp_guard.records import Finding, Incident, Kind, Location, Stage, align, group_by, name_ranks, plural
 from lightning_ddp_guard.records.wording import name_seconds
 from lightning_ddp_guard.syncing.rules import listing
 from lightning_ddp_guard.training.pace import Block
 
 _MOST_INDICES, _MOST_HOSTS = 64, 3
+
+
+class Reason(NamedTuple):
+    """Why the ranks must keep equal steps, so that none goes on alone."""
+
+    text: str  # completes "... because"
+    location: Location | None = None
 
 
 class EpochCounts(Struct, frozen=True):

@@ -18,13 +18,13 @@ from torch import Tensor
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.compat.torch import ddp
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
-from lightning_ddp_guard.data.requirements import Reason
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.syncing.exchange import exchange
 from lightning_ddp_guard.training.batch_weights import BatchWeights
 from lightning_ddp_guard.training.catch_up import catch_up
 from lightning_ddp_guard.training.fetcher import UnevenFetcher, UnevenPolicy
 from lightning_ddp_guard.training.lockstep import watch_collectives
+from lightning_ddp_guard.training.rules import Reason
 from lightning_ddp_guard.training.step_exchange import StepColumn, StepExchange, StepOutcome, StepValues, Table
 from lightning_ddp_guard.training.stopwatch import UNTIMED, Moment, Stopwatch
 

@@ -81,7 +81,9 @@ def compare(ranks, seeds):
         expected = trainer(**alone()).validate(Model(script), loaders(script, False), verbose=False)
         for run in runs:
             assert run.returned == [pytest.approx(each, rel=1e-5, abs=1e-3) for each in expected], script
-            assert all(finding["repaired"] for finding in run.report["findings"]), script
+            doubts = [(each["code"], each["ranks"]) for each in run.report["findings"] if not each["repaired"]]
+            assert all(code == "keys-differ" and 0 not in absent for code, absent in doubts), script  # a rare key
+            assert not any("Not repaired" in warning for warning in run.warnings), script
             assert sum(run.report["loaders"][0]["samples"]) == len(script.values), script
 
 

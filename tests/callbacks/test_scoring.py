@@ -4,15 +4,13 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import Metric, SumMetric
 from torchmetrics.classification import BinaryAUROC
 from torchmetrics.functional.classification import binary_auroc
 
 from lightning_ddp_guard import ValSyncCheck, gather_all
-from tests.callbacks.scripts import Base, Job, Shards, _run, fit, rank, validate
+from tests.callbacks.scripts import Base, Job, rank, validate
 
 job = Job(ranks=2)
 
@@ -64,50 +62,65 @@ def on_rank_zero():
 
 
 @pytest.mark.parametrize("how", ["sync_dist", "rank_zero_only", "logger"])
-def test_a_value_of_rank_zeros_samples_is_never_called_repaired(how):
+def test_a_value_of_rank_zeros_outputs_is_named_and_one_of_gathered_outputs_is_not(how):
     runs, others = job["on_rank_zero"]
-    for where, advice in (("AtTheEnd", "gather_all"), ("InTheStep", "on every rank")):
-        run = runs[where, how]
-        assert run.metrics == {"positive": 0.75}
-        assert run.codes == ["keys-differ" if how == "sync_dist" else "partial-value"]
-        assert all(words in run.warnings[0] for words in ("of rank 0 alone", "Not repaired", advice))
-        assert run.report == others[where, how].report
+    run = runs["AtTheEnd", how]
+    assert (run.metrics, run.codes, run.report) == (
+        {"positive": 0.75},
+        ["partial-value"],
+        others["AtTheEnd", how].report,
+    )
+    assert all(words in run.warnings[0] for words in ("of rank 0 alone", "Not certain", "gather_all", "batch_size="))
     gathered = runs["Gathered", how]
     assert gathered.metrics == {"positive": 0.5}
     assert [each["repaired"] for each in gathered.report["findings"]] == [True] * (how == "sync_dist")
 
 
+@pytest.mark.parametrize(("how", "code"), [("sync_dist", "keys-differ"), ("rank_zero_only", "partial-value")])
+def test_a_value_of_rank_zeros_steps_is_never_called_repaired(how, code):
+    run = job["on_rank_zero"][0]["InTheStep", how]
+    assert (run.metrics, run.codes) == ({"positive": 0.75}, [code])
+    assert all(words in run.warnings[0] for words in ("of rank 0 alone", "Not certain", "on every rank"))
+
+
+class Scores(Keeps):
+    def __init__(self, name, score, **how):
+        super().__init__()
+        self.name, self.score, self.how = name, score, how
+
+    def on_validation_epoch_end(self):
+        self.log(self.name, self.score(*self.joined()), **self.how)
+
+
 @job
-def other_hooks():
-    class Prints(Callback):
-        @rank_zero_only
-        def on_validation_end(self, run, module):
-            print("AUROC", binary_auroc(*module.joined()))
+def evidence():
+    def run(*args, use_distributed_sampler=True, **how):
+        check = ValSyncCheck(strict=True, ignore="duplicate-samples")
+        return validate(
+            Scores(*args, **how), scored(), check=check, use_distributed_sampler=use_distributed_sampler
+        ).codes
 
-    class AfterTraining(Keeps):
-        def on_train_epoch_end(self):
-            if self.global_rank == 0:
-                self.log("auroc", binary_auroc(*self.joined()), rank_zero_only=True)
-
-    class Opaque(Keeps):
-        def on_validation_epoch_end(self):
-            if self.global_rank == 0:
-                self.log("positive", vars(self)["outputs"][0][1].float().mean(), sync_dist=True)
+    def recall(scores, labels):
+        return len(labels) / len(LABELS)
 
     return {
-        "printed": validate(Keeps(), scored(), callbacks=[Prints()], check=ValSyncCheck(strict=True)),
-        "unsplit": validate(Keeps(), scored(), callbacks=[Prints()], use_distributed_sampler=False),
-        "after training": fit(AfterTraining(), scored()),
-        "opaque": validate(Opaque(), scored(), check=ValSyncCheck(strict=True)),
+        "named": [run(name, binary_auroc, sync_dist=True) for name in ("auroc", "local_auroc", "rank_0/shard", "loss")],
+        "alike": run("recall", recall, sync_dist=True),
+        "constant": run("epoch", lambda *_: 3.0),
+        "unsplit": run("auroc", binary_auroc, sync_dist=True, use_distributed_sampler=False),
+        "weighted": run("mean", lambda scores, _: scores.mean(), sync_dist=True, batch_size=4),
+        "largest": run("largest", lambda scores, _: scores.max(), sync_dist=True, reduce_fx="max"),
     }
 
 
-def test_a_share_is_found_in_other_hooks_and_a_doubt_stops_no_strict_job():
-    runs = job["other_hooks"][0]
-    assert runs["printed"].codes == runs["after training"].codes == ["partial-value"]
-    assert "partial-value" not in runs["unsplit"].codes
-    assert runs["opaque"].codes == ["keys-differ"]
-    assert all("Not certain" in runs[kind].warnings[0] for kind in ("printed", "opaque"))
+def test_a_share_is_named_whatever_it_is_called_and_stops_no_strict_job():
+    runs = job["evidence"][0]
+    assert [*runs["named"], runs["alike"]] == [["partial-value"]] * 5
+
+
+@pytest.mark.parametrize("kind", ["constant", "unsplit", "weighted", "largest"])
+def test_a_value_whose_parts_add_up_gets_no_finding(kind):
+    assert job["evidence"][0][kind] == []
 
 
 @job
@@ -133,68 +146,12 @@ def aurocs():
 
 def test_the_advice_on_a_local_auroc_leads_to_that_of_the_whole_set():
     unsynced, averaged, advised = job["aurocs"][0]
-    assert (unsynced.codes, averaged.codes) == (["unsynced-value"], ["partial-value"])
+    assert (unsynced.codes, averaged.codes) == (["partial-value"], ["partial-value"])
     assert all(
         "torchmetrics object" in run.warnings[0] and "gather_all" in run.warnings[0] for run in (unsynced, averaged)
     )
-    assert "'auroc'" in averaged.warnings[0] and "'mean'" not in averaged.warnings[0]
+    assert "'auroc'" in averaged.warnings[0]
     assert (advised.metrics, advised.warnings) == ({"object": 0.375, "gathered": 0.375}, [])
-
-
-@job
-def predictions():
-    class Model(Base):
-        def predict_step(self, batch):
-            return batch[1]
-
-    def scores_a_share(run):
-        batches = run.predict(Model(), scored())
-        if run.is_global_zero:
-            print(torch.cat(batches).float().mean())
-
-    def in_rank_order(run):
-        batches = run.predict(Model(), scored())
-        return (gather_all(torch.cat(batches)) == LABELS).all().item()
-
-    def interleaved(run):
-        batches = run.predict(Model(), scored())
-        return (gather_all(torch.cat(batches), interleave=True) == LABELS).all().item()
-
-    return [_run(script, None) for script in (scores_a_share, in_rank_order, interleaved)]
-
-
-def test_predictions_that_are_scored_by_share_or_out_of_order_are_reported():
-    share, in_rank_order, interleaved = job["predictions"][0]
-    assert share.codes == ["partial-value"]
-    assert (in_rank_order.returned, in_rank_order.codes) == (False, ["sample-order"])
-    assert "interleave=True" in in_rank_order.warnings[0]
-    assert (interleaved.returned, interleaved.warnings) == (True, [])
-
-
-@job
-def class_numbers():
-    class Model(Keeps):
-        def on_validation_epoch_end(self):
-            mine = torch.cat(self.outputs)
-            for name in ("class0/iou", "class1/iou"):
-                self.log(name, mine.mean(), sync_dist=True, batch_size=len(mine) if self.settled else None)
-
-    def run(settled, *loaders):
-        model = Model()
-        model.settled = settled
-        check = ValSyncCheck(strict=True, ignore="uneven-batches")
-        return validate(model, [DataLoader(Shards(*shards)) for shards in loaders], check=check)
-
-    uneven = ([0, 1, 2], [7]), ([3], [8, 9, 10])
-    return run(False, *uneven), run(True, *uneven), run(False, ([0], [7]), ([1, 2], [8, 9]))
-
-
-def test_a_digit_that_is_taken_for_a_loader_is_reported_where_that_changes_the_value():
-    assumed, settled, even = job["class_numbers"][0]
-    assert (assumed.metrics, assumed.codes) == ({"class0/iou": 3.25, "class1/iou": 6.75}, ["assumed-weights"])
-    assert all(words in assumed.warnings[0] for words in ("'class0/iou'", "loader 0", "be 5.", "batch_size="))
-    assert (list(settled.metrics.values()), settled.warnings) == ([5, 5], [])
-    assert (list(even.metrics.values()), even.warnings) == ([4.5, 4.5], [])
 
 
 class Mean(Metric):
@@ -248,7 +205,7 @@ def metrics():
             self.metric(batch) if isinstance(self.metric, Wrapper) else self.metric.update(batch)
             self.log("value", self.metric)
 
-    kinds = {"none": Mean(), "sum": Mean(dist_reduce_fx="sum"), "merges": Merges(), "wrapper": Wrapper()}
+    kinds = {"sum": Mean(dist_reduce_fx="sum"), "merges": Merges(), "wrapper": Wrapper()}
     kinds["local"] = Local(dist_reduce_fx="sum")
     return {kind: validate(Model(metric), DataLoader(torch.arange(5.0) ** 2)) for kind, metric in kinds.items()}
 
@@ -258,10 +215,9 @@ def test_a_metric_that_merges_its_states_or_only_wraps_others_is_exact_without_t
     assert [(runs[kind].metrics, runs[kind].warnings) for runs in job["metrics"]] == [({"value": value}, [])] * 2
 
 
-@pytest.mark.parametrize(("kind", "cause"), [("none", "no dist_reduce_fx for 'count', 'total'"), ("local", "nothing")])
-def test_a_metric_whose_states_stay_apart_is_reported(kind, cause):
-    run = job["metrics"][0][kind]
-    assert run.codes == ["unreduced-state"] and cause in run.warnings[0]
+def test_a_metric_whose_states_stay_apart_is_reported_and_keeps_its_padding():
+    run = job["metrics"][0]["local"]
+    assert run.codes == ["unreduced-state", "duplicate-samples"] and "nothing" in run.warnings[0]
 
 
 @job

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import MeanMetric, SumMetric
 
-from lightning_ddp_guard import GuardedModelParallel, ValSyncCheck
+from lightning_ddp_guard import GuardedModelParallel, ValSyncCheck, gather_all
 from tests import sharded
 from tests.harness import run_ranks, trainer
 from tests.models import loader
@@ -72,6 +72,70 @@ def test_any_shards_give_the_one_process_values(kind):
             loss = sharded.Blocks().loss("validation", data, 0).item()
             assert values == pytest.approx({"val_loss": loss, "seen": size, "total": data.sum().item()}, rel=1e-5)
             assert unrepaired == []
+
+
+class Padded(sharded.Blocks):
+    """Its step only logs, or needs two samples halfway through the blocks, or keeps its batch on the last rank."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.batches = how, []
+
+    def on_train_batch_end(self, outputs, *_):
+        self.losses.append(outputs["loss"].item())
+
+    def check_size(self, _, inputs):
+        assert self.how != "raises" or len(inputs[0]) == 2
+
+    def validation_step(self, batch, index):
+        if self.how == "keeps" and self.global_rank == self.trainer.world_size - 1:
+            self.batches.append(batch)
+        hook = self.blocks[1].register_forward_pre_hook(self.check_size)
+        try:
+            self.log("val_loss", self.loss("validation", batch, index), sync_dist=True, batch_size=len(batch))
+        finally:
+            hook.remove()
+        self.log("seen", float(len(batch)), sync_dist=True, reduce_fx="sum")
+
+
+def padded(kind):
+    seen, losses = [], []
+    for how, size in (("logs", 8), ("logs", 7), ("logs", 5), ("raises", 7), ("keeps", 7)):
+        run = trainer(strategy=sharded.strategy(kind), callbacks=[ValSyncCheck()], max_epochs=2)
+        run.fit(model := Padded(how), loader(8), loader(size, batch_size=2))
+        seen.append(run.callback_metrics["seen"].item())
+        losses.append(model.losses)
+    return seen, losses
+
+
+@kinds
+@pytest.mark.slow
+def test_the_padded_step_runs_again_while_the_others_serve_and_training_goes_on_unchanged(kind):
+    for seen, losses in on_ranks(padded, kind).values:
+        assert seen == [8, 7, 5, 8, 8]
+        assert losses == [losses[0]] * 5
+
+
+class Gathers(LightningModule):
+    def configure_model(self):
+        self.outputs = []
+
+    def validation_step(self, batch):
+        self.outputs.append(batch)
+
+    def on_validation_epoch_end(self):
+        mine = torch.cat(self.outputs)
+        self.gathered = gather_all(mine).tolist(), gather_all(mine + 10 * self.global_rank).tolist()
+
+
+def gathers():
+    run = trainer(strategy=GuardedModelParallel(), callbacks=[ValSyncCheck()])
+    run.validate(model := Gathers(), loader(2), verbose=False)
+    return model.gathered
+
+
+def test_gather_all_counts_tensor_parallel_ranks_once_only_where_their_parts_are_equal():
+    assert run_ranks(gathers).values == [([0, 1], [0, 1, 10, 11])] * 2
 
 
 class Unsplit(Counts):

@@ -7,6 +7,7 @@ import torch
 from lightning_ddp_guard.data.checksums import UnreadableData, batch_checksums, batch_size, find_duplicates
 from lightning_ddp_guard.data.evaluation_audit import BatchCounter
 from lightning_ddp_guard.data.loaders import LoaderSpec
+from lightning_ddp_guard.data.padding import Outcome
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -44,11 +45,11 @@ def test_a_batch_that_cannot_be_read_whole_is_not_judged_by_a_part():
         batch_checksums((torch.arange(4), torch.ones(4, device="meta")), 8)
     counter = BatchCounter(LoaderSpec(None, 9, stream=True), seek_duplicates=True)
     counter.add((torch.arange(4), object()))
-    assert (counter.counts(False).samples, counter.counts(False).checksums) == (4, ((),))
+    assert (counter.counts(Outcome()).samples, counter.counts(Outcome()).checksums) == (4, ((),))
 
 
 def test_the_sample_is_bounded():
     counter = BatchCounter(LoaderSpec(None, 999, stream=True, workers=3), seek_duplicates=True)
     for _ in range(500):
         counter.add(torch.ones(100, 2))
-    assert [len(checksums) for checksums in counter.counts(False).checksums] == [96] * 3
+    assert [len(checksums) for checksums in counter.counts(Outcome()).checksums] == [96] * 3

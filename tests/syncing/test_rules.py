@@ -16,9 +16,9 @@ def test_a_long_list_of_missing_keys_is_cut_short():
 
 
 def test_the_gravest_of_the_missing_keys_comes_first():
-    values = [by_rank(1, name=covered.name) for covered in reversed(rules.Coverage)]
-    findings = rules.keys_differ(values, lambda _: {0, 1}, True, lambda value: rules.Coverage[value.spec.call.name])
-    assert [finding.verdict for finding in findings] == ["Not repaired", "Not certain", "Repaired"]
+    values = [by_rank(1, name=name) for name in ("whole", "partial")]
+    findings = rules.keys_differ(values, lambda _: {0, 1}, True, lambda value: value.spec.call.name == "whole")
+    assert [finding.verdict for finding in findings] == ["Not certain", "Repaired"]
 
 
 def test_another_order_of_the_same_names_is_found():

@@ -70,6 +70,19 @@ class Loops:
         together = min if self.mode == "min_size" else max
         return [(loader, together(limits)) for loader in loaders]
 
+    @property
+    def step_fetches(self) -> bool:
+        """Whether the step takes ``dataloader_iter``."""
+        return hasattr(self._loop._data_fetcher, "iterator_wrapper")
+
+    def has_epoch_end_hook(self, stage: str) -> bool:
+        """Whether the module or a callback has a hook of its own for the end of the pass's epoch."""
+        owners = self.trainer.lightning_module, *self.trainer.callbacks
+        hooks = (getattr(owner, f"on_{stage}_epoch_end") for owner in owners)
+        return any(
+            not getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning.")) for hook in hooks
+        )
+
     def is_own(self, loop: object) -> bool:
         """Whether ``loop`` is this Trainer call's, and not that of a call which a hook has made."""
         return loop is self._loop

@@ -67,6 +67,13 @@ def label_of(group: Any) -> str:
     return _labels[group]
 
 
+def members_of(label: str) -> list[int]:
+    """The ranks of the group that has this label, or none."""
+    with tolerating(KeyError, ValueError, RuntimeError, StopIteration, when="looking for a subgroup"):
+        return dist.get_process_group_ranks(next(group for group, its in _labels.items() if its == label))
+    return []
+
+
 def subgroup_labels() -> list[str]:
     """Of those of which this rank is a member. It reads Python's tables alone, so any thread may ask."""
     labels = (label_of(group) for group in all_groups() if group is not dist.group.WORLD)

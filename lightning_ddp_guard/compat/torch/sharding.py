@@ -48,6 +48,15 @@ def blocks_of(model: Any) -> Blocks | None:
     return None
 
 
+def swapped_attributes(model: Any) -> set[str]:
+    """The names under which a sharded model's modules hold weights and counters, which each forward changes."""
+    if blocks_of(model) is None:
+        return set()
+    flat = (getattr(getattr(module, "_handle", None), "flat_param", None) for module in model.modules())
+    views = (info.param_name for each in flat for info in getattr(each, "_param_infos", ()))
+    return {"_parameters", "applied_pre_backward_ref_cnt", "ds_grads_remaining", *views}
+
+
 class _Fsdp2:
     """How to gather and release the weights of one block under ``fully_shard``."""
 

@@ -55,3 +55,8 @@ def _is_dense_float(tensor: Any) -> bool:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
     is_float = is_plain and tensor.is_floating_point() and tensor.element_size() > 1
     return bool(is_float and tensor.numel() and tensor.untyped_storage().size())
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """A count of the changes in place. A tensor that was made under ``inference_mode`` has none."""
+    return None if tensor.is_inference() else tensor._version

@@ -2,7 +2,15 @@
 
 import os
 import select
+import threading
 import weakref
+
+_thread = threading.local()
+
+
+def wakeups_sent() -> int:
+    """By this thread, at one byte each."""
+    return getattr(_thread, "sent", 0)
 
 
 class Wakeup:
@@ -28,7 +36,7 @@ class Wakeup:
 
     def wake(self) -> None:
         try:
-            os.write(self._writing, b"\0")
+            _thread.sent = os.write(self._writing, b"\0") + wakeups_sent()
         except BlockingIOError:
             return  # the pipe is full of calls to wake already
 
