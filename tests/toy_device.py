@@ -17,6 +17,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 class Memory:
     """The bytes that live tensors hold on the device."""
 
+    __module__ = "torch.toy"  # it stands for torch's allocator, whose counts are no trace of a script's step
     used = peak = 0
 
     @classmethod

@@ -36,25 +36,31 @@ class Outcome(NamedTuple):
 
 
 class ShortBatch(NamedTuple):
-    """A padded batch without its repeat: the indices for each loader that takes part in the step."""
+    """A padded batch taken apart. For each loader in the step: that loader, the other indices, and the repeat's."""
 
-    indices: Sequence[tuple[Any, list[Any]]]
+    indices: Sequence[tuple[Any, list[Any], Any]]
     samples_before: int  # in the earlier batches
 
     @property
     def size(self) -> int:
         return len(self.indices[0][1])
 
-    def load(self) -> list[Any]:
-        """Each loader's part. A dataset that is read in workers may open files there, so it gets one here too."""
-        parts: list[Any] = []
-        for loader, indices in self.indices:
-            shared = {name: getattr(loader, name) for name in ("collate_fn", "pin_memory", "worker_init_fn")}
+    def load(self) -> list[list[Any]]:
+        """Each loader's part of the batch without the repeat, and then of a batch of the repeat alone.
+
+        A dataset that is read in workers may open files there, so it gets a worker here too.
+        """
+        parts = []
+        for loader, others, repeat in self.indices:
+            options = {name: getattr(loader, name) for name in ("collate_fn", "pin_memory", "worker_init_fn")}
             if loader.num_workers:
-                shared |= {"num_workers": 1, "multiprocessing_context": loader.multiprocessing_context}
-            order = {"batch_sampler": [indices]} if loader.batch_sampler else {"sampler": [indices], "batch_size": None}
-            parts += DataLoader(loader.dataset, generator=torch.Generator(), **shared, **order)
-        return parts
+                options |= {"num_workers": 1, "multiprocessing_context": loader.multiprocessing_context}
+            if loader.batch_sampler is None:
+                options |= {"sampler": [others, [repeat]], "batch_size": None}
+            else:
+                options |= {"batch_sampler": [others, [repeat]]}
+            parts.append(list(DataLoader(loader.dataset, generator=torch.Generator(), **options)))
+        return list(map(list, zip(*parts, strict=True)))
 
 
 class PaddingPlan:
@@ -88,8 +94,10 @@ class PaddingPlan:
 
     def short_batch(self, loader: int, index: int) -> ShortBatch | None:
         """None, unless the batch of this step holds a repeat."""
-        found = [(self._loaders[n], self._finders[n].without_repeat(index)) for n in self._in_step(loader)]
-        indices = [(each, short) for each, short in found if short is not None]
+        found = {n: self._finders[n].without_repeat(index) for n in self._in_step(loader)}
+        indices = [
+            (self._loaders[n], short, self._finders[n].repeat) for n, short in found.items() if short is not None
+        ]
         if not indices:
             return None
         return ShortBatch(indices, self._finders[self._in_step(loader)[0]].samples_before(index))
@@ -129,7 +137,7 @@ class RepeatFinder:
     def __init__(self, patches: Patches, loader: Any, spec: LoaderSpec) -> None:
         self._spec, self._is_batched = spec, batcher_of(loader) is not None
         self._runs: list[list[Any]] = []
-        self._repeat: object = None
+        self.repeat: object = None
         self._is_found = False
         if self._is_batched:
             patches.intercept(index_sampler(loader), "__iter__", lambda proceed: self._indices(proceed()))
@@ -144,10 +152,10 @@ class RepeatFinder:
         if self._is_found or not batches or batches.count(batches[0]) < len(batches):
             return None
         batch: list[Any] = batches[0][::-1]
-        if self._repeat not in batch or (self._spec.batch_size and not is_last):
+        if self.repeat not in batch or (self._spec.batch_size and not is_last):
             return None
         self._is_found = True
-        batch.remove(self._repeat)
+        batch.remove(self.repeat)
         return batch[::-1]
 
     def samples_before(self, index: int) -> int:
@@ -156,7 +164,7 @@ class RepeatFinder:
     def _indices(self, indices: Iterator[Any]) -> Iterator[Any]:
         for count, index in enumerate(indices, 1):
             if count == self._spec.size:
-                self._repeat = index
+                self.repeat = index
             yield index
 
     def _batches(self, batches: Iterator[Any]) -> Iterator[Any]:

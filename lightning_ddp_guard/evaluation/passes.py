@@ -18,7 +18,7 @@ from lightning_ddp_guard.evaluation.repeats import PaddedSteps
 from lightning_ddp_guard.evaluation.sharded import ShardServer
 from lightning_ddp_guard.evaluation.shares import Shares, layout_of, layout_of_step
 from lightning_ddp_guard.evaluation.step_rows import StepRows
-from lightning_ddp_guard.evaluation.traces import ScriptState
+from lightning_ddp_guard.evaluation.traces import ScriptState, bytes_written
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.syncing.copies import Copies
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
@@ -153,12 +153,22 @@ class AuditedPass(Subscriber):
         if matters and state.distributed and not data.sanity and self._stage not in state.keeping:
             self._script = ScriptState(state.trainer)
 
+    def evaluation_batch(self, batch: Any, index: int, loader: int) -> Span:
+        """A step may keep its outputs in a file. The second step tells best, since warnings print in the first."""
+        trainer = self._state.trainer
+        if index > 1 or self._script is None or (trainer.is_global_zero and self._loops.writes_in_steps):
+            yield None
+            return
+        written = bytes_written()
+        yield None
+        self._has_kept = bytes_written() != written
+
     def ending_pass(self) -> Span:
         self._note_what_steps_kept()
         yield None
 
     def _note_what_steps_kept(self) -> None:
-        if self._script is not None and self._script.changed():
+        if self._script is not None and (self._has_kept or self._script.changed()):
             self._state.keeping.add(self._stage)
         self._script, self._has_kept = None, self._stage in self._state.keeping
 

@@ -2,7 +2,8 @@
 
 Every rank runs stock Lightning's batches. The one that holds the repeat is observed. If it has left a trace, the script
 may rely on it, and it stands. Otherwise what it logged and gave to metrics is taken back, and the step runs again
-without the repeat. Each rank decides for itself, except that ranks which share their batches decide together.
+without the repeat, unless it turns out to leave that row out by itself. Each rank decides alone, except that ranks
+which share their batches decide together.
 """
 
 import collections
@@ -10,22 +11,26 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_ddp_guard._errors import GuardError, log
 from lightning_ddp_guard.compat.lightning import rerun
 from lightning_ddp_guard.compat.torch import metrics as compat
-from lightning_ddp_guard.data import generators
 from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit
 from lightning_ddp_guard.data.padding import Outcome, ShortBatch
 from lightning_ddp_guard.evaluation.context import EvaluationContext, WithheldItems
 from lightning_ddp_guard.evaluation.step_rows import StepRows
 from lightning_ddp_guard.evaluation.traces import ScriptState, bytes_written
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
+from lightning_ddp_guard.loop.snapshots import Generators, are_equal
+from lightning_ddp_guard.syncing.exchange import to_floats
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
 
 Amounts = collections.Counter[object]  # how much each metric and each logged mean has been fed in this loader
+Totals = dict[object, list[float]]  # what each metric and each logged mean or sum has added up
+Step = Callable[[list[Any]], None]  # runs on each loader's part of a batch
 
 
 class PaddedSteps(Subscriber):
@@ -46,7 +51,7 @@ class PaddedSteps(Subscriber):
     ) -> None:
         self._state, self._padding, self._results = state, data.padding, values.results
         self._rows, self._before_rerun = rows, before_rerun
-        self._generators = generators.Generators(state.trainer.strategy.root_device)
+        self._generators = Generators(state.trainer.strategy.root_device)
         self._fed: Amounts = collections.Counter()
         self._loader = 0
 
@@ -69,8 +74,8 @@ class PaddedSteps(Subscriber):
         outcome = self._observe(script, functools.partial(proceed, batch, index, loader))
         outcome = outcome._replace(has_fed=self._has_fed(before))
         if undo is not None and self._state.agree(not outcome.trace):
-            run_short = functools.partial(self._run_short, proceed, short, index, loader)
-            outcome = self._withhold(script.metrics, undo, run_short, short, before)
+            step = functools.partial(self._run_again, proceed, index, loader)
+            outcome = self._withhold(script.metrics, undo, step, short, before)
         elif undo is not None and not outcome.trace:
             outcome = outcome._replace(trace="the step left a trace on a rank that shares its batch")
         self._padding.settle(loader, outcome)
@@ -81,7 +86,7 @@ class PaddedSteps(Subscriber):
         states, count, written = self._generators.take([]), collectives.count, bytes_written()
         step()
         has_written = bytes_written() != written
-        has_drawn = not generators.are_equal(self._generators.take([]), states)
+        has_drawn = not are_equal(self._generators.take([]), states)
         if collectives.count != count:
             trace = "the step makes a collective"
         elif name := script.changed():
@@ -101,45 +106,51 @@ class PaddedSteps(Subscriber):
         return Outcome(trace, has_drawn=has_drawn)
 
     def _withhold(
-        self,
-        metrics: list[Metric],
-        undo: rerun.Restore,
-        run_short: Callable[[], None],
-        short: ShortBatch,
-        before: Amounts,
+        self, metrics: list[Metric], undo: rerun.Restore, step: Step, short: ShortBatch, before: Amounts
     ) -> Outcome:
         """Replace the results of stock's step by those of the short one, or else put them back."""
         stock, redo = self._amounts(), self._save(metrics, copy=False)
-        lists = [(metric, rerun.unreduced_lists(metric)) for metric in metrics]
+        totals, lists = self._totals(metrics), [(metric, rerun.unreduced_lists(metric)) for metric in metrics]
+        states = self._generators.take([])
         undo()
         try:
-            run_short()
+            if not short.size:
+                rerun.count_step(self._state.trainer)
+            elif self._run_short(metrics, step, short, totals) or cuts_last_row(before, stock, self._amounts(), short):
+                redo()
+                return Outcome("the step seems to leave it out by itself", has_fed=True)
         except GuardError:
             raise
         except Exception as error:
             log.debug("the step failed without its repeat", exc_info=True)
             redo()
             return Outcome(f"the step raised {type(error).__name__} without it", has_fed=True)
-        if cuts_its_last_row(before, stock, self._amounts(), short):
-            redo()
-            return Outcome("the step seems to cut it off by itself", has_fed=True)
+        finally:
+            self._generators.put(states, [])  # a dataset may draw, from the generators that training uses next
         for metric, stocks in lists:
             for name, items in stocks.items():
                 length = len(getattr(metric, name))
                 self._state.withheld_items.append(WithheldItems(metric, name, length, items[length:]))
         return Outcome(is_withheld=True, has_lost_step=not short.size)
 
-    def _run_short(self, proceed: Proceed, short: ShortBatch, index: int, loader: int) -> None:
-        if not short.size:
-            rerun.count_step(self._state.trainer)
-            return
-        states = self._generators.take([])
+    def _run_short(self, metrics: list[Metric], step: Step, short: ShortBatch, stock: Totals) -> bool:
+        """Run the short batch, after a trial with the repeat alone. Returns whether the step masks its last row."""
+        others, repeat = short.load()
+        before, undo, alone = self._totals(metrics), self._save(metrics, copy=True), None
         try:
-            batch = rerun.combine(self._state.loops.combined_loader, short.load())
-            self._before_rerun(loader, index)
-            proceed(batch, index, loader)
-        finally:
-            self._generators.put(states, [])  # a dataset may draw, from the generators that training uses next
+            step(repeat)
+            alone = self._totals(metrics)
+        except GuardError:
+            raise
+        except Exception:
+            log.debug("the step failed on a batch of one, which shows nothing", exc_info=True)
+        undo()
+        step(others)
+        return alone is not None and masks_last_row(before, stock, self._totals(metrics), alone)
+
+    def _run_again(self, proceed: Proceed, index: int, loader: int, parts: list[Any]) -> None:
+        self._before_rerun(loader, index)
+        proceed(rerun.combine(self._state.loops.combined_loader, parts), index, loader)
 
     def _save(self, metrics: list[Metric], *, copy: bool) -> rerun.Restore:
         """Returns a function that brings back what has been logged and updated so far."""
@@ -158,11 +169,18 @@ class PaddedSteps(Subscriber):
         hooks = {self._results.log_call(key).hook for key in self._results.keys if self._results.holds(key)}
         return self._amounts() != before or any(hook.endswith("_step") or "batch" in hook for hook in hooks)
 
+    def _totals(self, metrics: list[Metric]) -> Totals:
+        totals: Totals = {id(metric): rerun.totals_of(metric) for metric in metrics}
+        for key in filter(self._results.holds, self._results.keys):
+            call = self._results.log_call(key)
+            if call.attribute is None and call.on_epoch and call.reduction in ("mean", "sum"):
+                totals[key] = to_floats(self._results.total(key, last_step=False))
+        return totals
+
     def _amounts(self) -> Amounts:
         amounts = self._fed.copy()
-        for key in filter(self._results.holds, self._results.keys):
-            if self._results.log_call(key).attribute is None:
-                amounts[key] = sum(map(int, self._results.total(key, last_step=False)[1:]))
+        for key, (_, *weight) in self._totals([]).items():
+            amounts[key] = int(sum(weight))
         return amounts
 
     def _counting(self, metric: Metric) -> Callable[..., None]:
@@ -179,7 +197,17 @@ class PaddedSteps(Subscriber):
         return counted
 
 
-def cuts_its_last_row(before: Amounts, stock: Amounts, short: Amounts, batch: ShortBatch) -> bool:
+def masks_last_row(before: Totals, stock: Totals, short: Totals, alone: Totals) -> bool:
+    """Whether some total gains nothing from the repeat ``alone``, and yet differs without the batch's last row."""
+    for name, total in stock.items():
+        start = before.get(name, [0.0] * len(total))
+        gains_nothing = alone.get(name, start) == start or np.isnan(alone[name]).any()
+        if gains_nothing and not np.allclose(total, short.get(name, start), rtol=1e-5, atol=0, equal_nan=True):
+            return True
+    return False
+
+
+def cuts_last_row(before: Amounts, stock: Amounts, short: Amounts, batch: ShortBatch) -> bool:
     """Whether something was fed in step with the samples until the padded batch, and there one sample less.
 
     The amounts are the totals before that batch, with it, and with the short one in its place.

@@ -4,6 +4,7 @@ A *trace* is anything by which a script could tell, or come to depend on, which 
 objects, a random draw, a write or a collective. Nothing here runs the user's code or reads its text.
 """
 
+import array
 import collections
 import contextlib
 import functools
@@ -39,7 +40,8 @@ if TYPE_CHECKING:
 
 _MOST_OBJECTS = 50_000  # the nearest to the module come first
 _MOST_ITEMS = 1024  # of one container, that are looked into. All of them are compared by identity
-_SMALL, _LARGE = 1 << 10, 1 << 20  # elements: values are read up to the first, or the second where there is no version
+_SMALL, _LARGE = 1 << 10, 1 << 20  # elements of a tensor, up to which it is read: with a version, and without
+_LARGEST_ARRAY = 1 << 26  # in bytes. A larger one is most likely a dataset
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _PLUMBING = (DataLoader, logging.Logger, logging.Handler, threading.Thread)
 _FRAMEWORKS = (
@@ -77,7 +79,7 @@ class ScriptState:
         self._unreadable: str | None = type(roots[0]).__name__
         with tolerating(Exception, when="looking at the script's objects"):
             self._swapped = swapped_attributes(trainer.strategy.model)
-            self._walk(roots, known={id(trainer), id(trainer.progress_bar_callback)})
+            self._walk([*roots, vars(trainer)], known={id(trainer), id(trainer.progress_bar_callback)})
             self._unreadable = None
 
     def changed(self) -> str | None:
@@ -211,17 +213,18 @@ def _child(name: str, key: object) -> str:
 
 
 def _value(each: Any) -> object:
-    """What can change in it while it refers to the same objects. A large array that has no version is not read."""
+    """What can change in it while it refers to the same objects. A huge array is not read."""
     kind = type(each)
     if issubclass(kind, Tensor):
         version = version_of(each)
         is_plain = kind is Tensor and each.layout is torch.strided and not (each.is_meta or each.is_quantized)
-        if is_plain and not each.is_nested and each.numel() <= (_LARGE if version is None else _SMALL):
+        is_plain = is_plain and not each.is_nested
+        if is_plain and each.numel() <= (_LARGE if version is None else _SMALL):
             flat = each.detach().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
             return version, zlib.crc32(flat.cpu().view(torch.uint8).numpy().data)
-        return version
+        return repr(each.sum().item()) if is_plain and version is None else version
     if issubclass(kind, np.ndarray):
-        return zlib.crc32(each.tobytes()) if each.size <= _LARGE and not issubclass(kind, np.memmap) else None
+        return zlib.crc32(each.tobytes()) if each.nbytes <= _LARGEST_ARRAY and not issubclass(kind, np.memmap) else None
     if issubclass(kind, io.IOBase) and each not in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):  # closed, or a pipe
             return each.tell()
@@ -229,8 +232,11 @@ def _value(each: Any) -> object:
         return each.get_state().tolist()
     if issubclass(kind, np.random.Generator | np.random.RandomState):
         return repr(each.bit_generator.state if issubclass(kind, np.random.Generator) else each.get_state()[2:])
-    if kind in (bytearray, itertools.count):
-        return zlib.crc32(each) if kind is bytearray else repr(each)
+    if kind in (bytearray, array.array, itertools.count):
+        return repr(each) if kind is itertools.count else zlib.crc32(each)
+    if issubclass(kind, dict | list) and len(each) > _MOST_ITEMS:  # not all of them are looked into
+        items = dict.values(each) if issubclass(kind, dict) else list.__iter__(each)
+        return sum(len(item) for item in items if type(item) in (list, dict, set))
     return each.getstate() if kind is random.Random else None
 
 

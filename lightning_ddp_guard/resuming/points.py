@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, structs
 
 from lightning_ddp_guard._errors import tolerating
-from lightning_ddp_guard.data.generators import Generators, States
 from lightning_ddp_guard.loop import LoopPosition, Order, Span, Subscriber
 from lightning_ddp_guard.loop.position import Counters
-from lightning_ddp_guard.resuming.snapshots import BufferCopy, Buffers, CallbackStates
+from lightning_ddp_guard.loop.snapshots import BufferCopy, Buffers, CallbackStates, Generators, States
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

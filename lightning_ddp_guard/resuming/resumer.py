@@ -21,9 +21,9 @@ from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.devices import on_host
 from lightning_ddp_guard.compat.torch.reducer import GradientOrder
 from lightning_ddp_guard.compat.torch.weights import first_unsound
-from lightning_ddp_guard.data.generators import torch_seed
 from lightning_ddp_guard.loop import Instead, Order, Proceed, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.loop.position import MOVING
+from lightning_ddp_guard.loop.snapshots import torch_seed
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import group_by, name_ranks
 from lightning_ddp_guard.reporting import remote

@@ -83,6 +83,7 @@ class Leaves(Base):
         super().__init__()
         self.trace, self.total, self.nested = trace, 0.0, {"by class": [[]]}
         self.tensor, self.array, self.generator = torch.zeros(()), np.zeros(1), torch.Generator()
+        self.matrix, self.by_id = np.zeros((1100, 1100), np.int8), {n: [] for n in range(2000)}
         self.local = SumMetric(sync_on_compute=False)
 
     def on_validation_epoch_start(self):
@@ -118,6 +119,9 @@ TRACES = {
     "changes 'made_in_pass'": lambda module, batch: module.made_in_pass.add_(1),
     "changes 'array'": lambda module, batch: np.add(module.array, 1, out=module.array),
     "changes 'generator'": lambda module, batch: torch.rand(1, generator=module.generator),
+    "changes 'matrix'": lambda module, batch: np.add.at(module.matrix, (0, 0), 1),
+    "changes 'by_id'": lambda module, batch: module.by_id[1500].append(batch),
+    "changes 'outputs'": lambda module, batch: vars(module.trainer).setdefault("outputs", []).append(batch),
     "changes 'local'": lambda module, batch: module.local.update(1),
     "changes 'GLOBAL'": lambda module, batch: GLOBAL.append(batch),
     "changes 'captured'": captures()[0],
@@ -244,6 +248,29 @@ def test_a_repeat_that_the_step_cuts_off_does_not_go_twice():
 def test_a_list_that_torchmetrics_syncs_after_the_call_is_as_long_on_all_ranks_as_under_stock():
     *_, run, total = job["metrics"][0]
     assert (total, run.codes) == (46, ["duplicate-samples"])
+
+
+@job
+def masks():
+    class Masks(Base):
+        def __init__(self, how):
+            super().__init__()
+            self.how, self.mean = how, MeanMetric()
+
+        def validation_step(self, batch):
+            weights = torch.ones(len(batch))
+            weights[-1] = self.global_rank == 0
+            if self.how == "weights":
+                self.mean.update(batch, weights)
+                self.log("value", self.mean)
+            else:
+                self.log("value", (batch * weights).sum(), reduce_fx="sum", sync_dist=True)
+
+    return [validate(Masks(how), numbers(10, 4)).metrics["value"] for how in ("weights", "sum")]
+
+
+def test_a_repeat_that_the_step_masks_does_not_go_twice():
+    assert job["masks"][0] == [4.5, 45]
 
 
 @job

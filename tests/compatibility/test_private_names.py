@@ -38,9 +38,10 @@ OPTIONAL = {
     *("_IndexBatchSamplerWrapper", "_batch_sampler", "_val_check_time_interval"),
     # `ddp-guard run` and `guard()` have their own check of these.
     *("_AcceleratorConnector", "_init_strategy", "_call_and_handle_interrupt"),
+    *("_trainer", "_metric_attributes"),  # a change of these is no trace of the script's
     "_TrainingEpochLoop",  # in an annotation
-    # Lightning has these too, but they are torchmetrics' and the package's own.
-    *("_computed", "_step", "_start", "_strategy", "_Loop"),
+    # Lightning has these too, but they are torch's, torchmetrics' and the package's own.
+    *("_computed", "_step", "_start", "_strategy", "_Loop", "_device", "_version"),
 }
 
 

@@ -8,7 +8,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from benchmarks import calls
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.loop import Instead, Order, Scope, Subscriber
-from lightning_ddp_guard.loop.events import POINTS
+from lightning_ddp_guard.loop.events import POINTS, SIGNAL_FLAG, SIGNAL_HANDLERS
 from tests.harness import leaks, run_ranks, trainer
 from tests.models import Scripted, loader
 
@@ -95,7 +95,8 @@ def test_the_installed_lightning_has_every_point(event):
     run = one_device()
     run.state.fn = TrainerFn.FITTING
     run.strategy.connect(Scripted())
-    assert Feature("", POINTS[event].paths).is_available(run)
+    forms = [SIGNAL_HANDLERS, (SIGNAL_FLAG,)] if event == "handle_signal" else [POINTS[event].paths]
+    assert any(Feature("", paths).is_available(run, warn=False) for paths in forms)
 
 
 def test_a_steady_batch_runs_little_of_the_guards_code():

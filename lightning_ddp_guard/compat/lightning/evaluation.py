@@ -75,6 +75,11 @@ class Loops:
         """Whether the step takes ``dataloader_iter``."""
         return hasattr(self._loop._data_fetcher, "iterator_wrapper")
 
+    @property
+    def writes_in_steps(self) -> bool:
+        """Whether Lightning itself may, on rank 0."""
+        return bool(self.trainer.loggers) or self.trainer.progress_bar_callback is not None
+
     def has_epoch_end_hook(self, stage: str) -> bool:
         """Whether the module or a callback has a hook of its own for the end of the pass's epoch."""
         owners = self.trainer.lightning_module, *self.trainer.callbacks

@@ -14,6 +14,7 @@ from lightning_ddp_guard.compat.torch.metrics import reduction, states
 NAMES = (
     *names_in("Trainer._evaluation_loop", "batch_progress", "_seen_batches_per_dataloader", "_has_run"),
     *names_in("Trainer._logger_connector", "_first_loop_iter", "_current_fx"),
+    "Trainer.lightning_module._current_fx_name",
     "{tree}.utilities.combined_loader:CombinedLoader._spec",
 )
 MODULE_BOOKKEEPING = ("_trainer", "_current_fx_name", "_metric_attributes", "forward")  # Lightning sets them in a step
@@ -47,6 +48,17 @@ def unreduced_lists(metric: Metric) -> dict[str, list[Any]]:
     """The states that torchmetrics gathers item by item, so that they must be equally long on all ranks."""
     lists = {name: state for name, state in states(metric).items() if isinstance(state, list)}
     return {name: state for name, state in lists.items() if reduction(metric, name) is None}
+
+
+def totals_of(metric: Metric) -> list[float]:
+    """For each state that grows with the samples: its sum, or the number of elements in its list."""
+    totals = []
+    for name, state in states(metric).items():
+        if isinstance(state, list):
+            totals.append(float(sum(item.numel() if isinstance(item, Tensor) else 1 for item in state)))
+        elif isinstance(state, Tensor) and reduction(metric, name) == "sum":
+            totals.append(state.abs().sum().item())
+    return totals
 
 
 def save_loop(trainer: Any) -> Restore:
