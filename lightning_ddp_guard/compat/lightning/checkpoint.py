@@ -1,8 +1,11 @@
 """The private side of Lightning's checkpoints: the one that it has loaded, and one that needs no collective."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard.compat.features import names_in
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 DUMPING = ("Trainer._checkpoint_connector.dump_checkpoint", "Trainer.fit_loop.epoch_loop.val_loop.batch_progress")
 LOADING = (
@@ -14,25 +17,26 @@ LOADING = (
 _COUNTS = ("ready", "started", "processed", "completed")
 
 
-def callback_metrics(trainer: Any) -> dict[str, Any]:
+def callback_metrics(trainer: "pl.Trainer") -> dict[str, Any]:
     """Those computed so far. The Trainer's property would compute the rest, with collectives."""
     metrics: dict[str, Any] = trainer._logger_connector._callback_metrics
     return metrics
 
 
-def loaded_checkpoint(trainer: Any) -> dict[str, Any]:
+def loaded_checkpoint(trainer: "pl.Trainer") -> dict[str, Any]:
     checkpoint: dict[str, Any] = trainer._checkpoint_connector._loaded_checkpoint or {}
     return checkpoint
 
 
-def has_own_path(trainer: Any) -> bool:
+def has_own_path(trainer: "pl.Trainer") -> bool:
     """Whether the user has set ``trainer.ckpt_path``."""
     return bool(trainer._checkpoint_connector._user_managed)
 
 
-def is_tuning(trainer: Any) -> bool:
+def is_tuning(trainer: "pl.Trainer") -> bool:
     """The Tuner runs inside a ``fit`` of its own."""
-    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return any(getattr(callback, "_early_exit", False) for callback in callbacks)
 
 
 def take_loader_states(checkpoint: dict[str, Any]) -> None:
@@ -40,14 +44,14 @@ def take_loader_states(checkpoint: dict[str, Any]) -> None:
     checkpoint["loops"]["fit_loop"].get("state_dict", {}).pop("combined_loader", None)
 
 
-def dump(trainer: Any) -> dict[str, Any]:
+def dump(trainer: "pl.Trainer") -> dict[str, Any]:
     checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(False)
     if not hasattr(trainer.fit_loop, "update_restart_stage"):
         _move_to_epoch_boundary(trainer, checkpoint["loops"]["fit_loop"])
     return checkpoint
 
 
-def _move_to_epoch_boundary(trainer: Any, loop: dict[str, Any]) -> None:
+def _move_to_epoch_boundary(trainer: "pl.Trainer", loop: dict[str, Any]) -> None:
     """Before 2.5, Lightning steps each per-epoch scheduler twice in an epoch that it resumes from within."""
     epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]["current"]
     if epochs["current"]["ready"] == epochs["current"]["processed"]:
@@ -62,8 +66,8 @@ def _move_to_epoch_boundary(trainer: Any, loop: dict[str, Any]) -> None:
             counts["processed"] += 1
 
 
-def write(trainer: Any, checkpoint: dict[str, Any], path: str) -> None:
-    writer = trainer.strategy.checkpoint_io
+def write(trainer: "pl.Trainer", checkpoint: dict[str, Any], path: str) -> None:
+    writer: Any = trainer.strategy.checkpoint_io
     if type(writer).__name__ == "AsyncCheckpointIO":  # it would return before the file exists
         writer = writer.checkpoint_io
     writer.save_checkpoint(checkpoint, path)

@@ -1,13 +1,16 @@
 """The private state of Lightning's evaluation loop, and of the DDP wrapper around a pass."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.lightning import results
 from lightning_ddp_guard.compat.torch import metrics
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 # To sync logged values and metrics by name, in training too.
 SYNCING = (
@@ -36,7 +39,7 @@ REPAIR = (
 class Loops:
     """The evaluation and training loops of the Trainer call in progress."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "pl.Trainer") -> None:
         self.trainer = trainer
         self._loop = trainer._evaluation_loop
         self._connector = trainer._logger_connector
@@ -82,7 +85,7 @@ class Loops:
 
     def has_epoch_end_hook(self, stage: str) -> bool:
         """Whether the module or a callback has a hook of its own for the end of the pass's epoch."""
-        owners = self.trainer.lightning_module, *self.trainer.callbacks
+        owners = self.trainer.lightning_module, *self.trainer.callbacks  # type: ignore[attr-defined]
         hooks = (getattr(owner, f"on_{stage}_epoch_end") for owner in owners)
         return any(
             not getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning.")) for hook in hooks
@@ -160,7 +163,8 @@ class Loops:
         trainer, fit = self.trainer, self.trainer.fit_loop
         by_epochs = trainer.check_val_every_n_epoch is not None and not self.validates_by_clock
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        return bool(by_epochs and fit.epoch_loop._should_check_val_epoch() and fit._data_fetcher.done and not stopped)
+        has_ended = fit._data_fetcher is not None and fit._data_fetcher.done
+        return bool(by_epochs and fit.epoch_loop._should_check_val_epoch() and has_ended and not stopped)
 
     def end_training_batches(self) -> None:
         """From here on, Lightning reads the epoch's values and not the last step's."""

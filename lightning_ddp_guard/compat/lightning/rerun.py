@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_unflatten
@@ -10,6 +10,9 @@ from torchmetrics import Metric
 
 from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.torch.metrics import reduction, states
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 NAMES = (
     *names_in("Trainer._evaluation_loop", "batch_progress", "_seen_batches_per_dataloader", "_has_run"),
@@ -61,7 +64,7 @@ def totals_of(metric: Metric) -> list[float]:
     return totals
 
 
-def save_loop(trainer: Any) -> Restore:
+def save_loop(trainer: "pl.Trainer") -> Restore:
     """The logged values and the loop's counters. Lightning replaces an entry's tensors, and never changes one."""
     loop, connector, module = trainer._evaluation_loop, trainer._logger_connector, trainer.lightning_module
     entries, progress = dict(loop._results), loop.batch_progress.state_dict()
@@ -80,7 +83,7 @@ def save_loop(trainer: Any) -> Restore:
     return restore
 
 
-def count_step(trainer: Any) -> None:
+def count_step(trainer: "pl.Trainer") -> None:
     """Move the loop's progress past a step that was taken back and has no short form."""
     progress = trainer._evaluation_loop.batch_progress
     for moment in ("ready", "started", "processed", "completed"):

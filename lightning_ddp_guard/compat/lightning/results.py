@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Container, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from msgspec import Struct
@@ -20,6 +20,9 @@ from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
 from lightning_ddp_guard.records import Location
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _MODULE = "trainer.connectors.logger_connector.result"
 _IN = f"{{tree}}.{_MODULE}:"
@@ -89,7 +92,7 @@ def logging_line() -> Location | None:
 class Results:
     """What one loop has logged on this rank, by Lightning's own keys."""
 
-    def __init__(self, trainer: Any, *, training: bool) -> None:
+    def __init__(self, trainer: "pl.Trainer", *, training: bool) -> None:
         self.training = training
         self._module, self._connector = lightning_module(trainer, _MODULE), trainer._logger_connector
         base = lightning_module(trainer, "core.module").LightningModule
@@ -194,7 +197,7 @@ class Results:
         view = type(self.collection)(self.training)
         view.dataloader_idx = self.collection.dataloader_idx
         view.update((key, entry) for key, entry in {**early, **self.collection, **extra}.items() if key not in hidden)
-        return view.metrics(False)  # type: ignore[no-any-return]
+        return view.metrics(False)
 
     def publish_if_empty(self, read: Callable[[], Mapping[str, Any]]) -> None:
         """Make values visible on a rank that logged nothing, where Lightning would not look for any."""

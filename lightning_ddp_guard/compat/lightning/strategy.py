@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.torch.groups import STOCK_TIMEOUT
 from lightning_ddp_guard.records import Name
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 STARTUP_CHECKS = Feature(
     "the launcher and the network are not checked at start-up, and port_range is not applied",
@@ -47,7 +50,9 @@ class NoLauncher:
 
     is_interactive_compatible = True
 
-    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+    def launch(
+        self, function: Callable[..., Any], *args: Any, trainer: "pl.Trainer | None" = None, **kwargs: Any
+    ) -> Any:
         return function(*args, **kwargs)
 
     def kill(self, signum: int) -> None:
@@ -69,7 +74,7 @@ def backend_of(strategy: Any) -> str:
     return str(strategy._get_process_group_backend())
 
 
-def names_paired_by_ddp(trainer: Any) -> list[str]:
+def names_paired_by_ddp(trainer: "pl.Trainer") -> list[str]:
     """The parameters and buffers that DDP will pair with those of the other ranks, in its order.
 
     Outside ``fit`` Lightning broadcasts them all by itself, whatever DDP's arguments say.

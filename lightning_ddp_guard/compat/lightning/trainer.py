@@ -4,11 +4,14 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._patching import Patches, Wrapper
 from lightning_ddp_guard.compat.features import Feature, names_in
 from lightning_ddp_guard.compat.lightning.trees import FABRICS, TREES, tree_of
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 _OBSERVER = "{fabric}.strategies.launchers.subprocess_script:_ChildProcessObserver"
 
@@ -32,17 +35,17 @@ def constructor_arguments() -> dict[str, Any] | None:
     return None
 
 
-def wrap_launcher_kill(patches: Patches, trainer: Any, wrapper: Wrapper) -> None:
+def wrap_launcher_kill(patches: Patches, trainer: "pl.Trainer", wrapper: Wrapper) -> None:
     """The call by which Lightning's launcher kills every rank once one has failed."""
     if _LAUNCHER_KILL.is_available(trainer, warn=trainer.is_global_zero):
         patches.wrap(pkgutil.resolve_name(_OBSERVER.format(fabric=FABRICS[tree_of(trainer)])), "_run", wrapper)
 
 
-def intercept_teardown(patches: Patches, trainer: Any, handler: Callable[..., None]) -> None:
+def intercept_teardown(patches: Patches, trainer: "pl.Trainer", handler: Callable[..., None]) -> None:
     patches.intercept(trainer, "_teardown", handler)
 
 
-def restore_signal_handlers(trainer: Any) -> None:
+def restore_signal_handlers(trainer: "pl.Trainer") -> None:
     """The one part of the teardown that touches no device."""
     trainer._signal_connector.teardown()
 
