@@ -18,6 +18,7 @@ from torchmetrics import Metric
 from lightning_ddp_guard._errors import GuardError, log
 from lightning_ddp_guard.compat.lightning import rerun
 from lightning_ddp_guard.compat.torch import metrics as compat
+from lightning_ddp_guard.compat.torch.c10d import collectives_made
 from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit
 from lightning_ddp_guard.data.padding import Outcome, ShortBatch
 from lightning_ddp_guard.evaluation.context import EvaluationContext, WithheldItems
@@ -82,12 +83,11 @@ class PaddedSteps(Subscriber):
 
     def _observe(self, script: ScriptState, step: Callable[[], None]) -> Outcome:
         """Run stock's step, and name the first trace that it has left."""
-        collectives = self._state.collectives
-        states, count, written = self._generators.take([]), collectives.count, bytes_written()
+        states, count, written = self._generators.take([]), self._count_collectives(), bytes_written()
         step()
         has_written = bytes_written() != written
         has_drawn = not are_equal(self._generators.take([]), states)
-        if collectives.count != count:
+        if self._count_collectives() != count:
             trace = "the step makes a collective"
         elif name := script.changed():
             trace = f"the step changes {name!r}"
@@ -99,11 +99,17 @@ class PaddedSteps(Subscriber):
             trace = "the step logs with sync_dist_group"
         elif written is None:
             trace = "this system does not show whether the step writes a file"
-        elif self._state.repairing and not collectives.are_seen:
+        elif self._state.repairing and not self._state.collectives.are_seen:
             trace = "the guard is off, and cannot see the step's collectives"
         else:
             trace = ""
         return Outcome(trace, has_drawn=has_drawn)
+
+    def _count_collectives(self) -> int:
+        """Where a forward makes none, the guard's own count too: it makes one for a step that reads a synced value."""
+        state = self._state
+        is_quiet = state.repairing and state.blocks is None
+        return state.collectives.count + (collectives_made() if is_quiet else 0)
 
     def _withhold(
         self, metrics: list[Metric], undo: rerun.Restore, step: Step, short: ShortBatch, before: Amounts

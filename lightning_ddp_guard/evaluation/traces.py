@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 _MOST_OBJECTS = 50_000  # the nearest to the module come first
 _MOST_ITEMS = 1024  # of one container, that are looked into. All of them are compared by identity
 _SMALL, _LARGE = 1 << 10, 1 << 20  # elements of a tensor, up to which it is read: with a version, and without
-_LARGEST_ARRAY = 1 << 26  # in bytes. A larger one is most likely a dataset
+_MOST_ARRAY_BYTES = 1 << 26  # that are read of all NumPy arrays together. The rest are most likely a dataset
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _PLUMBING = (DataLoader, logging.Logger, logging.Handler, threading.Thread)
 _FRAMEWORKS = (
@@ -60,7 +60,7 @@ _HOLDERS: dict[type, tuple[str, ...]] = {  # they have no `__dict__` for what th
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = (sysconfig.get_path("stdlib"), "site-packages", "dist-packages")  # in the path of a module's file
 
 
 class ScriptState:
@@ -98,13 +98,18 @@ class ScriptState:
             return name
         return self._unreadable
 
-    def _walk(self, roots: Iterable[object], known: set[int]) -> None:
+    def _walk(self, roots: Iterable[Any], known: set[int]) -> None:
+        budget = _MOST_ARRAY_BYTES
         waiting = collections.deque((type(root).__name__, root) for root in roots)
         while waiting and len(self._seen) < _MOST_OBJECTS:
             name, each = waiting.popleft()
             if id(each) in known or self._is_foreign(each):
                 continue
             known.add(id(each))
+            if issubclass(type(each), np.ndarray):
+                if each.nbytes > budget or issubclass(type(each), np.memmap):
+                    continue
+                budget -= each.nbytes
             parts = self._parts(each)
             self._seen.append((name, each, _listed(parts), _value(each)))
             if _is_merged(each):
@@ -124,8 +129,8 @@ class ScriptState:
         """Whether the module of that name is no library's."""
         if not isinstance(module, str) or f"{module}.".startswith(_BASES) or module in sys.stdlib_module_names:
             return False
-        file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-        return module in self._own_modules or not (isinstance(file, str) and file.startswith(_LIBRARIES))
+        file = str(getattr(sys.modules.get(module), "__dict__", {}).get("__file__"))
+        return module in self._own_modules or not any(folder in file for folder in _LIBRARIES)
 
     def _parts(self, each: Any) -> dict[Any, object] | list[object]:
         """What it refers to, by name or in order."""
@@ -213,7 +218,7 @@ def _child(name: str, key: object) -> str:
 
 
 def _value(each: Any) -> object:
-    """What can change in it while it refers to the same objects. A huge array is not read."""
+    """What can change in it while it refers to the same objects."""
     kind = type(each)
     if issubclass(kind, Tensor):
         version = version_of(each)
@@ -224,10 +229,10 @@ def _value(each: Any) -> object:
             return version, zlib.crc32(flat.cpu().view(torch.uint8).numpy().data)
         return repr(each.sum().item()) if is_plain and version is None else version
     if issubclass(kind, np.ndarray):
-        return zlib.crc32(each.tobytes()) if each.nbytes <= _LARGEST_ARRAY and not issubclass(kind, np.memmap) else None
+        return zlib.crc32(each.tobytes())
     if issubclass(kind, io.IOBase) and each not in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):  # closed, or a pipe
-            return each.tell()
+            return each.writable() and each.tell()  # a reader's lock may be held for good
     if issubclass(kind, torch.Generator):
         return each.get_state().tolist()
     if issubclass(kind, np.random.Generator | np.random.RandomState):

@@ -107,6 +107,11 @@ def write(module, batch):
         file.write(str(batch))
 
 
+def read_synced(module, batch):
+    module.log("row", batch.mean(), on_step=True, on_epoch=False, sync_dist=True)
+    assert module.trainer.logged_metrics
+
+
 def captures():
     captured, counter = [], itertools.count()
     return (lambda module, batch: captured.append(batch)), (lambda module, batch: next(counter))
@@ -132,6 +137,7 @@ TRACES = {
     "prints, or writes": write,
     "makes a collective": lambda module, batch: module.all_gather(batch),
     "makes a": lambda module, batch: gather_all(batch),
+    "makes": read_synced,
     "raised RuntimeError": lambda module, batch: batch.view(2),
 }
 
@@ -147,7 +153,7 @@ def traces():
 @pytest.mark.parametrize("words", [*TRACES, "changes 'sizes'"])
 def test_a_step_that_leaves_a_trace_keeps_stocks_numbers_and_stops_no_strict_job(words):
     run = job["traces"][0][words]
-    assert (run.metrics, run.codes) == ({"mean": pytest.approx(46 / 12), "seen": 12}, ["duplicate-samples"])
+    assert (run.metrics["mean"], run.metrics["seen"], run.codes) == (pytest.approx(46 / 12), 12, ["duplicate-samples"])
     assert all(text in run.warnings[0] for text in (f"because the step {words}", "Not certain", 'padding="drop"'))
 
 
