@@ -250,6 +250,7 @@ def _members(groups):
 
 def _rank_main(job, args, rank, nodes, env, folder, scratch):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup, and a rank has no terminal
     os.chdir(folder)
     log = os.open(scratch / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
