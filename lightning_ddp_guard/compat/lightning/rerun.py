@@ -27,9 +27,9 @@ _METRIC_BOOKKEEPING = ("_update_count", "_computed", "_forward_cache")
 Restore = Callable[[], None]
 
 
-def changed_by_update(metric: Metric) -> tuple[str, ...]:
-    """The attributes that torchmetrics itself changes when the metric is fed."""
-    return *metric._defaults, *_METRIC_BOOKKEEPING
+def changed_by_update(metric: Metric) -> list[str]:
+    """The attributes that torchmetrics changes when the metric is fed. A wrapper may show its inner metric's too."""
+    return [name for name in (*metric._defaults, *_METRIC_BOOKKEEPING) if name in vars(metric)]
 
 
 def save_metrics(metrics: Sequence[Metric], *, copy: bool) -> Restore:
@@ -43,14 +43,14 @@ def save_metrics(metrics: Sequence[Metric], *, copy: bool) -> Restore:
             copies[id(state)] = state.clone() if isinstance(state, Tensor) else list(state)
         return copies[id(state)]
 
-    values = [{name: saved(getattr(metric, name, None)) for name in changed_by_update(metric)} for metric in metrics]
+    values = [{name: saved(vars(metric)[name]) for name in changed_by_update(metric)} for metric in metrics]
     return functools.partial(_restore, list(zip(metrics, values, strict=True)))
 
 
 def unreduced_lists(metric: Metric) -> dict[str, list[Any]]:
     """The states that torchmetrics gathers item by item, so that they must be equally long on all ranks."""
     lists = {name: state for name, state in states(metric).items() if isinstance(state, list)}
-    return {name: state for name, state in lists.items() if reduction(metric, name) is None}
+    return {name: state for name, state in lists.items() if name in vars(metric) and reduction(metric, name) is None}
 
 
 def totals_of(metric: Metric) -> list[float]:
