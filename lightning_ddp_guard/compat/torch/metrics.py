@@ -172,10 +172,6 @@ def is_same(a: Any, b: Any) -> bool:
     return a is b
 
 
-def has_unreduced_list(metric: Metric) -> bool:
-    return any(isinstance(default, list) and not metric._reductions[name] for name, default in metric._defaults.items())
-
-
 def is_cached(metric: Metric) -> bool:
     return metric._computed is not None
 
