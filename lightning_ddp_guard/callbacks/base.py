@@ -47,6 +47,7 @@ class Check(_Base):
 
     def on_exception(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", exception: BaseException) -> None:
         self._close_scope()
+        events.flush(TIMING.tidy)  # Lightning calls no `teardown` after an error
 
     def teardown(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", stage: str) -> None:
         self._close_scope()
