@@ -14,7 +14,7 @@ from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning import evaluation, rerun
 from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
-from lightning_ddp_guard.data.loaders import shard_of
+from lightning_ddp_guard.data.evaluation_audit import find_copies
 from lightning_ddp_guard.data.padding import PaddingMode
 from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.epochs import EpochChecker
@@ -27,7 +27,7 @@ from lightning_ddp_guard.loop.position import COUNTING
 from lightning_ddp_guard.loop.tracker import HOOK_CALLS
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Checking, Stage
-from lightning_ddp_guard.syncing.exchange import exchange, is_distributed
+from lightning_ddp_guard.syncing.exchange import is_distributed
 from lightning_ddp_guard.syncing.logged_values import EpochEndSync
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class ValSyncCheck(Check):
             blocks, repairing = None, False
         reporter = self._reporter(trainer)
         state = EvaluationContext(trainer, repairing, self._padding, reporter, blocks)
-        Shares.current = _shares(trainer) if repairing else Shares()
+        Shares.current = Shares(trainer.world_size, state.copies) if repairing else Shares()
         _running.add(id(trainer))
         try:
             PassChecker(state).follow(scope)
@@ -125,14 +125,8 @@ class ValSyncCheck(Check):
             blocks = blocks_of(trainer.strategy.model)
             if blocks is None or blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
                 PredictionServer(blocks).follow(scope)
-        Shares.current = _shares(trainer) if self._may_repair(trainer) else Shares()
+        Shares.current = Shares(trainer.world_size, find_copies(trainer)) if self._may_repair(trainer) else Shares()
         yield
 
     def _may_repair(self, trainer: "pl.Trainer") -> bool:
         return self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)
-
-
-def _shares(trainer: "pl.Trainer") -> Shares:
-    """Tells ``gather_all`` which ranks share their data. Where some do, it is a collective."""
-    shard, shards = shard_of(trainer)
-    return Shares(exchange("the data-parallel ranks", shard) if shards < trainer.world_size else ())

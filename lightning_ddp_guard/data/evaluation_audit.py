@@ -33,6 +33,17 @@ T = TypeVar("T")
 _MOST_BATCHES, _MOST_CHECKSUMS = 64, 256  # bounds of the sample in which duplicates are sought
 
 
+def find_copies(trainer: "pl.Trainer", data: Hashable = None) -> dict[int, int]:
+    """The ranks that have both the data-parallel rank and the ``data`` of an earlier one, each with the first.
+
+    It is a collective where several ranks have one data-parallel rank.
+    """
+    shard, shards = shard_of(trainer)
+    if not is_distributed(trainer) or shards >= trainer.world_size:
+        return {}
+    return copies_among(exchange("the data-parallel ranks", (shard, data)))
+
+
 @dataclass
 class AuditContext:
     """ValSyncCheck's options for one Trainer call, and how its ranks share out the data."""
@@ -45,14 +56,7 @@ class AuditContext:
     def __post_init__(self) -> None:
         self.loops = Loops(self.trainer)
         self.distributed = is_distributed(self.trainer)
-        self._shard, shards = shard_of(self.trainer)
-        self.copies: dict[int, int] = {}  # ranks that are meant to read an earlier rank's data
-        if self.distributed and shards < self.trainer.world_size:
-            self.copies = self.find_copies(None)
-
-    def find_copies(self, data: Hashable) -> dict[int, int]:
-        """The ranks that have both the data-parallel rank and the ``data`` of an earlier one. It is a collective."""
-        return copies_among(exchange("the data-parallel ranks", (self._shard, data)))
+        self.copies = find_copies(self.trainer)  # ranks that are meant to read an earlier rank's data
 
     def exchange(self, name: str, mine: T) -> list[T]:
         """Each rank's object, also on one device."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_ddp_guard._errors import GuardError, GuardWarning, tolerating, warn_user
 from lightning_ddp_guard.compat.torch.metrics import on_sync
-from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit, PassHistory
+from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit, PassHistory, find_copies
 from lightning_ddp_guard.data.padding import PaddingMode
 from lightning_ddp_guard.evaluation import rules
 from lightning_ddp_guard.evaluation.context import EvaluationContext
@@ -297,7 +297,8 @@ class RepairedPass(AuditedPass):
         loops, values, counts = self._loops, self._values, self._data.counts()
         metrics, my_columns = self._state.metrics, self._batches.rows.columns(values.step_reductions)
         if self._state.copies:  # a script may split its data more finely than the mesh says, and then all ranks count
-            self._scope.patches.set(metrics, "copies", Copies(self._state.find_copies(self._data.fingerprint())))
+            copies = find_copies(self._state.trainer, self._data.fingerprint())
+            self._scope.patches.set(metrics, "copies", Copies(copies))
             metrics.copies.compare_by_name(self._state.exchange("the copies' scores", metrics.digests() | my_columns))
         values.quiet = False
         # The ranks also tell each other whether DDP would broadcast the buffers in its next forward.

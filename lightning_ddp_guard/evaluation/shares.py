@@ -75,7 +75,8 @@ class Shares:
 
     current: ClassVar["Shares"]
 
-    shards: Sequence[int] = ()  # each rank's data-parallel rank
+    world_size: int = 0
+    copies: Mapping[int, int] = dataclasses.field(default_factory=dict)  # each with the first rank that has its data
     layouts: Sequence[Layout] = ()
     is_random: bool = False  # the steps draw random numbers, so that a repeat's output is not its original's
     gathers: int = 0
@@ -88,13 +89,9 @@ class Shares:
 
     def without_copies(self, parts: Sequence[Any]) -> list[Any]:
         """With None for each rank that has the same data as an earlier one, and an equal part."""
-        if len(parts) != len(self.shards):
-            return list(parts)
-        firsts = {shard: rank for rank, shard in reversed(list(enumerate(self.shards)))}
-        pairs = ((rank, firsts[shard]) for rank, shard in enumerate(self.shards))
-        return [
-            None if first != rank and _alike(parts[rank], parts[first], 0) else parts[rank] for rank, first in pairs
-        ]
+        copies = self.copies if len(parts) == self.world_size else {}
+        equal = {rank for rank, first in copies.items() if _alike(parts[rank], parts[first], 0)}
+        return [None if rank in equal else part for rank, part in enumerate(parts)]
 
     def without_repeats(self, parts: Parts) -> Parts:
         """One field of the ranks' parts. Raises NotARepeat."""
