@@ -1,6 +1,7 @@
 """``ddp-guard run -- COMMAND``: guard every Trainer of a command, with no edit to its script."""
 
 import os
+import secrets
 import shutil
 import tempfile
 from pathlib import Path
@@ -38,6 +39,7 @@ def run(command: tuple[str, ...], resume: bool, offline: bool, train_check: bool
             go_offline()
     except ValueError as error:
         refuse(error, 2)
+    os.environ[boot.LAUNCH] = os.environ.get(boot.LAUNCH) or secrets.token_hex(8)
     boot.put_on_python_path()
     with tempfile.TemporaryDirectory(prefix=".ddp-guard-run-", dir=_seen_by(command)) as receipts:
         receipts = os.environ.setdefault(boot.RECEIPTS, receipts)  # an outer `run` keeps its own

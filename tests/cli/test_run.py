@@ -1,6 +1,7 @@
 """`ddp-guard run`, on real commands."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -31,6 +32,14 @@ def test_the_status_is_passed_on_a_users_sitecustomize_runs_and_no_trainer_is_to
 
 def test_a_death_by_a_signal_is_passed_on(tmp_path):
     assert run(tmp_path, "import os; os.kill(os.getpid(), 15)").codes == [-15]
+
+
+def test_each_launch_has_a_token_of_its_own_unless_it_is_given_one(tmp_path):
+    command = [*RUN, "--", "sh", "-c", "echo token=$DDP_GUARD_LAUNCH"]
+    outputs = [run_command(command, tmp_path, {"DDP_GUARD_LAUNCH": given}).output for given in ("", "", "outer")]
+    first, second, kept = (re.search(r"token=(\w+)", output)[1] for output in outputs)
+    assert first != second
+    assert kept == "outer"
 
 
 COUNTS = """
