@@ -39,6 +39,9 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 # Ranks cannot use CUDA if the server has. With this, an import that asks whether there is a GPU does not start it.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# The store's server looks up the name of every client, and answers nobody meanwhile. One lost query would freeze it for
+# five seconds, so with this the C library asks no name server.
+_NO_NAME_SERVER = {"RES_OPTIONS": "attempts:0"}
 _PATCHABLE = (
     "torch.distributed",
     "torch.utils.data",
@@ -137,6 +140,7 @@ def run_ranks(job, *args, ranks=2, nodes=1, device="cpu", env=None, timeout=90, 
         shared = {
             # A machine with GPUs is often a SLURM allocation, but SLURM has not started these ranks.
             **{name: value for name, value in os.environ.items() if not name.startswith("SLURM_")},
+            **_NO_NAME_SERVER,
             "RANK_DEVICE": device,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
@@ -172,6 +176,7 @@ def run_command(command, folder, env=None, timeout=200):
     root = str(Path(__file__).parent.parent)
     shared = {
         **os.environ,
+        **_NO_NAME_SERVER,
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
         "DDP_GUARD_REPORT_DIR": str(folder / "reports"),

@@ -1,10 +1,13 @@
 """What a guarded call has used is freed by reference counting: the collector is off in every test here."""
 
 import gc
+import math
 import os
 import socket
+import threading
 import time
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +17,9 @@ from torch.distributed import destroy_process_group
 from lightning_ddp_guard import guard
 from lightning_ddp_guard._deadlines import Task, within
 from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.monitor.collectives.relay import Relay
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
+from lightning_ddp_guard.monitor.node import Node
 from tests.harness import run_ranks, trainer
 from tests.models import Scripted, loader
 
@@ -112,6 +117,25 @@ def counts_descriptors():
 
 def test_folds_do_not_use_up_descriptors():
     assert run_ranks(counts_descriptors, nodes=2).values == [0, 0]
+
+
+def test_a_relay_whose_store_answers_after_the_guard_has_closed_waits_no_further():
+    node, asked, closed = Node.alone(), threading.Event(), threading.Event()
+    node.count, waits = 2, []
+
+    def add(key, share):
+        asked.set()
+        closed.wait()
+        return share  # the other node has not come, and never will
+
+    client = SimpleNamespace(add=add, wait_for=waits.append)
+    relay = Relay(node, None, lambda seq: 0)
+    meeting = Task(lambda: relay._meet(client, 0, 0))
+    asked.wait()
+    relay.stop()
+    closed.set()
+    assert meeting.finished(wait=math.inf) and relay.task.finished(wait=math.inf)
+    assert (meeting.result(), waits) == (False, [])
 
 
 def folds_in_one_block():

@@ -91,7 +91,8 @@ class Relay:
         previous, node.last_gate = node.last_gate, seq
         if total % (1 << _COUNT_BITS) < node.count:
             self._waiting_at = seq
-            return client.wait_for(f"open/{seq}") == [_OPEN]
+            # After a store that was slow to answer, the exchange may have ended, and nobody would end this wait.
+            return not self._stopping and client.wait_for(f"open/{seq}") == [_OPEN]
         agreed = total == share * node.count
         client.set({f"open/{seq}": _OPEN if agreed else _DISPUTED})
         node.spent_keys += [f"gate/{seq}", f"open/{previous}"]  # every node is here, so it has read that one
