@@ -35,6 +35,20 @@ RAISED = {
         "RuntimeError: params[2] in this process with sizes [9] appears not to match sizes of the same param in "
         "process 0.",
     ],
+    "not-in-cache": [
+        "OSError: We couldn't connect to 'https://hub.example' to load the files, and couldn't find them in the "
+        "cached files.",
+        "OSError: We couldn't connect to 'https://hub.example' to load this file, couldn't find it in the cached files",
+        "huggingface_hub.errors.LocalEntryNotFoundError: An error happened while trying to locate the file on the Hub "
+        "and we cannot find the requested files in the local cache.",
+        "ConnectionError: Couldn't reach 'some/data' on the Hub (OfflineModeIsEnabled)",
+    ],
+    "tracker-unreachable": [
+        "wandb.errors.CommError: Run initialization has timed out after 90.0 sec.",
+        'wandb.errors.errors.CommError: Timed out while retrying: Post "https://wandb.example/graphql": dial tcp',
+        "mlflow.exceptions.MlflowException: API request to http://mlflow.example/api/2.0/mlflow/runs/create failed "
+        "with exception HTTPConnectionPool(host='mlflow.example', port=80): Max retries exceeded with url: /api",
+    ],
     "gpu-hardware": [
         "RuntimeError: CUDA error: uncorrectable ECC error encountered",
         "torch.AcceleratorError: CUDA error: uncorrectable NVLink error detected during the execution",

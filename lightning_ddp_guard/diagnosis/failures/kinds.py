@@ -426,6 +426,40 @@ KINDS = (
         strength=Strength.VAGUE,
         blame=Blame.JOB,
     ),
+    # No internet.
+    FailureKind(
+        "not-in-cache",
+        "a model or a data set is not in Hugging Face's cache, and the Hub is out of reach",
+        meaning="In offline mode (HF_HUB_OFFLINE=1), or with no route to the Hub, only cached files can be loaded.",
+        fix="Load it once, or run `hf download NAME`, on a machine with a connection, and set HF_HOME to that cache on "
+        "every node. If the Hub or a mirror can be reached, spare it with `ddp-guard offline --keep-online HOST`.",
+        messages=(
+            "We couldn't connect to '…in the cached files",
+            "cannot find the requested files in the local cache",
+            "Cannot find the requested files in the disk cache",
+            "find an appropriate cached snapshot folder",
+            "cannot find the appropriate snapshot folder",
+            "offline mode is enabled. To disable it",
+            "ConnectionError: Couldn't reach '…' on the Hub",
+            "Couldn't reach the Hugging Face Hub for dataset",
+        ),
+        survivable=True,
+    ),
+    FailureKind(
+        "tracker-unreachable",
+        "an experiment tracker could not connect to its server",
+        meaning="The tracker waits for its server as a run starts, and then gives up. Compute nodes often have no "
+        "route to the internet.",
+        fix="Use offline mode, which keeps the run on disk for a later upload: `ddp-guard offline -- COMMAND`, or "
+        "GuardedDDP(offline=True). MLflow has no such mode, so give it a folder as its tracking URI.",
+        messages=(
+            "Run initialization has timed out after",
+            "CommError: Timed out while retrying",
+            "Error communicating with wandb process",
+            "MlflowException: API request to…Max retries exceeded",
+        ),
+        survivable=True,
+    ),
     # The scheduler, and the user.
     FailureKind(
         "time-limit",
