@@ -29,24 +29,14 @@ class DatasetColumn(Struct, frozen=True):
     whole_numbers: bool = False  # indices or identifiers, as opposed to measurements or texts
 
 
-FirstRows = dict[int, dict[str, DatasetColumn]]  # by loader, and by the path to the column
-
-
-def first_rows(loaders: Sequence[Any], specs: Sequence[LoaderSpec]) -> FirstRows:
-    """What this rank sends of the datasets that its loaders share out, for ``compare_datasets``."""
-    return {n: _read_columns(loaders[n], _FEW_ROWS) for n, spec in enumerate(specs) if spec.is_sharded}
-
-
-def compare_datasets(
-    stage: Stage, loaders: Sequence[Any], specs: Sequence[Sequence[LoaderSpec]], rows: Sequence[FirstRows]
-) -> list[Finding]:
-    """The findings on datasets that differ. ``specs`` and ``rows`` are every rank's. This may be a collective."""
+def compare_datasets(stage: Stage, loaders: Sequence[Any], specs: Sequence[Sequence[LoaderSpec]]) -> list[Finding]:
+    """The findings on datasets that differ. ``specs`` are every rank's. It is a collective."""
     findings: list[Finding] = []
     for n, by_rank in enumerate(zip(*specs, strict=False)):
         if not all(spec.is_sharded for spec in by_rank):
             continue
-        column = None
-        if any(theirs.get(n, {}) != rows[0].get(n, {}) for theirs in rows):
+        few, column = exchange("the datasets", _read_columns(loaders[n], _FEW_ROWS)), None
+        if any(theirs != few[0] for theirs in few):
             column = _differing_column(exchange("the datasets", _read_columns(loaders[n], _MANY_ROWS)))
         name = rules.name_loader(stage, n, max(map(len, specs)))
         findings += rules.datasets_differ(stage, name, by_rank, column)

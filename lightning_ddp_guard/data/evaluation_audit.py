@@ -14,8 +14,9 @@ from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
 from lightning_ddp_guard.compat.torch.data import count_stream_items
-from lightning_ddp_guard.data import datasets, rules
+from lightning_ddp_guard.data import rules
 from lightning_ddp_guard.data.checksums import ChecksumSample, batch_size, copies_among
+from lightning_ddp_guard.data.datasets import compare_datasets
 from lightning_ddp_guard.data.loaders import LoaderSpec, describe_loader, index_sampler, shard_of
 from lightning_ddp_guard.data.padding import Outcome, PaddingMode, PaddingPlan
 from lightning_ddp_guard.data.rules import LoaderCounts
@@ -75,13 +76,12 @@ class PassHistory(Struct):
     combined_loader: Callable[[], object] = lambda: None  # a weak reference
     sizes: dict[int, int | None] = field(default_factory=dict)
     sanity_batches: dict[int, int] = field(default_factory=dict)
-    compared: bool = False  # whether the ranks have compared their datasets
 
     def start_over(self, combined_loader: object) -> None:
         self.combined_loader = lambda: None
         if combined_loader is not None:
             self.combined_loader = weakref.ref(combined_loader)
-        self.sizes, self.sanity_batches, self.compared = {}, {}, False
+        self.sizes, self.sanity_batches = {}, {}
 
 
 class _StartMessage(Struct, frozen=True):
@@ -90,14 +90,14 @@ class _StartMessage(Struct, frozen=True):
     specs: list[LoaderSpec]
     new_loaders: bool
     resuming: bool
-    first_rows: datasets.FirstRows
     replica: ReplicaSample | None
 
 
 class EvaluationAudit(Subscriber):
     """Audits the data of one evaluation pass, and withholds its padding.
 
-    Making one is a collective, after which every rank knows the loaders of all.
+    Making one is a collective, after which every rank knows the loaders of all. It reports at once if their replicas
+    or their datasets differ.
     """
 
     order = Order.EVALUATION
@@ -107,14 +107,14 @@ class EvaluationAudit(Subscriber):
         self.stage = Stage.TEST if state.trainer.testing else Stage.VALIDATION
         self.sanity = bool(state.trainer.sanity_checking)
         self.passes: list[rules.LoaderPass] = []  # one for each loader, from `conclude`
-        self._early: list[Finding] = []  # from `report_start`
         pairs = state.loops.loaders_and_limits()
         self._loaders = [loader for loader, _ in pairs]
         self._specs = [describe_loader(loader, limit) for loader, limit in pairs]
         self._counters = [BatchCounter(spec, self._may_repeat(spec)) for spec in self._specs]
-        self._starts = state.exchange(f"the start of {self.stage}", self._start_message())
-        if any(start.new_loaders for start in self._starts):
-            history.start_over(state.loops.combined_loader)
+        new_loaders = history.combined_loader() is not state.loops.combined_loader
+        replica = None if self.sanity else state.sample_replica()
+        mine = _StartMessage(self._specs, new_loaders, state.loops.resuming, replica)
+        self._starts = state.exchange(f"the start of {self.stage}", mine)
         self._resuming = any(start.resuming for start in self._starts)
         # Per loader, the spec of each rank. A rank with fewer loaders than the others has nothing in the rest.
         self._everyone = list(zip_longest(*(start.specs for start in self._starts), fillvalue=LoaderSpec(0, 0)))
@@ -125,15 +125,12 @@ class EvaluationAudit(Subscriber):
         self.padding = PaddingPlan(self._loaders, self._specs, state.loops.mode)
         self.doubts: list[Finding] = []  # on padding that the script may yet deal with, from `conclude`
         self._inner: tuple[int, int] | None = None
-
-    def report_start(self) -> None:
-        """Report replicas and datasets that differ between the ranks. This may be a collective."""
         self._early = list(replicas_differ([start.replica for start in self._starts]))
-        if self._state.distributed and not self._history.compared:
-            specs, rows = [start.specs for start in self._starts], [start.first_rows for start in self._starts]
-            self._early += datasets.compare_datasets(self.stage, self._loaders, specs, rows)
-        self._history.compared = True
-        self._state.reporter.findings(self.stage, self._early)
+        if any(start.new_loaders for start in self._starts):
+            history.start_over(state.loops.combined_loader)
+            if state.distributed:
+                self._early += compare_datasets(self.stage, self._loaders, [start.specs for start in self._starts])
+        state.reporter.findings(self.stage, self._early)
 
     def follow(self, scope: Scope) -> None:
         """Withhold or watch the padding, and count the batches."""
@@ -239,14 +236,6 @@ class EvaluationAudit(Subscriber):
     def _may_repeat(self, spec: LoaderSpec) -> bool:
         """Whether two ranks or two workers could read the same data, in a way that only checksums would show."""
         return not self.sanity and ((self._state.distributed and not spec.has_standard_split) or spec.workers > 1)
-
-    def _start_message(self) -> _StartMessage:
-        state, history = self._state, self._history
-        new_loaders = history.combined_loader() is not state.loops.combined_loader
-        compare = state.distributed and (new_loaders or not history.compared)
-        rows = datasets.first_rows(self._loaders, self._specs) if compare else {}
-        replica = None if self.sanity else state.sample_replica()
-        return _StartMessage(self._specs, new_loaders, state.loops.resuming, rows, replica)
 
 
 class BatchCounter:

@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_ddp_guard._errors import tolerating
-from lightning_ddp_guard.compat.torch.data import (
-    deals_in_turn,
-    shards_like_torch,
-    size_before_dropping,
-    unwrapped_batcher,
-    workers_inside,
-)
+from lightning_ddp_guard.compat.torch.data import shards_like_torch, size_before_dropping, workers_inside
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -30,12 +24,16 @@ class Sharding:
     per_rank: int  # indices, padding included
     standard: bool = True  # false if a subclass or a wrapper splits in its own way
     seed: int | None = field(default=None, compare=False)  # None: not shuffled. It has no bearing on the sizes
-    deals_in_turn: bool = field(default=False, compare=False)  # sample n goes to rank n % replicas, padded or not
+
+    @property
+    def last(self) -> int:
+        """Where this rank's last index lies in the padded list. Beyond ``size``, that list starts over."""
+        return self.rank + (self.per_rank - 1) * self.replicas
 
     @property
     def padded(self) -> bool:
         """Whether this rank's last index repeats a sample. No rank gets more than one such."""
-        return self.standard and self.per_rank > 0 and self.rank + (self.per_rank - 1) * self.replicas >= self.size
+        return self.standard and self.per_rank > 0 and self.last >= self.size
 
 
 @dataclass(frozen=True)
@@ -125,8 +123,8 @@ def _describe_data_loader(loader: DataLoader[Any], opaque: LoaderSpec) -> Loader
     if isinstance(loader.dataset, IterableDataset):
         size, whole = _length(loader.dataset), size_before_dropping(loader.dataset)
         return replace(spec, size=size, batch_size=loader.batch_size, workers=loader.num_workers, whole=whole)
-    if isinstance(stock := unwrapped_batcher(batcher), BatchSampler) and type(stock).__iter__ == BatchSampler.__iter__:
-        spec = replace(spec, batch_size=stock.batch_size)
+    if isinstance(batcher, BatchSampler) and type(batcher).__iter__ == BatchSampler.__iter__:
+        spec = replace(spec, batch_size=batcher.batch_size)
     own_loop = type(loader).__iter__ is not DataLoader.__iter__
     spec = replace(spec, stream=False, own_loop=own_loop, dataset_size=_length(loader.dataset))
     return replace(spec, size=_length(sampler), sharding=_sharding(sampler))
@@ -146,5 +144,5 @@ def _sharding(sampler: Any) -> Sharding | None:
             size, per_rank = len(sampler.dataset), len(sampler)  # type: ignore[arg-type]
             standard = shards_like_torch(sampler) and per_rank * sampler.num_replicas == sampler.total_size
             seed = sampler.seed if sampler.shuffle else None
-            return Sharding(size, sampler.num_replicas, sampler.rank, per_rank, standard, seed, deals_in_turn(sampler))
+            return Sharding(size, sampler.num_replicas, sampler.rank, per_rank, standard, seed)
     return None

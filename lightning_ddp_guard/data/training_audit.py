@@ -32,8 +32,8 @@ class TrainingAudit:
 
     def findings(self) -> list[Finding]:
         """It is a collective."""
-        mine = self._specs, self._sample.checksums, self._shard, datasets.first_rows(self._loaders, self._specs)
-        specs, checksums, shards, rows = zip(*exchange("the training data", mine), strict=True)
-        findings = datasets.compare_datasets(Stage.TRAIN, self._loaders, specs, rows)
+        mine = self._specs, self._sample.checksums, self._shard
+        specs, checksums, shards = zip(*exchange("the training data", mine), strict=True)
+        findings = datasets.compare_datasets(Stage.TRAIN, self._loaders, specs)
         findings += rules.same_training_data([theirs[0] for theirs in specs], checksums, copies_among(shards))
         return findings

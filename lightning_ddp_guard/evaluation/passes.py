@@ -70,7 +70,6 @@ class PassChecker(Subscriber):
         yield None
         if begins:
             data = EvaluationAudit(self._state, self._history)
-            data.report_start()
             kind = RepairedPass if self._state.repairing and any(data.ranks_with_batches) else AuditedPass
             self._pass = kind(self._state, data)
             self._pass.begin()

@@ -47,7 +47,7 @@ def layout_of(passes: Sequence[LoaderPass]) -> Layout:
             size = spec.batch_size or 1
             if split is None or -(-split.per_rank // size) != spec.length:
                 continue  # the script makes the batches in its own way
-            row, shard = divmod((split.rank + (split.per_rank - 1) * split.replicas) % split.size, split.replicas)
+            row, shard = divmod(split.last % split.size, split.replicas)
             holder, last = holders.get(shard, rank), split.per_rank - 1
             original = holder, int(samples[holder]) + row, int(batches[holder]) + row // size, row % size
             repeat = Repeat(int(samples[rank]) + last, int(batches[rank]) + last // size, last % size + 1, original)

@@ -35,7 +35,7 @@ OPTIONAL = {
     # The package looks whether these are there, and goes on without them.
     *("_model_averager", "_start_method", "_ddp_kwargs", "_ddp_params_and_buffers_to_ignore", "_forward_redirection"),
     *("_resuming_from_checkpoint", "_loaded_from_state_dict", "_iterator", "_TunerExitException"),
-    *("_IndexBatchSamplerWrapper", "_batch_sampler", "_val_check_time_interval"),
+    "_val_check_time_interval",
     # `ddp-guard run` and `guard()` have their own check of these.
     *("_AcceleratorConnector", "_init_strategy", "_call_and_handle_interrupt"),
     *("_trainer", "_metric_attributes"),  # a change of these is no trace of the script's

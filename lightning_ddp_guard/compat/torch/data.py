@@ -28,19 +28,6 @@ def shards_like_torch(sampler: DistributedSampler[Any]) -> bool:
     return author is DistributedSampler or _is_lightnings_wrapper(author)
 
 
-def deals_in_turn(sampler: DistributedSampler[Any]) -> bool:
-    """Whether it shards like torch's, or like the one without padding that Lightning uses in ``predict``."""
-    author = next(cls for cls in type(sampler).__mro__ if "__iter__" in vars(cls))
-    return shards_like_torch(sampler) or author.__name__.startswith("UnrepeatedDistributedSampler")
-
-
-def unwrapped_batcher(batcher: object) -> object:
-    """In ``predict`` Lightning wraps the batch sampler, to note its indices."""
-    if type(batcher).__name__ == "_IndexBatchSamplerWrapper":
-        return getattr(batcher, "_batch_sampler", None)
-    return batcher
-
-
 def wrapped_sampler(sampler: Any) -> object:
     """The user's own sampler, where Lightning has put a distributed one around it."""
     if _is_lightnings_wrapper(type(sampler)):
