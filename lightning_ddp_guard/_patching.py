@@ -1,6 +1,6 @@
 """The one way in which the guard changes other people's objects, so that every change can be undone."""
 
-import functools
+import contextlib
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -12,21 +12,20 @@ Wrapper = Callable[[Proceed, Any, tuple[Any, ...], dict[str, Any]], Any]
 _ABSENT = object()
 
 
-class Patches:
-    """A set of replaced attributes of modules, classes or instances. ``undo`` restores them, last first."""
+class Patches(contextlib.ExitStack):
+    """A set of replaced attributes of modules, classes or instances, which are restored last first.
 
-    def __init__(self) -> None:
-        self._undoers: list[Callable[[], None]] = []
+    That happens at ``undo``, or at the end of a ``with`` block. Where somebody has since put a patch of their own over
+    ours, theirs stays.
+    """
+
+    undo = contextlib.ExitStack.close
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Set ``owner.name``, remembering whether the owner had a value of its own."""
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
-        self._undoers.append(functools.partial(_restore, owner, name, before, value))
-
-    def on_undo(self, undo: Callable[[], None]) -> None:
-        """For a change that is no attribute."""
-        self._undoers.append(undo)
+        self.callback(_restore, owner, name, before, value)
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Send calls of ``owner.name`` to ``wrapper(wrapped, instance, args, kwargs)``, as wrapt defines it.
@@ -53,11 +52,6 @@ class Patches:
             return wrapped(*args, **kwargs)
 
         self.wrap(type(target), name, wrapper)
-
-    def undo(self) -> None:
-        """Restore everything, except where somebody has since put a patch of their own over ours."""
-        while self._undoers:
-            self._undoers.pop()()
 
 
 def _restore(owner: Any, name: str, before: Any, value: Any) -> None:

@@ -34,10 +34,7 @@ def starting_with(
             import_module(_CONFIG)._setup_torch_process_group(**arguments)  # on the worker, where it is Ray's own
 
     # Plain functions, since Ray pickles them and wrapt's proxies do not pickle.
-    patches = Patches()
-    patches.set(import_module(_CONFIG), "get_address_and_port", lambda: master)
-    patches.set(import_module(_CONFIG), "_setup_torch_process_group", make_group)
-    try:
+    with Patches() as patches:
+        patches.set(import_module(_CONFIG), "get_address_and_port", lambda: master)
+        patches.set(import_module(_CONFIG), "_setup_torch_process_group", make_group)
         yield
-    finally:
-        patches.undo()

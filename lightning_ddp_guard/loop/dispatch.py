@@ -35,8 +35,7 @@ class Scope(contextlib.ExitStack):
         self._loop.scopes += 1
         self.callback(self._loop.leave)
         self.trainer, self.position, self.hooks = trainer, self._loop.position, self._loop.hooks
-        self.patches = Patches()  # for what is no part of Lightning's loops, such as loaders and metrics
-        self.callback(self.patches.undo)
+        self.patches = self.enter_context(Patches())  # for what is no part of the loops, such as loaders and metrics
 
     def subscribe(self, *subscribers: Subscriber) -> None:
         for subscriber in subscribers:

@@ -123,11 +123,8 @@ def _warn_without_printing(text: str) -> None:
         if str(message) != text:
             stock_show(message, *args, **kwargs)
 
-    patches = Patches()
-    patches.set(warnings, "formatwarning", format_others)
-    if getattr(stock_show, "__module__", "") == "logging":  # under captureWarnings, which would log an empty record
-        patches.set(warnings, "showwarning", show_others)
-    try:
+    with Patches() as patches:
+        patches.set(warnings, "formatwarning", format_others)
+        if getattr(stock_show, "__module__", "") == "logging":  # under captureWarnings, which would log an empty record
+            patches.set(warnings, "showwarning", show_others)
         warn_user(text)
-    finally:
-        patches.undo()

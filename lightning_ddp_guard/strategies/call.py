@@ -69,7 +69,7 @@ class TrainerCall:
         if self.guard is None:
             return
         scope = Scope(trainer)
-        self.guard.patches.on_undo(scope.close)
+        self.guard.patches.callback(scope.close)
         try:
             self._follow(self.guard, scope, callsites, tracks=tracks, can_rescue=rescue is not None)
         except Exception as error:

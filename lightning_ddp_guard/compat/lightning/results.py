@@ -4,7 +4,6 @@ Each loop has one collection. It holds an entry for every logged value, under a 
 An entry accumulates this rank's value, and Lightning syncs it when somebody first reads the epoch's values.
 """
 
-import functools
 import inspect
 import sys
 import traceback
@@ -132,7 +131,7 @@ class Results:
         for function in self._log, self._log_dict:
             defaults, code = function.__defaults__ or (), function.__code__
             names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-            patches.on_undo(functools.partial(setattr, function, "__defaults__", defaults))
+            patches.callback(setattr, function, "__defaults__", defaults)
             pairs = zip(names, defaults, strict=True)
             function.__defaults__ = tuple(_UNSAID if name == "sync_dist" else value for name, value in pairs)
 

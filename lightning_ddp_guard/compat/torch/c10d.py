@@ -1,9 +1,8 @@
 """torch.distributed's private side: the ProcessGroup methods, their arguments, and the default store."""
 
-import contextlib
 import importlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -168,14 +167,11 @@ def all_gather_small(output: Tensor, tensor: Tensor) -> None:
         (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
 
 
-@contextlib.contextmanager
-def without_broadcasts() -> Iterator[None]:
+def without_broadcasts() -> Patches:
+    """For a ``with`` block."""
     patches = Patches()
     patches.set(dist, "broadcast", lambda *_, **__: None)
-    try:
-        yield
-    finally:
-        patches.undo()
+    return patches
 
 
 def prefix_new_stores(patches: Patches, prefix: str) -> None:
@@ -203,19 +199,18 @@ class _CollectiveStarted(BaseException):
 
 def starts_collective(function: Callable[[], object]) -> bool:
     """Call the function, and stop it if it comes to a collective. The other ranks notice nothing."""
-    patches, thread = Patches(), threading.get_ident()
+    thread = threading.get_ident()
 
     def refuse(wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() == thread:
             raise _CollectiveStarted
         return wrapped(*args, **kwargs)
 
-    for name in methods():
-        patches.wrap(dist.ProcessGroup, name, refuse)
-    try:
-        function()
-    except _CollectiveStarted:
-        return True
-    finally:
-        patches.undo()
+    with Patches() as patches:
+        for name in methods():
+            patches.wrap(dist.ProcessGroup, name, refuse)
+        try:
+            function()
+        except _CollectiveStarted:
+            return True
     return False

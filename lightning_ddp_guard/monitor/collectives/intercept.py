@@ -37,7 +37,7 @@ class Interceptor:
         c10d.wrap_buffer_broadcast(patches, uncompiled(self._broadcast_buffers))
         c10d.wrap_coalescing(patches, self._start_coalescing, self._end_coalescing)
         if functional.FUNCTIONAL.is_available(warn=dist.get_rank() == 0):
-            patches.on_undo(functional.intercept(self._functional))
+            patches.callback(functional.intercept(self._functional))
 
     def _wrapper_of(self, method: c10d.Method) -> Wrapper:
         def record(wrapped: Proceed, group: object, args: Any, kwargs: Any) -> Any:

@@ -60,12 +60,11 @@ def _dumping_at_a_crash(descriptor: int) -> Iterator[None]:
     ours = weakref.ref(output)
     del output
     # Scripts ask before they enable it, and the guard's handler is no reason for them not to.
-    patches = Patches()
-    patches.wrap(faulthandler, "is_enabled", lambda is_enabled, *_: is_enabled() and ours() is None)
     try:
-        yield
+        with Patches() as patches:
+            patches.wrap(faulthandler, "is_enabled", lambda is_enabled, *_: is_enabled() and ours() is None)
+            yield
     finally:
-        patches.undo()
         if ours() is not None:
             faulthandler.disable()
 
