@@ -20,7 +20,7 @@ class EpochChecker(Subscriber):
     def __init__(self, state: EvaluationContext, position: LoopPosition) -> None:
         self._state, self._position = state, position
         self._values = state.value_sync("training", training=True)
-        self._is_ending = self._has_batches = False
+        self._is_ending = position.has_had_batch = False
         self._skipped: Finding | None = None  # on the validation of the epoch that is ending
         state.validated = state.trainer.ckpt_path is not None  # a resumed epoch may have validated before it stopped
 
@@ -29,9 +29,6 @@ class EpochChecker(Subscriber):
         scope.subscribe(self)
         if self._state.distributed and self._state.loops.validates_by_clock:
             scope.subscribe(_OneClock(self._state.trainer.strategy))
-
-    def batch_starts(self, batch: Any) -> None:
-        self._has_batches |= batch is not None  # an idle rank's hooks get None
 
     def ending_epoch(self) -> Span:
         state, trainer, self._skipped = self._state, self._state.trainer, None
@@ -46,7 +43,7 @@ class EpochChecker(Subscriber):
                 state.metrics.check_results(scope)
                 scope.subscribe(EpochEndSync(state.loops, self._values))
             yield None
-        self._has_batches = False
+        self._position.has_had_batch = False
         self._values.close()
 
     def reading_epoch_values(self) -> Span:
@@ -60,7 +57,7 @@ class EpochChecker(Subscriber):
     def _report(self, order: list[str]) -> None:
         """``order`` is that in which Lightning has synced the values."""
         state = self._state
-        mine = self._has_batches, self._skipped, state.sample_replica(), order
+        mine = self._position.has_had_batch, self._skipped, state.sample_replica(), order
         had_batches, skips, replicas, orders = self._values.sync(*mine)
         active = {rank for rank, had in enumerate(had_batches) if had}
         findings = [skip for skip in skips if skip][:1]

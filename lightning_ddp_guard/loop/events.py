@@ -142,9 +142,6 @@ class Subscriber:
     def starting_to_log(self, batch: Any) -> Span:
         yield None
 
-    def batch_starts(self, batch: Any) -> None:
-        """Before the callbacks' ``on_train_batch_start``."""
-
     @_at("Trainer.is_last_batch")
     def read_is_last_batch(self, proceed: Proceed) -> Any: ...
 
@@ -299,7 +296,7 @@ class Subscriber:
     def handle_signal(self, proceed: Proceed) -> Any: ...
 
 
-NOTICES = ("batch_starts", "before_monitoring_callbacks")  # the events that are neither spans nor slots
+NOTICES = ("before_monitoring_callbacks",)  # the events that are neither spans nor slots
 
 
 def events_of(kind: type[Subscriber]) -> list[str]:

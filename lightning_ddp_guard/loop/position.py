@@ -5,7 +5,6 @@ import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_ddp_guard.compat.features import names_in
-from lightning_ddp_guard.compat.lightning.trees import lightning_module
 from lightning_ddp_guard.records import Stage
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ COUNTING = names_in(f"{_EPOCH_LOOP}.batch_progress", "is_last_batch", "current.r
 _FETCHING = (
     *names_in("Trainer.fit_loop", "_combined_loader", "_data_fetcher"),
     f"{_FETCHERS}_DataFetcher.fetched",
-    f"{_FETCHERS}_DataLoaderIterDataFetcher",
+    f"{_FETCHERS}_DataLoaderIterDataFetcher.iterator_wrapper",
 )
 MOVING = (
     *COUNTING,
@@ -26,7 +25,6 @@ MOVING = (
     *names_in("Trainer.fit_loop", "epoch_progress.total", "epoch_progress.current", "_restarting"),
     *names_in(_EPOCH_LOOP, "batch_progress.total", "_batches_that_stepped", "_num_ready_batches_reached"),
     f"{_FETCHERS}_PrefetchDataFetcher.batches",
-    f"{_FETCHERS}_DataLoaderIterDataFetcher.iterator_wrapper",
 )
 STEPPING = (
     *COUNTING,
@@ -56,6 +54,7 @@ class LoopPosition:
 
     def __init__(self, trainer: "pl.Trainer") -> None:
         self.has_no_batch = False  # in this step, while other ranks have one
+        self.has_had_batch = False  # in training, since its reader last cleared it
         # These are kept while a guard follows the loops.
         self.stage, self.hook = Stage.STARTUP, ""
         self.is_stepping = False  # from the end of a backward to the end of the optimizer's step
@@ -102,7 +101,7 @@ class LoopPosition:
     @property
     def step_fetches(self) -> bool:
         """Whether ``training_step`` takes ``dataloader_iter``."""
-        return isinstance(self.fetcher, lightning_module(self._trainer, "loops.fetchers")._DataLoaderIterDataFetcher)
+        return hasattr(self.fetcher, "iterator_wrapper")
 
     @property
     def loaders(self) -> list[Any]:

@@ -85,8 +85,7 @@ class HookCalls:
             if hook == "on_train_batch_end" and not args[2]:
                 args[2] = None  # the outputs, as Lightning gives them for a batch that is None
         if hook == "on_train_batch_start" and of_callbacks:
-            for listener in self.listeners["batch_starts"]:
-                listener(args[2])
+            position.has_had_batch |= args[2] is not None
         elif kwargs.get("monitoring_callbacks"):
             for listener in self.listeners["before_monitoring_callbacks"]:
                 listener()
