@@ -1,7 +1,6 @@
 """What the two callbacks share: their options, their way into the loops, and being a Callback of either tree."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -53,10 +52,10 @@ class Check(_Base):
         self._close_scope()
         events.flush(TIMING.tidy)  # with no guard nobody else would, and a spawned rank runs no exit handlers
 
-    def _await_loops(self, trainer: "pl.Trainer", check: "_Checking") -> Scope:
-        """Run the loops of this Trainer call within ``check``. Returns the scope, which ends with them."""
+    def _await_loops(self, trainer: "pl.Trainer", start: Callable[[Scope], None]) -> Scope:
+        """Call ``start`` as the loops of this Trainer call begin. Returns the scope, which ends with them."""
         self._scope = scope = Scope(trainer)
-        scope.subscribe(_AroundLoops(self, trainer, check))
+        scope.subscribe(_AroundLoops(self, scope, start))
         return scope
 
     def _close_scope(self) -> None:
@@ -88,24 +87,21 @@ def choose(what: str, given: object, valid: Collection[str]) -> str:
     return choice
 
 
-_Checking = Callable[[Any, Scope], AbstractContextManager[None]]  # given the Trainer
-
-
 class _AroundLoops(Subscriber):
     """Takes the scope over from the callback as the loops start, so that a hook may call the Trainer again."""
 
     order = Order.EVALUATION
 
-    def __init__(self, callback: Check, trainer: "pl.Trainer", check: _Checking) -> None:
-        self._callback, self._trainer, self._check = callback, trainer, check
-        self._has_begun = False
+    def __init__(self, callback: Check, scope: Scope, start: Callable[[Scope], None]) -> None:
+        self._callback, self._scope, self._start = callback, scope, start
 
     def running_loops(self) -> Span:
-        if self._has_begun or (scope := self._callback._scope) is None:
+        if self._callback._scope is not self._scope:
             yield None
             return
-        self._has_begun, self._callback._scope = True, None
-        with scope, self._check(self._trainer, scope):
+        self._callback._scope = None
+        with self._scope:
+            self._start(self._scope)
             yield None
 
 

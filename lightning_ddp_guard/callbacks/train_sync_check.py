@@ -1,7 +1,6 @@
 """TrainSyncCheck: trains on uneven streams, lets ranks skip a batch, and finds the NaN and the slow rank."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._errors import not_one_of
@@ -65,26 +64,21 @@ class TrainSyncCheck(Check):
         if not is_wanted or not self._is_in_charge(trainer, TrainSyncCheck) or id(trainer) in _running:
             return
         if self._has(trainer, _TRAINING):
-            scope = self._await_loops(trainer, self._checking)
+            scope = self._await_loops(trainer, self._check)
             scope.subscribe(_AroundTuning(self, trainer))
             if is_distributed(trainer):
                 scope.subscribe(EarlyAgreement(trainer, scope.position, self._uneven), SigtermInStep())
 
-    @contextlib.contextmanager
-    def _checking(self, trainer: "pl.Trainer", scope: Scope, reporter: Reporter | None = None) -> Iterator[None]:
-        self.report = _blank_report()
+    def _check(self, scope: Scope, reporter: Reporter | None = None) -> None:
+        trainer, self.report = scope.trainer, _blank_report()
         _running.add(id(trainer))
-        try:
-            if is_distributed(trainer):
-                if guard := Guard.current():
-                    guard.note(train_check=True)
-                reporter = reporter or self._reporter(trainer)
-                TrainingChecker(scope, self._uneven, self._batch_size_fn, reporter).follow(scope)
-            elif self._batch_size_fn is not None:
-                scope.subscribe(BatchWeights(trainer, scope.position, self._batch_size_fn))
-            yield
-        finally:
-            _running.remove(id(trainer))
+        scope.callback(_running.remove, id(trainer))
+        if is_distributed(trainer):
+            if guard := Guard.current():
+                guard.note(train_check=True)
+            TrainingChecker(scope, self._uneven, self._batch_size_fn, reporter or self._reporter(trainer)).follow(scope)
+        elif self._batch_size_fn is not None:
+            scope.subscribe(BatchWeights(trainer, scope.position, self._batch_size_fn))
 
 
 class _AroundTuning(Subscriber):
@@ -101,7 +95,8 @@ class _AroundTuning(Subscriber):
             yield None
             return
         silent = Reporter(trainer, ignore=CODES, strict=False, callback=callback)
-        with Scope(trainer) as scope, callback._checking(trainer, scope, silent):
+        with Scope(trainer) as scope:
+            callback._check(scope, silent)
             yield None
 
 

@@ -3,8 +3,7 @@
 The work of each Trainer call is done by a ``PassChecker`` and an ``EpochChecker``.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._errors import not_one_of
@@ -26,7 +25,7 @@ from lightning_ddp_guard.loop import Scope, points_of
 from lightning_ddp_guard.loop.position import COUNTING
 from lightning_ddp_guard.loop.tracker import HOOK_CALLS
 from lightning_ddp_guard.monitor.guard import Guard
-from lightning_ddp_guard.records import Checking, Stage
+from lightning_ddp_guard.records import Checking
 from lightning_ddp_guard.syncing.exchange import is_distributed
 from lightning_ddp_guard.syncing.logged_values import EpochEndSync
 
@@ -94,39 +93,34 @@ class ValSyncCheck(Check):
             guard.note(val_check=Checking.REPAIRS if self._repair else Checking.AUDITS)
         if stage != "predict":
             if id(trainer) not in _running and self._has(trainer, _AUDIT):  # a hook may call the Trainer again
-                self._await_loops(trainer, self._checking)
+                self._await_loops(trainer, self._check)
         elif is_distributed(trainer) and self._has(trainer, _PREDICTING):
-            self._await_loops(trainer, self._predicting)
+            self._await_loops(trainer, self._join_predict)
 
-    @contextlib.contextmanager
-    def _checking(self, trainer: "pl.Trainer", scope: Scope) -> Iterator[None]:
+    def _check(self, scope: Scope) -> None:
+        trainer = scope.trainer
         may_repair = self._may_repair(trainer)
         blocks = blocks_of(trainer.strategy.model) if may_repair else None
         repairing = may_repair and self._has(trainer, _REPAIR)
         if blocks and not blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
             blocks, repairing = None, False
-        reporter = self._reporter(trainer)
-        state = EvaluationContext(trainer, repairing, self._padding, reporter, blocks)
+        state = EvaluationContext(trainer, repairing, self._padding, self._reporter(trainer), blocks)
         Shares.current = Shares(trainer.world_size, state.copies) if repairing else Shares()
         _running.add(id(trainer))
-        try:
-            PassChecker(state).follow(scope)
-            if trainer.state.fn == "fit":
-                EpochChecker(state, scope.position).follow(scope)
-            yield
-            reporter.findings(Stage.TEST if trainer.state.fn == "test" else Stage.VALIDATION, state.even_out_lists())
-        finally:
-            _running.remove(id(trainer))
+        scope.callback(_running.remove, id(trainer))
+        PassChecker(state).follow(scope)
+        if trainer.state.fn == "fit":
+            EpochChecker(state, scope.position).follow(scope)
+        scope.push(state.even_out_lists)
 
-    @contextlib.contextmanager
-    def _predicting(self, trainer: "pl.Trainer", scope: Scope) -> Iterator[None]:
+    def _join_predict(self, scope: Scope) -> None:
+        trainer = scope.trainer
         is_sharded = self._may_repair(trainer) and kind_of(type(trainer.strategy)) is not StrategyKind.DDP
         if is_sharded and self._has(trainer, _SERVING):
             blocks = blocks_of(trainer.strategy.model)
             if blocks is None or blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
                 PredictionServer(blocks).follow(scope)
         Shares.current = Shares(trainer.world_size, find_copies(trainer)) if self._may_repair(trainer) else Shares()
-        yield
 
     def _may_repair(self, trainer: "pl.Trainer") -> bool:
         return self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)

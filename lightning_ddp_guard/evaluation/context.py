@@ -1,7 +1,6 @@
 """What the parts of ValSyncCheck share during one Trainer call."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from lightning_ddp_guard.data.evaluation_audit import AuditContext
 from lightning_ddp_guard.evaluation.shares import Shares
 from lightning_ddp_guard.loop import Scope
 from lightning_ddp_guard.monitor.guard import Guard
-from lightning_ddp_guard.records import Call, Caller, Finding
+from lightning_ddp_guard.records import Call, Caller, Finding, Stage
 from lightning_ddp_guard.syncing.columns import Columns
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
 from lightning_ddp_guard.syncing.metrics import MetricSync
@@ -109,8 +108,11 @@ class EvaluationContext(AuditContext):
             dist.all_reduce(flag, dist.ReduceOp.MIN, self._sharing)
         return bool(flag)
 
-    def even_out_lists(self) -> Iterator[Finding]:
-        """Once the loops have ended torchmetrics syncs by itself, and hangs on such lists if their lengths differ."""
+    def even_out_lists(self, error: type[BaseException] | None, *_: object) -> None:
+        """An exit callback of the loops. From then on torchmetrics syncs by itself, and hangs on uneven lists."""
+        if error:
+            return
+        stage = Stage.TEST if self.trainer.state.fn == "test" else Stage.VALIDATION
         for metric, state, position, items in reversed(self.withheld_items):
             if not is_cached(metric) and 0 < position <= len(getattr(metric, state)):
                 getattr(metric, state)[position:position] = items
@@ -119,4 +121,4 @@ class EvaluationContext(AuditContext):
             if not is_cached(metric) and any(unreduced_lists(metric).values()):
                 summary = f"The metric {name!r} was not computed in the pass, so its lists keep the sampler's padding."
                 fix = "Those samples may count twice. Call compute() in the hook that ends the epoch."
-                yield Finding("duplicate-samples", summary, fix, certain=False)
+                self.reporter.findings(stage, [Finding("duplicate-samples", summary, fix, certain=False)])
