@@ -34,22 +34,22 @@ class Collectives:
         self.are_seen = False
         self._sharing = None if sharing is None else dist.get_process_group_ranks(sharing)
         self._members_of = functools.cache(members_of)  # DTensor may use an earlier mesh's group of the same ranks
-        self._calls = self._gathers = self._earlier = 0
+        self._calls = self._gathers = 0
 
     def follow(self, scope: Scope) -> None:
         guard = Guard.current()
-        self.are_seen, self._calls, self._gathers, self._earlier = guard is not None, 0, 0, Shares.current.gathers
+        self.are_seen, self._calls, self._gathers, Shares.current.gathers = guard is not None, 0, 0, 0
         if guard:
             guard.observe(scope.patches, self._observe)
 
     @property
     def count(self) -> int:
-        return self._calls + Shares.current.gathers - self._earlier
+        return self._calls + Shares.current.gathers
 
     @property
     def has_gathered(self) -> bool:
         """Whether one of them can have brought a rank the others' outputs."""
-        return self.has_own_gather or Shares.current.gathers > self._earlier
+        return self.has_own_gather or Shares.current.gathers > 0
 
     @property
     def has_own_gather(self) -> bool:

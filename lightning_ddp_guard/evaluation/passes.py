@@ -130,16 +130,13 @@ class AuditedPass(Subscriber):
         self._scope.close()
         Shares.current.is_random = False  # from now on a part may have nothing to do with this pass
 
-    def _follow(self) -> None:
+    def _follow(self, server: ShardServer | None = None) -> None:
         Shares.current.expect([])
         self._data.follow(self._during_batches)
         self._values.follow(self._scope)
         self._state.collectives.follow(self._scope)
-        PaddedSteps(self._state, self._data, self._values, self._rows, self._before_rerun).follow(self._during_batches)
+        PaddedSteps(self._state, self._data, self._values, self._rows, server).follow(self._during_batches)
         self._scope.subscribe(self)
-
-    def _before_rerun(self, loader: int, index: int) -> None:
-        """Only a repaired pass runs a step again."""
 
     def starting_pass(self) -> Span:
         yield None
@@ -248,7 +245,7 @@ class RepairedPass(AuditedPass):
     def begin(self) -> None:
         self._batches = RepairedBatches(self._state, self._data, self._values, self._rows)
         self._ddp_model = self._loops.ddp_model
-        self._follow()
+        self._follow(self._batches.server)
         self._during_batches.subscribe(self._batches)
         self._scope.patches.set(self._state.metrics, "before_sync", self._state.collectives.note_metric_sync)
         self._state.metrics.check_results(self._scope)
@@ -270,10 +267,6 @@ class RepairedPass(AuditedPass):
         shares, counts = Shares.current, [each for read in self._data.passes for each in read.counts]
         is_used = self._state.collectives.has_own_gather or any(each.padding.has_fed or each.inner for each in counts)
         return shares.has_dropped and not shares.has_kept and not is_used and not self._data.has_own_split
-
-    def _before_rerun(self, loader: int, index: int) -> None:
-        if self._batches.server:
-            self._batches.server.before_batch(loader, index)
 
     def skips_pass(self, proceed: Proceed) -> bool:
         return False  # a rank without batches takes part too

@@ -22,6 +22,7 @@ from lightning_ddp_guard.compat.torch.c10d import collectives_made
 from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit
 from lightning_ddp_guard.data.padding import Outcome, ShortBatch
 from lightning_ddp_guard.evaluation.context import EvaluationContext, WithheldItems
+from lightning_ddp_guard.evaluation.sharded import ShardServer
 from lightning_ddp_guard.evaluation.step_rows import StepRows
 from lightning_ddp_guard.evaluation.traces import ScriptState, bytes_written
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
@@ -37,7 +38,7 @@ Step = Callable[[list[Any]], None]  # runs on each loader's part of a batch
 class PaddedSteps(Subscriber):
     """Observes the padded steps of one pass on this rank, and runs each again without its repeat where that is safe.
 
-    ``before_rerun(loader, index)`` is called before a step that the other ranks do not take.
+    Under a sharded model, the other ranks serve such a step through ``server``.
     """
 
     order = Order.EVALUATION
@@ -48,10 +49,10 @@ class PaddedSteps(Subscriber):
         data: EvaluationAudit,
         values: LoggedValueSync,
         rows: StepRows,
-        before_rerun: Callable[[int, int], None],
+        server: ShardServer | None,
     ) -> None:
         self._state, self._padding, self._results = state, data.padding, values.results
-        self._rows, self._before_rerun = rows, before_rerun
+        self._rows, self._server = rows, server
         self._generators = Generators(state.trainer.strategy.root_device)
         self._fed: Amounts = collections.Counter()
         self._loader = 0
@@ -155,7 +156,8 @@ class PaddedSteps(Subscriber):
         return alone is not None and masks_last_row(before, stock, self._totals(metrics), alone)
 
     def _run_again(self, proceed: Proceed, index: int, loader: int, parts: list[Any]) -> None:
-        self._before_rerun(loader, index)
+        if self._server:
+            self._server.before_batch(loader, index)
         proceed(rerun.combine(self._state.loops.combined_loader, parts), index, loader)
 
     def _save(self, metrics: list[Metric], *, copy: bool) -> rerun.Restore:

@@ -79,7 +79,7 @@ class Shares:
     copies: Mapping[int, int] = dataclasses.field(default_factory=dict)  # each with the first rank that has its data
     layouts: Sequence[Layout] = ()
     is_random: bool = False  # the steps draw random numbers, so that a repeat's output is not its original's
-    gathers: int = 0
+    gathers: int = 0  # since the pass began
     has_dropped: bool = False  # since the layouts were set
     has_kept: bool = False  # some part fitted no layout, and may hold a repeat
 
