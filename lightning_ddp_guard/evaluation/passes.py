@@ -202,7 +202,7 @@ class RepairedBatches(Subscriber):
     ) -> None:
         self.rows = rows
         self.outputs: dict[int | None, dict[str, Any]] = {}  # what each loader gave on this rank, before any sync
-        self.server = state.blocks and ShardServer(state.blocks, data.common_batches())
+        self.server = ShardServer(state.blocks, data.common_batches()) if state.blocks else None
         self._state, self._data, self._values = state, data, values
         self._loader, self._ddp_model = 0, state.loops.ddp_model
 

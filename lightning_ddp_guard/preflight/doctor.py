@@ -15,7 +15,7 @@ from msgspec import Struct, structs
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat.lightning.cluster import Launcher, slurm_master
-from lightning_ddp_guard.preflight.checks import gpus, launcher, versions
+from lightning_ddp_guard.preflight.checks import gpus, launcher
 from lightning_ddp_guard.preflight.checks.launcher import number
 from lightning_ddp_guard.preflight.network import interfaces, ports
 from lightning_ddp_guard.preflight.publisher import Publisher
@@ -28,7 +28,7 @@ from lightning_ddp_guard.preflight.records import (
     PortRange,
     Problem,
 )
-from lightning_ddp_guard.preflight.rollcall.participant import RollCall
+from lightning_ddp_guard.preflight.rollcall.participant import RollCall, versions_in_use
 from lightning_ddp_guard.preflight.rollcall.process_group import watching_init
 from lightning_ddp_guard.preflight.rollcall.verdicts import by_host, name_hosts
 from lightning_ddp_guard.records import Incident, JobEvent, group_by, name_ranks
@@ -56,7 +56,7 @@ class Doctor(Publisher):
         gpu = _gpu(request)
         place = _placement(request, Library.NCCL if gpu.status is CheckStatus.OK else Library.GLOO)
         port_range = _port_range(place)
-        own = [CheckResult("versions", CheckStatus.OK, versions.in_use()), _launcher(request, place), gpu, port_range]
+        own = [CheckResult("versions", CheckStatus.OK, versions_in_use()), _launcher(request, place), gpu, port_range]
         if port_range.status is CheckStatus.FAIL:
             place = structs.replace(place, port_range=None)  # so that the other checks can run
         self._call = RollCall(place, self, TIMING.doctor_warning, request.timeout, own)

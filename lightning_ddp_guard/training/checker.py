@@ -8,7 +8,7 @@ import numpy as np
 from lightning_ddp_guard._errors import GuardWarning, tolerating, warn_user
 from lightning_ddp_guard.compat.lightning import evaluation
 from lightning_ddp_guard.compat.torch import ddp
-from lightning_ddp_guard.compat.torch.indices import RecentIndices
+from lightning_ddp_guard.compat.torch.data import RecentIndices
 from lightning_ddp_guard.data import training_audit as audit
 from lightning_ddp_guard.loop import Instead, Order, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.loop.position import STEPPING

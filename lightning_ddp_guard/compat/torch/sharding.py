@@ -6,7 +6,7 @@ and so gives its shard without running anything of the user's.
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from torch import nn
 
@@ -19,7 +19,7 @@ Announce = Callable[[Event], None]
 _AUDITS = "ValSyncCheck audits without repairing"
 
 
-class Blocks(Protocol):
+class Blocks:
     """The sharded blocks of one model. Every rank lists them in the same order."""
 
     needs: Feature  # on the object itself, as `Blocks.attribute`
@@ -28,9 +28,10 @@ class Blocks(Protocol):
         """Call ``announce`` before each gather."""
 
     def end_batch(self, announce: Announce) -> None:
-        """Announce whatever the other ranks have yet to replay."""
+        """Announce whatever the other ranks have yet to replay. Only ZeRO-3 holds anything back."""
 
-    def replay(self, event: Event) -> None: ...
+    def replay(self, event: Event) -> None:
+        """Give this rank's shard to the gather that another has announced."""
 
     def reset(self) -> None:
         """Shard every block, and forget the forwards so far: the next backward would prefetch by their order."""
@@ -57,7 +58,7 @@ def swapped_attributes(model: Any) -> set[str]:
     return {"_parameters", "applied_pre_backward_ref_cnt", "ds_grads_remaining", *views}
 
 
-class _Fsdp2:
+class _Fsdp2(Blocks):
     """How to gather and release the weights of one block under ``fully_shard``."""
 
     needs = Feature(
@@ -81,9 +82,6 @@ class _Fsdp2:
 
         patches.wrap(type(self.sample), "unshard", unshard)
 
-    def end_batch(self, announce: Announce) -> None:
-        """Nothing is held back."""
-
     def replay(self, event: Event) -> None:
         group = self._groups[event[0]]
         group.lazy_init()
@@ -100,7 +98,7 @@ class _Fsdp2:
             getattr(group.comm_ctx, "post_forward_order", []).clear()
 
 
-class _Fsdp1:
+class _Fsdp1(Blocks):
     """How to gather and release the weights of one block under ``FullyShardedDataParallel``."""
 
     needs = Feature(
@@ -124,9 +122,6 @@ class _Fsdp1:
             return wrapped(*args, **kwargs)
 
         patches.wrap(type(self.sample), "_all_gather_flat_param", gather)
-
-    def end_batch(self, announce: Announce) -> None:
-        """Nothing is held back."""
 
     def replay(self, event: Event) -> None:
         handle = self._handles[event[0]]
@@ -152,7 +147,7 @@ class _Fsdp1:
         handle._prefetched = False
 
 
-class _Zero3:
+class _Zero3(Blocks):
     """ZeRO-3 prefetches by a trace of the modules, which the ranks compare. So idle ranks replay its upkeep too."""
 
     _COLLECTIVE = ("reset_step", "fetch_sub_module")

@@ -1,1 +1,1 @@
-"""The checks that one process can make by itself: its launcher's variables, its GPUs and its versions."""
+"""The checks that one process can make by itself: its launcher's variables and its GPUs."""

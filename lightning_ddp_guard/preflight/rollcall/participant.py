@@ -12,17 +12,20 @@ import dataclasses
 import math
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from typing import NoReturn
 
+import torch
 from msgspec import structs
 
 from lightning_ddp_guard._deadlines import TIMING, now
 from lightning_ddp_guard._errors import GuardError, tolerating
+from lightning_ddp_guard.compat.lightning.trees import TREES
 from lightning_ddp_guard.monitor import process
 from lightning_ddp_guard.monitor.node.failures import failure_of, require_descriptors
-from lightning_ddp_guard.preflight.checks import versions
 from lightning_ddp_guard.preflight.network import interfaces, ports, probes
 from lightning_ddp_guard.preflight.network.host import HostNetwork
 from lightning_ddp_guard.preflight.publisher import Publisher, first_on_node
@@ -65,7 +68,7 @@ class RollCall:
         self.waits = Waits(place, self.client, publisher, warn_after, limit)
         where = socket.gethostname(), os.getpid(), interfaces.namespace_id()
         me = Member(self.rendezvous.token, place.rank, place.world_size, *where)
-        self.me = structs.replace(me, backend=place.backend, versions=versions.in_use(), checks=tuple(checks))
+        self.me = structs.replace(me, backend=place.backend, versions=versions_in_use(), checks=tuple(checks))
         self.coordinator: Coordinator | None = None
         self.ordered_to_stop = False
         self.failure = ""  # why this process is passive, if it is
@@ -290,3 +293,12 @@ class RollCall:
             if posted and any((state.rank, state.pid) == (self.me.rank, self.me.pid) for state in posted.ranks):
                 return posted
         return verdicts.master_silent(self.place, how)
+
+
+def versions_in_use() -> str:
+    """Those of torch and of the Lightning that is imported; or, as under ``ddp-guard doctor``, that is installed."""
+    imported = {sys.modules[tree].__version__ for tree in TREES if tree in sys.modules}
+    parts = [f"torch {torch.__version__}"]
+    with tolerating(metadata.PackageNotFoundError, when="looking for Lightning"):
+        parts.append(f"Lightning {' and '.join(sorted(imported)) or metadata.version('lightning')}")
+    return ", ".join(parts)
