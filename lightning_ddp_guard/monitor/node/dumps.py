@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import io
 import os
 import platform
 import re
@@ -37,25 +38,17 @@ def dumping_to(memory: SharedMemory) -> Iterator[None]:
         yield
 
 
-class _Output:
+def _output(descriptor: int) -> io.FileIO:
     """A file for faulthandler, which keeps it until it is given another.
 
     So a weak reference to it tells whether a handler is still the guard's, or the user has since set one of their own.
     """
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def fileno(self) -> int:
-        return self._descriptor
-
-    def flush(self) -> None:
-        pass
+    return io.FileIO(descriptor, "w", closefd=False)
 
 
 @contextlib.contextmanager
 def _dumping_at_a_crash(descriptor: int) -> Iterator[None]:
-    output = _Output(descriptor)
+    output = _output(descriptor)
     faulthandler.enable(output)
     ours = weakref.ref(output)
     del output
@@ -73,7 +66,7 @@ class DumpOnSignal:
     """Has faulthandler write every thread's stack to ``descriptor`` on a signal that had no handler."""
 
     def __init__(self, number: int, descriptor: int) -> None:
-        output = _Output(descriptor)
+        output = _output(descriptor)
         faulthandler.register(number, output, all_threads=True)
         self._number, self._ours = number, weakref.ref(output)
 
