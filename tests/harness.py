@@ -42,6 +42,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # The store's server looks up the name of every client, and answers nobody meanwhile. One lost query would freeze it for
 # five seconds, so with this the C library asks no name server.
 _NO_NAME_SERVER = {"RES_OPTIONS": "attempts:0"}
+_UNNAMED_CLIENT = re.compile(r"\[W.*hostname of the client socket cannot be retrieved.*\n")  # torch's word on that
 _PATCHABLE = (
     "torch.distributed",
     "torch.utils.data",
@@ -150,6 +151,7 @@ def run_ranks(job, *args, ranks=2, nodes=1, device="cpu", env=None, timeout=90, 
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "DDP_GUARD_REPORT_DIR": str(folder / "reports"),
+            "XDG_STATE_HOME": str(folder / "state"),
             **(env or {}),
         }
         processes = [
@@ -180,6 +182,7 @@ def run_command(command, folder, env=None, timeout=200):
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
         "DDP_GUARD_REPORT_DIR": str(folder / "reports"),
+        "XDG_STATE_HOME": str(folder / "state"),
         "JOB_OF": str(folder),  # torchrun gives its ranks sessions of their own, so they are found by this
         **(env or {}),
     }
@@ -212,7 +215,7 @@ def _collect(codes, folder, scratch):
         codes,
         {rank: end["value"] for rank, end in ends.items() if "value" in end},
         {rank: end["error"] for rank, end in ends.items() if "error" in end},
-        [log.read_text(errors="replace") if log.exists() else "" for log in logs],
+        [_UNNAMED_CLIENT.sub("", log.read_text(errors="replace")) if log.exists() else "" for log in logs],
         json.loads(path.read_text()) if path else None,
         sorted(str(path.relative_to(reports)) for path in reports.rglob("*")),
         [json.loads(line) for each in sorted(reports.glob("*/events.jsonl")) for line in each.read_text().splitlines()],
