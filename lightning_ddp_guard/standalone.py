@@ -4,6 +4,9 @@ A Trainer call in the block knows more than the block does: its stages, and how 
 guard ends there, the call gets one of its own, and the block goes on under a new one.
 
 The block's guard also ends when the process group is destroyed, since it would keep the group and its port.
+
+``ddp-guard run`` opens an *unasked* block around all that a script does with its process group. That one stands aside
+for the script's own blocks and guarded Trainers.
 """
 
 import contextlib
@@ -56,35 +59,60 @@ def guard(
 
 @contextlib.contextmanager
 def _guarding(settings: Settings, timeout: float | None) -> Iterator[None]:
-    if Guard.running is not None:
-        yield
-        return
-    block = _Block(settings, timeout)
+    with script_in_charge():
+        if Guard.running is not None:
+            yield
+            return
+        block = Block(settings, timeout)
+        try:
+            block.open()
+            yield
+        except BaseException as error:
+            block.close(error)
+            raise
+        block.close(None)
+        if block.lacks_group:
+            raise RuntimeError(_NO_GROUP)
+
+
+@contextlib.contextmanager
+def script_in_charge() -> Iterator[None]:
+    """Around a block or a Trainer call that brings its own guard."""
+    unasked = Block.unasked
+    if unasked is not None and unasked.belongs_to_another_thread():
+        unasked.close(None)  # as under Ray Train. It would see nothing of this thread's work
+    Block.asked += 1
     try:
-        block.open()
-        yield
-    except BaseException as error:
-        block.close(error)
-        raise
-    block.close(None)
-    if block.lacks_group:
-        raise RuntimeError(_NO_GROUP)
+        with unasked.standing_aside() if unasked and unasked.is_mine() else contextlib.nullcontext():
+            yield
+    finally:
+        Block.asked -= 1
 
 
-class _Block:
+class Block:
     """One ``guard()`` block. Its wrappers let other threads, and forked children, pass."""
 
-    def __init__(self, settings: Settings, timeout: float | None) -> None:
+    unasked: "Block | None" = None  # the one that `ddp-guard run` has open
+    asked = 0  # how many of the script's own blocks and Trainer calls are under way
+
+    def __init__(self, settings: Settings, timeout: float | None = None) -> None:
         self.lacks_group = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1
+        self.guard: Guard | None = None
         self._settings = settings
         self._limit = timeout or (groups.timeout_of(dist.group.WORLD) or groups.STOCK_TIMEOUT).total_seconds()
-        self._owner: tuple[int, int] | None = _this_thread()  # None during a Trainer call
+        self._has_own_limit = timeout is not None
+        self._owner: tuple[int, int] | None = _this_thread()  # None while it stands aside, and once it is closed
         self._patches = Patches()
-        self._guard: Guard | None = None
-        self._trainers_error: BaseException | None = None
+        self._noted_error: BaseException | None = None  # by the guard for which it stood aside
+
+    def is_mine(self) -> bool:
+        return self._owner == _this_thread()
+
+    def belongs_to_another_thread(self) -> bool:
+        return self._owner is not None and self._owner[0] == os.getpid() and not self.is_mine()
 
     def open(self) -> None:
-        may_have_trainer = wrap_trainer_calls(self._patches, self._run_trainer)
+        may_have_trainer = self is not Block.unasked and wrap_trainer_calls(self._patches, self._run_trainer)
         if hasattr(dist.ProcessGroup, "shutdown"):  # it sees a destroy_process_group that was imported by name, too
             self._patches.wrap(dist.ProcessGroup, "shutdown", self._shut_down_group)
         else:
@@ -101,7 +129,28 @@ class _Block:
             self._close_guard(error)
         finally:
             self._patches.undo()
-            self._trainers_error = None
+            self._owner = self._noted_error = None
+            if self is Block.unasked:
+                Block.unasked = None
+
+    @contextlib.contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        """End the block's guard, and start a new one afterwards."""
+        sections = self.guard.sections if self.guard else ()
+        self._close_guard(None)
+        self._owner, self.lacks_group = None, False
+        try:
+            yield
+        except Exception as error:
+            # The user may catch it and go on, and then this rank must be in the same guarded call as the others.
+            self._noted_error = error
+            if Guard.can_start_alone():
+                with contextlib.suppress(GuardError):  # the job has been stopped, which `error` says
+                    self._start_guard(sections)
+            raise
+        finally:
+            self._owner = _this_thread()
+        self._start_guard(sections)
 
     def _shut_down_group(self, wrapped: Proceed, group: object, args: Any, kwargs: Any) -> Any:
         self._let_go_of(group)
@@ -112,54 +161,44 @@ class _Block:
         return wrapped(*args, **kwargs)
 
     def _let_go_of(self, group: object) -> None:
-        if group is dist.group.WORLD and self._owner == _this_thread():
-            self._close_guard(sys.exc_info()[1])  # a `finally` of the user's may be destroying it because of an error
+        if group is dist.group.WORLD and self.is_mine():
+            end = self.close if self is Block.unasked else self._close_guard
+            end(sys.exc_info()[1])  # a `finally` of the user's may be destroying it because of an error
 
     def _refuse_group(self, _: object) -> None:
         if self.lacks_group:
             raise RuntimeError(_NO_GROUP)
 
     def _start_guard(self, sections: tuple[Section, ...] = ()) -> None:
+        if self is Block.unasked and not dist.is_initialized():  # the group was destroyed while it stood aside
+            return
         report_dir = folder.report_dir(self._settings.report_dir)
-        self._guard = Guard.start(Config(self._settings, self._limit, report_dir))
-        if self._guard is not None:
-            for section in sections:
-                self._guard.enter_section(section)
+        self.guard = Guard.start(Config(self._settings, self._limit, report_dir, on_halt=sentry.mute_echoes))
+        if self.guard is None:
+            return
+        try:
+            self.guard.follow_plain_loop(unasked=self is Block.unasked)
+            if not self._has_own_limit:
+                self.guard.follow_timeouts()
+        except Exception as error:
+            self.guard.stand_down(error)
+        for section in sections:
+            self.guard.enter_section(section)
 
     def _close_guard(self, error: BaseException | None) -> None:
-        running, self._guard = self._guard, None
-        if running is None:
-            return
+        running, self.guard = self.guard, None
         if isinstance(error, SystemExit) and not error.code:
             error = None
-        try:
-            running.close(error, is_noted=error is self._trainers_error)
-        finally:
-            if running.incident:
-                sentry.mute_echoes()
+        if running is not None:
+            running.close(error, is_noted=error is self._noted_error)
 
     def _run_trainer(self, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
         """A Trainer on one device may be one rank's own affair, so it runs under the block's guard."""
         strategy = args[0].strategy
-        if self._owner != _this_thread() or not hooks.can_attach(strategy):
+        if not self.is_mine() or not hooks.can_attach(strategy):
             return wrapped(*args, **kwargs)
-        sections = self._guard.sections if self._guard else ()
-        self._close_guard(None)
-        self._owner, self.lacks_group = None, False
-        try:
-            with hooks.attached(strategy, self._settings, self._limit):
-                result = wrapped(*args, **kwargs)
-        except Exception as error:
-            # The user may catch it and go on, and then this rank must be in the same guarded call as the others.
-            self._trainers_error = error
-            if Guard.can_start_alone():
-                with contextlib.suppress(GuardError):  # the job has been stopped, which `error` says
-                    self._start_guard(sections)
-            raise
-        finally:
-            self._owner = _this_thread()
-        self._start_guard(sections)
-        return result
+        with self.standing_aside(), hooks.attached(strategy, self._settings, self._limit):
+            return wrapped(*args, **kwargs)
 
 
 def _this_thread() -> tuple[int, int]:

@@ -7,7 +7,7 @@ that file what to do. Any other module here would hide the user's module of that
 import os
 
 OFFLINE_MODE = "_DDP_GUARD_OFFLINE_MODE"  # the parent's, as JSON
-RECEIPTS = "_DDP_GUARD_RUN_RECEIPTS"  # under `ddp-guard run`, a folder. A process that makes a Trainer leaves a file
+RECEIPTS = "_DDP_GUARD_RUN_RECEIPTS"  # under `ddp-guard run`, a folder. A process with work to guard leaves a file
 LAUNCH = "DDP_GUARD_LAUNCH"  # a token that all the attempts under one `ddp-guard run` share
 NO_VAL_CHECK = "_DDP_GUARD_RUN_NO_VAL_CHECK"
 TRAIN_CHECK = "_DDP_GUARD_RUN_TRAIN_CHECK"

@@ -11,6 +11,7 @@ import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = "lightning_ddp_guard"
+_C10D = "torch.distributed.distributed_c10d"
 
 
 def _load(name: str, spec: "importlib.machinery.ModuleSpec | None") -> None:
@@ -19,15 +20,17 @@ def _load(name: str, spec: "importlib.machinery.ModuleSpec | None") -> None:
         spec.loader.exec_module(sys.modules[name])
 
 
-def _guard_trainers() -> None:
-    """Nothing more happens until the process imports Lightning."""
+def _guard_job() -> None:
+    """Nothing more happens until the process imports torch."""
     if importlib.util.find_spec(_PACKAGE) is None:
-        if importlib.util.find_spec("lightning") or importlib.util.find_spec("pytorch_lightning"):
+        if importlib.util.find_spec("torch"):
             raise ImportError("lightning-ddp-guard is not installed for " + sys.executable)
         return
+    injection = _PACKAGE + ".injection"
     watch = importlib.import_module(_PACKAGE + "._imports").ImportWatch()
     for name in importlib.import_module(_PACKAGE + ".compat.lightning.trees").TREES:
-        watch.after(name, lambda tree: importlib.import_module(_PACKAGE + ".injection").guard_trainers(tree))
+        watch.after(name, lambda tree: importlib.import_module(injection + ".trainers").guard_trainers(tree))
+    watch.after(_C10D, lambda c10d: importlib.import_module(injection).guard_groups(c10d))
     sys.meta_path.insert(0, watch)
 
 
@@ -43,7 +46,7 @@ if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     try:
         if "_DDP_GUARD_RUN_RECEIPTS" in os.environ:
-            _guard_trainers()
+            _guard_job()
     except Exception as error:
         sys.stderr.write("ddp-guard: warning: this process is not guarded: " + str(error) + "\n")
     try:

@@ -4,7 +4,7 @@ The backend pairs the ranks' calls by their order alone, so calls with the same 
 that a rank could not record is unknown and agrees with anything: only a proved difference counts.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from operator import attrgetter
 
 from msgspec import Struct
@@ -77,8 +77,8 @@ def was_aborted_by_gloo(state: RankState) -> bool:
     return state.status == Status.DEAD and state.error == ABORTED and state.in_flight is None
 
 
-def first_divergence(states: Sequence[RankState]) -> Divergence | None:
-    """The earliest collective on which the journals disagree."""
+def first_divergence(states: Sequence[RankState], stuck_in: Container[int] = ()) -> Divergence | None:
+    """The earliest collective on which the journals disagree. At a seq in ``stuck_in``, any difference counts."""
     aborted_in = {state.last_call.seq for state in states if was_aborted_by_gloo(state) and state.last_call}
     for seq, calls in sorted(_by_seq(states).items()):
         variants = list(tables.group_by(calls, lambda made: signature(made[0])).values())
@@ -87,7 +87,7 @@ def first_divergence(states: Sequence[RankState]) -> Divergence | None:
         sides = _as_sides(_merged(variants))
         if len(sides) > 1:
             return _divergence(seq, sides)
-        if seq in aborted_in:  # they might have paired, but gloo has shown that they did not
+        if seq in aborted_in or seq in stuck_in:  # they might have paired, but the backend has shown that they did not
             return Divergence(seq, Field.OP, _as_sides(variants))
     return None
 
@@ -121,10 +121,19 @@ def first_slip(divergence: Divergence) -> Divergence | None:
     for seq in reversed(range(divergence.seq)):
         calls = journals.get(seq, [])
         places = tables.group_by(calls, lambda made: place(made[0]))
+        if len(places) < 2 and _is_shifted(calls, journals.get(seq + 1, [])):
+            places = tables.group_by(calls, lambda made: (made[0].site,))
         if len(places) < 2 or len(calls) < len(states):
             break
         slip = Divergence(seq, Field.OP, _as_sides(places.values()))
     return slip
+
+
+def _is_shifted(calls: _Calls, following: _Calls) -> bool:
+    """With no Trainer only the lines tell places apart: whether a rank comes to one a call later than the others do."""
+    sites = {state.rank: call.site for call, state in calls if call.site and not state.facts.val_check}
+    passed = set(sites.values())
+    return any(call.site in passed and call.site != sites.get(state.rank) for call, state in following)
 
 
 def _by_seq(states: Sequence[RankState]) -> dict[int, _Calls]:

@@ -24,7 +24,7 @@ class Backstop:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.is_lifted = False
-        self._own_timeouts: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
+        self.own_timeouts: weakref.WeakKeyDictionary[Any, timedelta] = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
         if groups.TIMEOUTS.is_available(warn=dist.get_rank() == 0):
@@ -36,21 +36,21 @@ class Backstop:
         """A rank that has been through a stage with no limit may have to wait for one that is still in it."""
         if lifted != self.is_lifted:
             self.is_lifted = lifted
-            for group in list(self._own_timeouts):
+            for group in list(self.own_timeouts):
                 self._apply(group)
 
     def restore(self) -> None:
-        while self._own_timeouts:
-            groups.set_timeout(*self._own_timeouts.popitem())
+        while self.own_timeouts:
+            groups.set_timeout(*self.own_timeouts.popitem())
 
     def _take_over(self, group: dist.ProcessGroup) -> None:
         if own := groups.timeout_of(group):
-            self._own_timeouts.setdefault(group, own)
+            self.own_timeouts.setdefault(group, own)
             self._apply(group)
 
     def _apply(self, group: dist.ProcessGroup) -> None:
         timeout = timedelta(seconds=FOREVER_S if self.is_lifted else self.seconds)
-        own = self._own_timeouts[group]
+        own = self.own_timeouts[group]
         # A backend counts suspended time, so its timeout is never cut: unless a start-up with no limit left it endless.
         if group is not dist.group.WORLD or own.total_seconds() < FOREVER_S:
             timeout = max(timeout, own)

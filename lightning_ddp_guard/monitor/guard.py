@@ -22,6 +22,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -34,6 +35,7 @@ from lightning_ddp_guard.monitor import process
 from lightning_ddp_guard.monitor.backstop import Backstop
 from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 from lightning_ddp_guard.monitor.collectives.intercept import Interceptor
+from lightning_ddp_guard.monitor.collectives.plain_loop import PlainLoop
 from lightning_ddp_guard.monitor.collectives.recorder import Recorder
 from lightning_ddp_guard.monitor.config import Config
 from lightning_ddp_guard.monitor.limits import Limits
@@ -141,6 +143,24 @@ class Guard:
         self.move(stage, hook)
         self._note_limit()
         self._watchdog.announce()
+
+    def follow_plain_loop(self, *, unasked: bool) -> None:
+        """No Trainer will say where the rank is. A script that has not asked for a guard marks no hot loop either."""
+        PlainLoop(self._node, self._recorder, self._position).install(self.patches)
+        self._recorder.guesses_hot_loops = unasked
+        self.note(unasked=unasked)
+
+    def follow_timeouts(self) -> None:
+        """Scripts keep a group with a long timeout for their long waits, and the default limit must not cut those."""
+
+        def note(timeout: timedelta, of_world: bool) -> None:
+            (world, longest), seconds = self.facts.timeouts or (0.0, 0.0), timeout.total_seconds()
+            timeouts = max(world, seconds * of_world), max(longest, seconds)
+            if timeouts != self.facts.timeouts and self.thread == threading.get_ident():
+                self.note(timeouts=timeouts)
+
+        note(max(self.backstop.own_timeouts.values(), default=timedelta()), False)
+        groups.on_timeout(self.patches, note)
 
     def start_hot_loop(self) -> None:
         """Until it ends, collectives are journalled but not gated."""

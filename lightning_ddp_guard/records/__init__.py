@@ -17,6 +17,7 @@ from lightning_ddp_guard.records.names import (
     EventKind,
     Kind,
     Name,
+    PlainStep,
     Stage,
     Status,
 )

@@ -105,6 +105,13 @@ class Caller(Name):
     LIGHTNING = "Lightning"  # any other part of it, with no line of the user's on the stack
 
 
+class PlainStep(Name):
+    """The ``hook`` of a rank that is in a training step which no Trainer runs."""
+
+    FORWARD = "DDP's forward"  # from its start until backward or the next batch
+    BACKWARD = "backward()"
+
+
 class Checking(Name):
     """What ValSyncCheck does in a Trainer call: ``Facts.val_check``."""
 

@@ -66,6 +66,8 @@ class Facts:
     no_gradient_at: tuple[int, int] | None = None  # the rank's `backwards` and `reached` at that moment
     train_check: bool = False  # whether a TrainSyncCheck is at work
     pace: Pace | None = None  # as that check has measured it
+    timeouts: tuple[float, float] | None = None  # the longest that the script has set: on the world group, and any
+    unasked: bool = False  # `ddp-guard run` has started this guard, in a script that need not know of it
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class RankState:
     collectives: tuple[Call, ...] = ()
     groups: tuple[tuple[str, int], ...] = ()  # of a rank that stands still: its subgroups, and its calls in each
     in_flight: int | None = None  # collectives enqueued on its device and not completed; None on gloo
-    backwards: int = 0  # that Lightning has started under DDP
+    backwards: int = 0  # that it has started: under a Trainer, only DDP's
     failure: str = ""  # the name of the kind of failure that `error` is, if the table has it
     exit_status: int | None = None  # of a dead rank; minus the number of a signal
     facts: Facts = Facts()
@@ -115,3 +117,7 @@ class RankState:
     def last_call(self) -> Call | None:
         """The newest call in the journal: for a rank that waits, the one in which it waits."""
         return self.collectives[-1] if self.collectives else None
+
+    def call_at(self, seq: int) -> Call | None:
+        """The world group's call with that number, if the journal has it."""
+        return next((call for call in self.collectives if call.seq == seq), None)

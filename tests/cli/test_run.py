@@ -9,7 +9,7 @@ import textwrap
 
 import pytest
 
-from tests.harness import run_command
+from tests.harness import free_port, run_command
 
 RUN = [sys.executable, "-m", "lightning_ddp_guard.cli", "run"]
 
@@ -136,3 +136,50 @@ def test_a_hang_is_named_in_the_processes_that_the_command_starts(strategy, tmp_
     outcome = run(tmp_path, HANGS.replace("STRATEGY", strategy))
     assert outcome.codes != [0]
     assert outcome.incident["location"]["line"] == 8, outcome.output
+
+
+FABRIC = """
+import torch
+from lightning.fabric import Fabric
+
+fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+fabric.launch()
+print("launched", flush=True)
+model = fabric.setup_module(torch.nn.Linear(1, 1))
+for step in range(5):
+    fabric.backward(model(torch.ones(1)).sum())
+    if (fabric.global_rank, step) == (1, 2):
+        fabric.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_fabric_is_guarded_and_hears_at_the_start_that_it_cannot_be_resumed(tmp_path):
+    outcome = run(tmp_path, FABRIC, "--resume")
+    assert outcome.codes != [0]
+    assert (outcome.incident["culprits"], outcome.incident["location"]["line"]) == ([1], 12), outcome.output
+    assert outcome.output.count("--resume cannot act") == 1
+    assert "nothing was guarded" not in outcome.output
+
+
+FORKS = """
+import os, sys, torch, torch.distributed as dist
+from torch.distributed import init_process_group
+
+def work(rank, port, fault):
+    init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    if rank == fault:
+        raise ValueError("corrupt sample")
+    dist.barrier()
+
+for port, fault in zip(os.environ["PORTS"].split(), (None, 1)):
+    torch.multiprocessing.start_processes(work, (port, fault), nprocs=2, start_method="fork")
+    print("ended well", flush=True)
+"""
+
+
+@pytest.mark.slow
+def test_ranks_that_the_script_forks_end_well_or_are_named_with_their_error(tmp_path):
+    outcome = run(tmp_path, FORKS, env={"PORTS": f"{free_port()} {free_port()}"})
+    assert (outcome.codes, outcome.output.splitlines().count("ended well")) == ([1], 1), outcome.output
+    assert outcome.incident["summary"] == "rank 1 raised ValueError: corrupt sample"

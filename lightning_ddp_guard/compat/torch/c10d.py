@@ -3,6 +3,7 @@
 import importlib
 import threading
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from lightning_ddp_guard.compat.features import Feature, names_in
 from lightning_ddp_guard.compat.torch.groups import BACKENDS
 
 C10D_FILE = distributed_c10d.__file__
-WRAPPER_FILES = ("eval_frame.py", "wrapt/wrappers.py")  # of torch.compiler.disable, and of wrapt without its C part
+# Of `uncompiled`, and of wrapt without its C part.
+WRAPPER_FILES = ("eval_frame.py", "torch/_compile.py", "compat/torch/execution.py", "wrapt/wrappers.py")
 
 # Where libraries wait for a collective that they started earlier: a file's ending, and part of a function's name.
 _WAITS = (
@@ -31,6 +33,7 @@ _STORE = "torch.distributed.distributed_c10d:_get_default_store"
 MONITORING = Feature("the job goes on unguarded", (*_COUNTING, *BACKENDS, _STORE))
 _RENDEZVOUS = "torch.distributed.rendezvous"
 _STORE_PREFIX = Feature("a restarted job may read stale addresses", (f"{_RENDEZVOUS}:_create_c10d_store",))
+_NEW_STORES = Feature("the network is not checked at start-up", _STORE_PREFIX.names)
 BUFFER_BROADCASTS = Feature("DDP's broadcasts of buffers are not compared", ("torch.distributed:_broadcast_coalesced",))
 
 
@@ -179,6 +182,23 @@ def prefix_new_stores(patches: Patches, prefix: str) -> None:
     if _STORE_PREFIX.is_available(warn=False):
         module = importlib.import_module(_RENDEZVOUS)
         patches.wrap(module, "_create_c10d_store", lambda make, _, a, kw: dist.PrefixStore(prefix, make(*a, **kw)))
+
+
+def before_new_store(patches: Patches, listener: Callable[[tuple[str, int], int, int, timedelta], None]) -> None:
+    """Tell ``listener`` of the address, rank, world size and timeout with which a group is about to make its store.
+
+    ``patches`` are undone first, so the listener may put one of its own in this place.
+    """
+
+    def make(_: Proceed, __: object, args: Any, kwargs: Any) -> Any:
+        patches.undo()
+        host, port, rank, size, timeout = args[:5]
+        listener((host, port), rank, size, timeout)
+        return module._create_c10d_store(*args, **kwargs)
+
+    if _NEW_STORES.is_available():
+        module = importlib.import_module(_RENDEZVOUS)
+        patches.wrap(module, "_create_c10d_store", make)
 
 
 def default_store() -> dist.Store:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_ddp_guard._patching import Patches, Proceed
+from lightning_ddp_guard._patching import Patches, Proceed, Wrapper
 from lightning_ddp_guard.compat.features import Feature, names_in
 
 _FETCHER = "torch.utils.data._utils.fetch:_IterableDatasetFetcher"
@@ -20,6 +20,17 @@ _COUNTING = Feature("ValSyncCheck cannot count what drop_last takes from a strea
 _ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _INDICES = Feature("the samples behind a non-finite loss are not named", names_in(_ITERATOR, "_next_index"))
 _MOST_AHEAD = 512  # batches that the workers of one loader may have been asked for
+_BATCHES = Feature("a loader's batches do not count as progress", names_in(_ITERATOR, "__next__", "_num_yielded"))
+
+
+def wrap_next_batch(patches: Patches, wrapper: Wrapper) -> None:
+    """The method through which the iterator of any DataLoader gives a batch."""
+    if _BATCHES.is_available():
+        patches.wrap(pkgutil.resolve_name(_ITERATOR), "__next__", wrapper)
+
+
+def batches_given(iterator: Any) -> int:
+    return int(iterator._num_yielded)
 
 
 def _is_lightnings_wrapper(cls: type) -> bool:

@@ -34,7 +34,9 @@ def with_autograd(stack: Sequence[Line], others: Iterable[Sequence[Line]]) -> li
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     """After a graph break, torch.compile would go on to compile the guard's own frames."""
-    disabled: Callable[P, T] = torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+    if "torch._dynamo" not in sys.modules:  # the script may import it later. A bound method takes no attribute
+        return breaks_graph(lambda *args, **kwargs: function(*args, **kwargs))
+    disabled: Callable[P, T] = torch.compiler.disable(function)
     return disabled
 
 

@@ -24,6 +24,12 @@ TIMEOUTS = Feature(
     (f"{_C10D}:_world.pg_map", f"{_C10D}:_register_process_group"),
 )
 BACKENDS = names_in("torch.distributed:ProcessGroup", "_get_backend", "_device_types")
+_TAKE_TIMEOUTS = (
+    (distributed_c10d, "_new_process_group_helper"),
+    (distributed_c10d, "_set_pg_timeout"),
+    (dist.ProcessGroup, "set_timeout"),
+    (dist.ProcessGroup, "monitored_barrier"),
+)
 
 _labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -94,6 +100,21 @@ def on_new_group(patches: Patches, listener: Callable[[Any], None]) -> None:
         return result
 
     patches.wrap(distributed_c10d, "_register_process_group", register)
+
+
+def on_timeout(patches: Patches, listener: Callable[[timedelta, bool], None]) -> None:
+    """Tell ``listener`` of each timeout that is given to a group or a call, and whether it is for the world group."""
+
+    def tell(wrapped: Proceed, instance: object, args: Any, kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        group = next((each for each in (instance, *given) if isinstance(each, dist.ProcessGroup)), dist.group.WORLD)
+        for timeout in (each for each in given if isinstance(each, timedelta)):
+            listener(timeout, "timeout" in wrapped.__name__ and group is dist.group.WORLD)
+        return wrapped(*args, **kwargs)
+
+    for owner, name in _TAKE_TIMEOUTS:
+        if hasattr(owner, name):
+            patches.wrap(owner, name, tell)
 
 
 def timeout_of(group: Any) -> timedelta | None:

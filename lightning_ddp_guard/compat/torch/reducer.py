@@ -7,16 +7,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_ddp_guard._patching import Patches, Wrapper
 from lightning_ddp_guard.compat.features import Feature
 
 REDUCER = Feature(
     "parameters that get no gradient are not named", ("torch.distributed:Reducer._check_reducer_finalized",)
 )
+_OWN_CALLS = Feature(
+    "DDP's collectives before a step are not compared",
+    ("torch.distributed:_verify_params_across_processes", "torch.distributed:Reducer._rebuild_buckets"),
+)
 
 _AWAITED = re.compile(r"indices which did not receive grad for rank \d+:([ \d]*)")
 _averaged: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+
+
+def wrap_own_calls(patches: Patches, *, check: Wrapper, order: Wrapper) -> None:
+    """``check`` compares the ranks' parameters, and takes the group first. ``order`` may lay the buckets out anew."""
+    if dist.is_initialized() and _OWN_CALLS.is_available(warn=dist.get_rank() == 0):
+        patches.wrap(dist, "_verify_params_across_processes", check)
+        patches.wrap(dist.Reducer, "_rebuild_buckets", order)
 
 
 def note_wrapped(ddp: Any) -> None:

@@ -8,7 +8,7 @@ them in a tie.
 from collections.abc import Sequence
 
 from lightning_ddp_guard.diagnosis.pairing import Divergence, Field, Side, states_of
-from lightning_ddp_guard.diagnosis.rules import loops
+from lightning_ddp_guard.diagnosis.rules import loops, plain
 from lightning_ddp_guard.diagnosis.rules.evidence import Cause, States, who
 from lightning_ddp_guard.records import Call, Caller, RankState, Stage
 
@@ -35,7 +35,7 @@ _ONE_SIDED: dict[str, str] = {
 def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
     """Why the ranks made different calls."""
     sharded = (_full_weights_alone, _blocks_differ)
-    training = (loops.stopped_alone, loops.backward_left_out)
+    training = (plain.out_of_step, loops.stopped_alone, loops.backward_left_out)
     others = (_metric_states_differ, _logged_values_differ, _arguments_differ, _exchange_out_of_turn)
     for rule in (_on_the_wrong_device, *sharded, _skipped_in_a_batch, *training, *others):
         if cause := rule(divergence, odd):
@@ -45,6 +45,8 @@ def explain(divergence: Divergence, odd: Sequence[Side]) -> Cause:
 
 def explain_absence(gone: States, waiters: States, waiter: RankState) -> Cause:
     """Why ``gone`` returned from the guarded call while ``waiter``, one of ``waiters``, is in a collective."""
+    if cause := plain.finished_early(gone, waiters, waiter):
+        return cause
     if call := waiter.last_call:
         if cause := loops.out_of_batches(gone, waiter, call) or loops.without_batches(gone, [waiter], call):
             return cause

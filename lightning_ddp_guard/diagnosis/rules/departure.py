@@ -72,6 +72,10 @@ def died(states: States) -> Incident | None:
     dead = [state for state in states if state.status == Status.DEAD]
     if not dead:
         return None
+    # A script that knows nothing of the guard may well end a rank that it has finished with by os._exit or a signal.
+    is_missed = any(state.link_error or (is_held_up(state) and state.stalled_for >= 1) for state in states)
+    if not is_missed and all(state.facts.unasked and not state.error for state in dead):
+        return None
     how, advice = _manner_of_death(dead[0])
     call = next((state.last_call for state in states if state.link_error), None)
     may_have_aborted = how in ("", ABORTED) and not dead[0].collectives

@@ -12,18 +12,31 @@ from lightning_ddp_guard.diagnosis.pairing import (
     states_of,
     was_aborted_by_gloo,
 )
-from lightning_ddp_guard.diagnosis.rules import causes, loops
+from lightning_ddp_guard.diagnosis.rules import causes, loops, plain
 from lightning_ddp_guard.diagnosis.rules.evidence import (
     Cause,
     States,
     blame,
     call_cells,
+    has_busy_device,
     is_held_up,
     locate,
     rows_of,
     who,
 )
-from lightning_ddp_guard.records import Call, Frame, Incident, Kind, RankState, Row, Stage, Status, wording
+from lightning_ddp_guard.records import (
+    Call,
+    Caller,
+    Frame,
+    Incident,
+    Kind,
+    PlainStep,
+    RankState,
+    Row,
+    Stage,
+    Status,
+    wording,
+)
 
 _DETAILS = {
     Field.COUNT: "of {0.count} elements",
@@ -36,7 +49,7 @@ _DETAILS = {
 
 def calls_differ(states: States) -> Incident | None:
     """The journals hold calls that cannot pair."""
-    divergence = first_divergence(states)
+    divergence = first_divergence(states, _unfinished_reductions(states))
     if divergence is None or _latecomers_could_decide(divergence, states):
         return None
     cause = loops.ran_out(divergence)
@@ -46,6 +59,28 @@ def calls_differ(states: States) -> Incident | None:
             divergence = slip
         cause = causes.explain(divergence, minority(divergence))
     return incident_of(cause, divergence, states)
+
+
+def _unfinished_reductions(states: States) -> set[int]:
+    """Where DDP's all_reduce has met one from Python, and the job has come to a stand in it.
+
+    The size of DDP's is unknown, and a script may mean to shadow it. So it takes the stand to show that they differ.
+    """
+    if any(state.arrived_ago < TIMING.gate_deadlock or has_busy_device(state) for state in states):
+        return set()
+    entered = min(state.reached for state in states)
+    pending = {seq for state in states for seq in _pending(state) if seq < entered}
+    callers = {seq: {call.via for state in states if (call := state.call_at(seq))} for seq in pending}
+    return {seq for seq in pending if Caller.BACKWARD in callers[seq] and len(callers[seq]) > 1}
+
+
+def _pending(state: RankState) -> list[int]:
+    """The seqs of the journalled calls that the rank waits for."""
+    last = state.last_call
+    if last is None or last.seq is None or not (is_held_up(state) or state.hook == PlainStep.BACKWARD):
+        return []
+    oldest = min(last.seq, state.reached - (state.in_flight or 0))
+    return [call.seq for call in state.collectives if call.seq is not None and call.seq >= oldest]
 
 
 def incident_of(cause: Cause, divergence: Divergence, states: States) -> Incident:
@@ -115,6 +150,8 @@ def left_early(states: States) -> Incident | None:
     cause = causes.explain_absence(gone, waiters, waiter)
     incident = blame(Kind.MISMATCH, cause.culprits, states, cause.summary, cause.advice_for(states))
     site = call.site if call and waiter in cause.culprits else None
+    if cause.at and plain.is_step(cause.at):  # the step that some ranks lack is the only line there is
+        call, site = cause.at, cause.at.site
     return replace(placed(incident, call or waiter, site), divergence=least)
 
 
@@ -123,5 +160,5 @@ def _needs_the_others(state: RankState) -> bool:
     if state.stage == Stage.TEARDOWN and not state.link_error:
         # Its call may pair with one that the others make after the Trainer has returned.
         return state.status == Status.WAITING and state.stalled_for > TIMING.after_return
-    stands_in_step = state.status == Status.RUNNING and state.stage == Stage.TRAIN and state.stalled_for > 1
-    return is_held_up(state) or stands_in_step
+    in_step = state.stage == Stage.TRAIN or state.hook in tuple(PlainStep)
+    return is_held_up(state) or (in_step and state.status == Status.RUNNING and state.stalled_for > 1)

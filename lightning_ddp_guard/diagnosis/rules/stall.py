@@ -2,7 +2,7 @@
 
 The ranks that have entered the fewest collectives and are not waiting themselves are the awaited ones. Only they are
 held to a limit, and it is that of their own stage: a rank that waits in a training step for one that saves a checkpoint
-waits as long as a checkpoint may take.
+waits as long as a checkpoint may take. A rank under ``idle()`` has no limit, so there the waiting rank's own applies.
 """
 
 import math
@@ -16,6 +16,7 @@ from lightning_ddp_guard.diagnosis.rules.evidence import (
     blame,
     has_busy_device,
     is_held_up,
+    locate,
     waits_on_device,
     who,
 )
@@ -38,6 +39,14 @@ _DEVICE_ADVICE = (
     "No rank is behind the others, so a device or the network has stopped. Look for Xid errors in `dmesg` and for a "
     "GPU that `nvidia-smi` has lost, check the links, and run again with NCCL_DEBUG=INFO."
 )
+_APART_ADVICE = (
+    "The ranks have come to that collective by different calls, which may not fit each other. Every rank must make the "
+    "same collectives in the same order: compare their last calls in the report."
+)
+_IDLE_ADVICE = (
+    "A rank that has gone back to idle() will not come to that collective. Look for an error that only some ranks "
+    "caught, or a return on only some. Have the ranks agree on a failed request before any of them leaves its stage."
+)
 _KERNEL_ADVICE = (
     "A kernel is still running there, or the GPU has hung. The host has run ahead, so its stack does not show which "
     "kernel: run again with CUDA_LAUNCH_BLOCKING=1 for that. Look for Xid errors in `dmesg` too."
@@ -47,9 +56,13 @@ _KERNEL_ADVICE = (
 def over_limit(states: States) -> Incident | None:
     """The awaited ranks that are past the limit of the stage that they are in."""
 
-    def allowed(state: RankState, keeps_waiting: bool) -> float:
-        applies = state.limit_set or keeps_waiting  # a default limit does not stop a job in which nobody waits
-        return state.limit if applies and state.limit is not None else math.inf
+    def allowed(state: RankState, waiters: States) -> float:
+        limit = math.inf if state.limit is None else state.limit
+        if state.limit_set:
+            return limit
+        # A default limit stops only a job in which somebody waits for longer than the script's own timeouts allow.
+        limits = ((waiter, max(limit, _own_timeout(waiter))) for waiter in waiters)
+        return min((limit for waiter, limit in limits if _has_waited(waiter, limit)), default=math.inf)
 
     return _stall(states, allowed)
 
@@ -61,11 +74,34 @@ def worth_a_warning(states: States, warn_after: float) -> Incident | None:
     waiters = [state for state in states if is_held_up(state)]
     if waiters and all(state.stage == Stage.IDLE for state in waiters):
         return None
-    return _stall(states, lambda state, _: math.inf if state.stage == Stage.IDLE else warn_after)
+
+    def allowed(state: RankState, waiters: States) -> float:
+        # Until it trains, a script that has not asked for the guard may be at work that shows no progress.
+        may_be_at_work = state.facts.unasked and not state.backwards and not state.section
+        if state.stage == Stage.IDLE or (may_be_at_work and not any(_has_waited(each, warn_after) for each in waiters)):
+            return math.inf
+        return warn_after
+
+    return _stall(states, allowed)
 
 
-def _stall(states: States, allowed: Callable[[RankState, bool], float]) -> Incident | None:
-    """``allowed`` gives a rank's limit, from its state and whether it keeps another rank waiting."""
+def _waits_aside(waiter: RankState) -> bool:
+    """In a subgroup or for a message."""
+    return waiter.last_call is not None and waiter.last_call.seq is None
+
+
+def _own_timeout(waiter: RankState) -> float:
+    world, longest = waiter.facts.timeouts or (0.0, 0.0)
+    return longest if _waits_aside(waiter) else world
+
+
+def _has_waited(waiter: RankState, seconds: float) -> bool:
+    """A subgroup may go on step by step without the late rank, so there a moment's wait shows nothing."""
+    return not _waits_aside(waiter) or waiter.stalled_for > seconds
+
+
+def _stall(states: States, allowed: Callable[[RankState, States], float]) -> Incident | None:
+    """``allowed`` gives a rank's limit, from its state and the ranks that wait."""
     present = [state for state in states if state.status in ACTIVE or state.link_error]
     if not present:
         return None
@@ -74,22 +110,30 @@ def _stall(states: States, allowed: Callable[[RankState, bool], float]) -> Incid
     # A rank that is ahead is taken to be waiting, as it does unseen in backward or on a device.
     awaited = [state for state in busy if state.reached == least] or busy
     waiting = [state for state in present if is_held_up(state) or has_busy_device(state) or state.reached > least]
-    keeps_waiting = any(state.stage != Stage.IDLE for state in waiting)
+    waiting = [state for state in waiting if state.stage != Stage.IDLE]
     # Time before the latest arrival may have been spent waiting for it, so it counts against nobody.
     settled = min(state.arrived_ago for state in present)
 
+    idle = [state for state in present if state.stage == Stage.IDLE]
+    if idle and all(state.stage == Stage.IDLE for state in awaited):
+        for waiter in waiting:
+            if (waited := min(waiter.stalled_for, settled)) > allowed(waiter, [waiter]) and not has_busy_device(waiter):
+                return _left_waiting(awaited or idle, waiter, waited, states)
+    # One of each way of waiting, the longest, so that the work does not grow with the square of the ranks.
+    waiting = list({_waits_aside(each): each for each in sorted(waiting, key=lambda each: each.stalled_for)}.values())
     suspects = awaited or present
-    late = [state for state in suspects if min(state.stalled_for, settled) > allowed(state, keeps_waiting)]
+    late = [state for state in suspects if min(state.stalled_for, settled) > allowed(state, waiting)]
     if not late or (not awaited and len(late) < len(present)):
         return None
     # Ranks that stopped together pass their limits a moment apart.
-    late = [s for s in suspects if s in late or min(s.stalled_for, settled) > 0.8 * allowed(s, keeps_waiting)]
+    late = [s for s in suspects if s in late or min(s.stalled_for, settled) > 0.8 * allowed(s, waiting)]
     first = late[0]
     time = format_duration(min(first.stalled_for, settled))
     if not awaited and all(map(waits_on_device, present)):
         summary = f"every rank has enqueued a collective, and no device has completed one for {time}"
         in_groups = any(state.last_call and state.last_call.seq is None for state in present)
-        return blame(Kind.STALL, late, states, summary, _DEADLOCK_ADVICE if in_groups else _DEVICE_ADVICE)
+        advice = _DEVICE_ADVICE if _wait_alike(states) else _APART_ADVICE
+        return blame(Kind.STALL, late, states, summary, _DEADLOCK_ADVICE if in_groups else advice)
     if not awaited:
         summary = f"every rank has been waiting in a collective for {time}"
         return blame(Kind.STALL, late, states, summary, _DEADLOCK_ADVICE)
@@ -103,6 +147,23 @@ def _stall(states: States, allowed: Callable[[RankState, bool], float]) -> Incid
     else:
         summary = f"{subject} made no progress in stage {first.stage} for {time}"
     return blame(Kind.STALL, late, states, summary, _advice(first))
+
+
+def _wait_alike(states: States) -> bool:
+    """Whether the journals show one call at the oldest collective in flight."""
+    seq = min(state.reached - (state.in_flight or 0) for state in states)
+    calls = [state.call_at(seq) for state in states]
+    return len({call and (call.op, call.via, call.site) for call in calls}) == 1
+
+
+def _left_waiting(idle: States, waiter: RankState, waited: float, states: States) -> Incident:
+    summary = (
+        f"{who(idle)} {wording.plural(len(idle), 'is', 'are')} idle, while rank {waiter.rank} has waited in stage "
+        f"{waiter.stage} for {format_duration(waited)}"
+    )
+    incident = blame(Kind.STALL, idle, states, summary, _IDLE_ADVICE)
+    location = locate(waiter.last_call.site if waiter.last_call else None, waiter.site)
+    return replace(incident, stage=waiter.stage, where=wording.name_position(waiter), location=location)
 
 
 def _advice(state: RankState) -> str:

@@ -22,6 +22,8 @@ _FRAMEWORKS = (
     "lightning_fabric",
     "torchmetrics",
     "deepspeed",
+    "accelerate",
+    "transformers",
     "lightning_ddp_guard",
 )
 _MOST_FRAMES = 48
@@ -43,7 +45,7 @@ class Callsites:
 
     def __init__(self, root: CodeType | None = None, model: Any = None) -> None:
         self._root, self._model = root, model
-        self._home = _package_folder("__main__" if model is None else type(model).__module__)
+        self._home = _package_folder(_main_module() if model is None else type(model).__module__)
         self._files: dict[str, bool] = {}
         self._roles: dict[int, tuple[Role, CodeType]] = {}  # by id: hashing a code object reads all of it
         self._metrics: dict[int, tuple[Callable[[], object], str]] = {}
@@ -69,7 +71,7 @@ class Callsites:
                 elif not name and role.metric and (module := role.metric(frame)) is not None:
                     name = self._metric_name(module)
             frame = frame.f_back
-        if via is Caller.DIRECT or via in STRATEGY_CALLERS:
+        if root is not None and (via is Caller.DIRECT or via in STRATEGY_CALLERS):
             via = Caller.LIGHTNING
         return Origin(via, name, None)
 
@@ -116,6 +118,11 @@ class Callsites:
             name = name.replace("._fsdp_wrapped_module", "").removesuffix(".")
             self._metrics[id(metric)] = known = weakref.ref(metric), name
         return known[1]
+
+
+def _main_module() -> str:
+    """Its real name under ``python -m``, which may run a package that is installed."""
+    return str(getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", ""))
 
 
 def _package_folder(module: str) -> str | None:

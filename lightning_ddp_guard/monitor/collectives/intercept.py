@@ -49,7 +49,7 @@ class Interceptor:
             except Exception:  # an overload that is not known here, or bad arguments that torch will reject itself
                 log.debug("The arguments of %s are not compared", method.op, exc_info=True)
                 arguments = Arguments()
-            frame = _caller()
+            frame = caller()
             if group is not self._world:
                 label = groups.label_of(group) if method.ordered else ""
                 self._recorder.aside(f"{method.op} in a subgroup", arguments, frame, label)
@@ -71,7 +71,7 @@ class Interceptor:
 
     def _functional(self, group: Any, op: str, arguments: Arguments, device: str, run: Callable[[], Any]) -> Any:
         """It returns at once, and its caller waits when it first uses the result. So it passes no gate."""
-        frame = _caller()
+        frame = caller()
         if group is not self._world:
             self._recorder.aside(f"{op} in a subgroup", arguments, frame, groups.label_of(group))
         elif self._main_devices and device not in self._main_devices:
@@ -98,7 +98,7 @@ class Interceptor:
             return run()
         if self._main_devices and self._other_device(args[1:2], {}):
             return run()
-        return self._recorder.collective("broadcast of module state", Arguments(), _caller(), True, run)
+        return self._recorder.collective("broadcast of module state", Arguments(), caller(), True, run)
 
     def _start_coalescing(self, wrapped: Proceed, group: object, args: Any, kwargs: Any) -> Any:
         """Releases of torch count a coalesced batch in different ways, so the guard does not count it at all."""
@@ -124,7 +124,7 @@ def is_in_call(stack: Sequence[Line]) -> bool:
     return any(file == __file__ for file, _, _ in stack)
 
 
-def _caller() -> FrameType:
+def caller() -> FrameType:
     """The frame that called the wrapper which calls this."""
     frame = sys._getframe(2)
     while frame.f_back is not None and frame.f_code.co_filename.endswith(c10d.WRAPPER_FILES):

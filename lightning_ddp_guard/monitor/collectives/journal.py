@@ -6,7 +6,7 @@ They have a small ring of their own, and pass no gate.
 
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from lightning_ddp_guard.diagnosis.pairing import difference
@@ -131,8 +131,11 @@ class Journal:
         mine, theirs = self.call(seq), other.call(seq)
         return mine is not None and theirs is not None and difference(mine, theirs) is not None
 
-    def latest(self, generation: int, below: int, most: int) -> tuple[Call, ...]:
-        """The generation's last calls before the seq ``below``, asides included, oldest first."""
+    def latest(self, generation: int, below: int, most: int, also: Iterable[int] = ()) -> tuple[Call, ...]:
+        """The generation's last calls before the seq ``below``, asides included, oldest first.
+
+        ``also`` has earlier seqs that matter: on NCCL a host may run far beyond the call in which the job is stuck.
+        """
         start = generation << GENERATION_SHIFT
         made: list[tuple[float, Call]] = []
         for seq in reversed(range(max(start, below - RING), below)):
@@ -144,7 +147,9 @@ class Journal:
             if entry and (next_seq := _HEAD.unpack_from(entry)[0]) >= start:
                 made.append((next_seq - 0.5, _call(entry, None)))
         made.sort(key=lambda pair: pair[0])
-        return tuple(call for _, call in made[-most:])
+        made = made[-most:]
+        earlier = [self.call(seq) for seq in sorted(set(also)) if made and start <= seq < made[0][0]]
+        return (*filter(None, earlier), *(call for _, call in made))
 
     def _read(self, seq: int) -> bytes:
         entry = read_sealed(self._slots[seq % RING])

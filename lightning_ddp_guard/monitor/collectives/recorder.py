@@ -5,6 +5,7 @@ backward. Calls of other threads, such as a background save, come at other momen
 journalled nor taken for progress, and where the backend counts them they pass like calls from C++.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from threading import get_ident
 from types import FrameType
@@ -21,7 +22,7 @@ from lightning_ddp_guard.monitor.collectives.gate import BlockOrder, Gate
 from lightning_ddp_guard.monitor.collectives.journal import Journal, Numbering
 from lightning_ddp_guard.monitor.node import GENERATION_SHIFT, UNSET, Node
 from lightning_ddp_guard.monitor.position import Position
-from lightning_ddp_guard.records import Call, Caller
+from lightning_ddp_guard.records import Call, Caller, Stage
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ _UNKNOWN = Arguments()
 # A line at which a peer keeps passing unseen, as from C++, is not gated until the next multiple of this many calls.
 # One miss proves nothing: a slow store looks the same.
 _MISSES, _RETRY_EVERY = 3, 1024
+_FIRST_PASSES = 3  # of a line, which are gated where nothing says which loops are hot
 
 
 class Recorder:
@@ -46,6 +48,7 @@ class Recorder:
         self.name = ""  # for the main thread's calls
         self.observer: Callable[[Call], None] | None = None  # is told of those that have no such name
         self.gating = True
+        self.guesses_hot_loops = False  # outside any stage(), a line that keeps coming is taken to be in one
         self.served: frozenset[str] = frozenset()  # the types of device for which the world group has a backend
         self.device = DeviceProgress()
         self.follows_device = False  # only a backend such as NCCL lets the host run ahead of it
@@ -59,9 +62,11 @@ class Recorder:
         self._main = get_ident()
         self._misses: dict[object, int] = {}  # in a row, by line
         self._ungated_until: dict[object, int] = {}
+        self._passes: Counter[object] = Counter()  # by line
         self._names = 0
         self._names_at = (UNSET, 0)
         self._backward_at = UNSET
+        self._shares_world = False  # with another thread, whose call might take the number that DDP's is given
 
     def names(self, seq: int) -> int:
         """The digest of the named, ungated calls between the previous gate and the one at ``seq``."""
@@ -71,6 +76,9 @@ class Recorder:
     def collective(self, op: str, arguments: Arguments, frame: FrameType, blocks: bool, run: Callable[[], T]) -> T:
         """A collective of the world group's main backend. ``blocks`` says whether its caller goes on to wait for it."""
         if self.numbering.paused_at is not None or not self.is_own():
+            if self.numbering.paused_at is None and not self._shares_world:
+                self._shares_world = True
+                self._journal.erase(self.numbering.next())
             self.aside(op, arguments, frame)
             return run()
         origin, place = self._callsites.origin(frame), self._position.place
@@ -78,6 +86,9 @@ class Recorder:
         in_gated_place = self._position.gated
         if origin.via is Caller.SHARDED_BLOCK and get_ident() == self._main:
             in_gated_place &= not self._blocks.continues_forward(place[0], origin.name)
+        if self.guesses_hot_loops and place[0] == Stage.OTHER:
+            self._passes[line] += 1
+            in_gated_place &= self._passes[line] <= _FIRST_PASSES
         seq = self._announce(description, line, blocks, in_gated_place)
         while self._calls.claimed != seq + 1:  # a signal handler made collectives of its own meanwhile
             seq = self._announce(description, line, blocks, in_gated_place)
@@ -92,8 +103,7 @@ class Recorder:
 
     def aside(self, op: str, arguments: Arguments, frame: FrameType, group: str = "") -> None:
         """Note any other call. A collective is numbered within its ``group``: a subgroup, or a second backend."""
-        if self._node.is_halted():
-            self._hold()
+        self.hold_if_halted()
         number = UNSET
         if group:  # a right program makes one group's calls one at a time
             number = self.made_in.get(group, 0)
@@ -108,13 +118,25 @@ class Recorder:
     def is_own(self) -> bool:
         return get_ident() == self._main or in_backward()
 
-    def start_backward(self, loss: Tensor) -> None:
+    def hold_if_halted(self) -> None:
+        if self._node.is_halted():
+            self._hold()
+
+    def start_backward(self, loss: Tensor | None, frame: FrameType | None = None) -> None:
         """DDP reduces gradients in C++. Leave an entry for that, which counts only if the backend gets there."""
-        self._backward_at = self.numbering.next()
-        description = describe("all_reduce", _UNKNOWN, "gradients", Caller.BACKWARD, None, self._position.place)
-        self._journal.write(self._backward_at, description)
-        if self.follows_device:
+        self._backward_at, site = self.numbering.next(), self._callsites.origin(frame).site if frame else None
+        if not self._shares_world:
+            description = describe("all_reduce", _UNKNOWN, "gradients", Caller.BACKWARD, site, self._position.place)
+            self._journal.write(self._backward_at, description)
+        if self.follows_device and loss is not None:
             self.device.before_backward(loss, self._count_reductions)
+
+    def start_reordering(self, frame: FrameType) -> None:
+        """The same for the broadcast of the order of DDP's buckets. It too is followed by ``end_backward``."""
+        self._backward_at, site = self.numbering.next(), self._callsites.origin(frame).site
+        if not self._shares_world:
+            description = describe("broadcast", _UNKNOWN, "buckets", Caller.DDP, site, self._position.place)
+            self._journal.write(self._backward_at, description)
 
     def _count_reductions(self) -> int:
         """In this backward. A communication hook makes them from Python, and those have been announced."""

@@ -52,6 +52,8 @@ class States:
             stack = self._callsites.frames(places) or stack
         # A dead rank could not publish that it had entered backward's all_reduce; its entry there is the best guess.
         below = reached + 1 if status is Status.DEAD else reached
+        slowest = min(each.memory.reached(generation) for each in self._node.ranks)
+        stuck_in = (slowest - 1, reached - max(1, memory.watchdog.in_flight))
         state = RankState(
             rank=rank.rank,
             host=socket.gethostname(),
@@ -79,7 +81,7 @@ class States:
             error=error,
             link_error=status is Status.FAILED and failure.from_backend,
             stack=stack,
-            collectives=Journal(memory).latest(generation, below, calls),
+            collectives=Journal(memory).latest(generation, below, calls, stuck_in),
             in_flight=optional(memory.watchdog.in_flight),
             groups=published.groups,
             backwards=counts.backwards,

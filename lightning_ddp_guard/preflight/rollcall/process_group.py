@@ -24,6 +24,13 @@ from lightning_ddp_guard.store.client import StoreError, StoreTimeout
 from lightning_ddp_guard.store.rendezvous import MEMBERS
 from lightning_ddp_guard.store.server import agent_hosts_store, once_shared
 
+_watched: list[RollCall] = []
+
+
+def is_watching_init() -> bool:
+    """Whether a process group that is made now has had its roll call."""
+    return bool(_watched)
+
 
 @contextlib.contextmanager
 def watching_init(call: RollCall, explain: Callable[[Exception], Incident | None] = lambda _: None) -> Iterator[None]:
@@ -34,6 +41,8 @@ def watching_init(call: RollCall, explain: Callable[[Exception], Incident | None
     except NoThread:
         watch = Task(lambda: None, "init", or_inline=True)
     patches = Patches()
+    _watched.append(call)
+    patches.callback(_watched.clear)
     if agent_hosts_store() and call.rendezvous.round:
         # torchrun's store outlives a restart. A rank that read a peer's address of the last attempt would hang.
         prefix_new_stores(patches, call.rendezvous.round)

@@ -1,20 +1,17 @@
-"""``ddp-guard run`` in one process: gives each Trainer a guarded strategy and the callbacks, unless it has them.
-
-``boot/sitecustomize.py`` calls ``guard_trainers`` once the process has imported Lightning.
-"""
+"""Gives each Trainer a guarded strategy and the callbacks, unless it has them."""
 
 import os
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard._settings import Settings, disabled
-from lightning_ddp_guard.boot import NO_VAL_CHECK, RECEIPTS, TRAIN_CHECK
+from lightning_ddp_guard.boot import NO_VAL_CHECK, TRAIN_CHECK
 from lightning_ddp_guard.callbacks import TrainSyncCheck, ValSyncCheck
 from lightning_ddp_guard.compat.lightning import trainer as private
+from lightning_ddp_guard.injection import leave_receipt
 from lightning_ddp_guard.reporting.terminal import say
+from lightning_ddp_guard.standalone import script_in_charge
 from lightning_ddp_guard.strategies import hooks
 
 
@@ -28,8 +25,7 @@ def guard_trainers(tree: ModuleType) -> None:
 def _choose_strategy(wrapped: Proceed, connector: Any, args: Any, kwargs: Any) -> None:
     """The Trainer's constructor has yet to check the launcher's settings, which the guard can then explain."""
     wrapped(*args, **kwargs)
-    with tolerating(OSError, KeyError, when="noting that there is a Trainer"):
-        Path(os.environ[RECEIPTS], "trainer").touch()
+    leave_receipt()
     strategy = connector.strategy
     if disabled() or getattr(strategy, "_guarded", False):
         return
@@ -45,9 +41,11 @@ def _choose_strategy(wrapped: Proceed, connector: Any, args: Any, kwargs: Any) -
 def _call_trainer(wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
     """Not before, since the script may add a callback with options of its own."""
     trainer = args[0]
+    if not getattr(trainer.strategy, "_guarded", False):
+        return wrapped(*args, **kwargs)
     wanted = {TrainSyncCheck: os.environ.get(TRAIN_CHECK), ValSyncCheck: not os.environ.get(NO_VAL_CHECK)}
     for check, is_wanted in wanted.items():
-        is_there = any(isinstance(callback, check) for callback in trainer.callbacks)
-        if is_wanted and not is_there and getattr(trainer.strategy, "_guarded", False):
+        if is_wanted and not any(isinstance(callback, check) for callback in trainer.callbacks):
             trainer.callbacks.insert(0, check())
-    return wrapped(*args, **kwargs)
+    with script_in_charge():
+        return wrapped(*args, **kwargs)
