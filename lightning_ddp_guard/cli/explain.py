@@ -10,8 +10,7 @@ from typing import NamedTuple
 import click
 
 from lightning_ddp_guard.cli.ending import refuse
-from lightning_ddp_guard.log_analysis import judge
-from lightning_ddp_guard.log_analysis.evidence import Evidence
+from lightning_ddp_guard.log_analysis import explain_logs, read_log
 from lightning_ddp_guard.records import codec, reading
 from lightning_ddp_guard.records.opening import STDIN, Unreadable, opened
 from lightning_ddp_guard.reporting import fulltext, page, runs, status, terminal, verdicts
@@ -53,7 +52,7 @@ def explain(paths: tuple[str, ...], as_json: bool, html: Path | None, everything
 
 def _read_report(paths: Sequence[str], everything: bool) -> Report:
     """Read one run, or any number of logs as those of one job. With ``everything``, the text leaves no rank out."""
-    evidence = Evidence()
+    logs = []
     for path in dict.fromkeys(paths):
         if os.path.basename(path) == EVENTS_FILE:
             raise Unreadable(f"{path} lists a run's events as JSON, and is no log. For an incident, name its folder.")
@@ -65,14 +64,14 @@ def _read_report(paths: Sequence[str], everything: bool) -> Report:
                 if reading.is_record(source):
                     _must_be_alone(path, paths)
                     return _of_run(runs.load_file(source), "", everything)
-                evidence.read(source.name if local == path else path, source.blocks)
-    found, logs = judge(evidence), evidence.sources
-    if not found and len(paths) == 1 and paths[0].endswith(".json"):
+                logs.append(read_log(source.name if local == path else path, source.blocks))
+    found = explain_logs(logs)
+    if not (found.verdicts or found.earlier_runs) and len(paths) == 1 and paths[0].endswith(".json"):
         raise Unreadable(f"{paths[0]} is neither a whole report of ddp-guard nor a log with a known fault.")
     return Report(
-        text=lambda: verdicts.render(found, logs),
-        json=lambda: codec.encode({"logs": logs, "verdicts": found}, indent=2),
-        html=lambda: page.of_logs(found, logs),
+        text=lambda: verdicts.render(found),
+        json=lambda: codec.encode(found, indent=2),
+        html=lambda: page.of_logs(found),
     )
 
 

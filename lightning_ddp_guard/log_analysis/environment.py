@@ -1,5 +1,7 @@
 """Faults of the machine, the network and the launcher, as a log shows them. Each function is one rule."""
 
+from collections.abc import Sequence
+
 from lightning_ddp_guard.diagnosis.failures import NAMED
 from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.log_analysis.formats import Message
@@ -21,9 +23,8 @@ def guarded(evidence: Evidence) -> Verdict | None:
 
 
 def no_gpu(evidence: Evidence) -> Verdict | None:
-    """No usable GPU. In a job that went on with one, the words were another library's warning."""
-    hit = evidence.first(Message.NO_GPU)
-    if hit is None or (evidence.first(Message.GPU_IN_USE) and not evidence.lasting(Message.NO_GPU)):
+    """No usable GPU. In a job that went on, the words were only a warning."""
+    if (hit := evidence.lasting(Message.NO_GPU)) is None:
         return None
     summary = "the job asked for a GPU and found none that it could use"
     meaning = [
@@ -32,13 +33,13 @@ def no_gpu(evidence: Evidence) -> Verdict | None:
     ]
     advice = ["Run `ddp-guard doctor` where the job runs, with the same allocation and launcher."]
     cannot_tell = ["What the node's driver, devices and variables were. The doctor checks each of them."]
-    rows = tuple((example.text,) for example in evidence.examples[Message.NO_GPU][:4])
+    rows = tuple((example.text,) for example in evidence.examples(Message.NO_GPU)[:4])
     return Verdict("no-gpu", summary, meaning, advice, cannot_tell, hit.place, rows)
 
 
 def unreachable_port(evidence: Evidence) -> Verdict | None:
     """The ranks met at the store, but gloo or NCCL could not connect them."""
-    hits = [*evidence.examples.get(Message.NCCL_CONNECT, ()), *evidence.examples.get(Message.GLOO_CONNECT, ())]
+    hits = evidence.examples(Message.NCCL_CONNECT, Message.GLOO_CONNECT)
     if not evidence.lasting(Message.NCCL_CONNECT, Message.GLOO_CONNECT):
         return None
     hits = [hit for hit in hits if "address" in hit.values] or hits
@@ -70,11 +71,11 @@ def unreachable_port(evidence: Evidence) -> Verdict | None:
 def rendezvous(evidence: Evidence) -> Verdict | None:
     """The ranks never met at the store."""
     if unresolved := _unresolved(evidence):
-        return _of_kind("unknown-host", unresolved, unresolved.values["address"], [])
+        return _of_kind("unknown-host", unresolved, unresolved.values["address"], "rendezvous")
     if hit := evidence.lasting(Message.STORE_CONNECT):
         if evidence.first(Message.C10D_RENDEZVOUS):
             unknown = ["Whether this is the endpoint's own node. That node's log settles which of the two it was."]
-            return _of_kind("rendezvous-unserved", hit, _target(hit, otherwise=""), unknown)
+            return _of_kind("rendezvous-unserved", hit, _target(hit, otherwise=""), "rendezvous", unknown)
         summary = f"a rank could not reach the job's master at {_target(hit, otherwise='MASTER_ADDR')}"
     elif hit := evidence.lasting(Message.STORE_SHORT):
         summary = "not all nodes joined torchrun's rendezvous in time"
@@ -98,28 +99,44 @@ def rendezvous(evidence: Evidence) -> Verdict | None:
 
 def _unresolved(evidence: Evidence) -> Hit | None:
     """The warning of a name that was not found. Healthy jobs print it too, so the job must have got no further."""
-    if (hit := evidence.latest.get(Message.UNRESOLVED)) is None or hit.values["code"] not in _NO_SUCH_NAME:
+    hit = next(iter(evidence.latest(Message.UNRESOLVED)), None)
+    if hit is None or hit.values["code"] not in _NO_SUCH_NAME:
         return None
     failed = evidence.lasting(Message.STORE_CONNECT)
     if failed and failed.values.get("address") == hit.values["address"]:
         return hit
-    return hit if evidence.lines[hit.at.source] - hit.at.line <= 1 and not evidence.first(Message.FINISHED) else None
+    return hit if evidence.rows_after(hit.at) <= 1 and not evidence.first(Message.FINISHED, Message.DONE) else None
 
 
-def _of_kind(name: str, hit: Hit, where: str, cannot_tell: list[str]) -> Verdict:
-    """A failed rendezvous whose cause is a row of the table."""
+def _of_kind(name: str, hit: Hit, detail: str, shown_as: str = "", cannot_tell: Sequence[str] = ()) -> Verdict:
+    """A verdict whose cause is a row of the table."""
     kind = NAMED[name]
-    summary = kind.headline + if_known(" ({})", where)
-    return Verdict("rendezvous", summary, [kind.meaning], [kind.fix], cannot_tell, hit.place, cause=name)
+    summary = kind.headline + if_known(" ({})", detail)
+    return Verdict(shown_as or name, summary, [kind.meaning], [kind.fix], [*cannot_tell], hit.place, cause=name)
+
+
+def not_started(evidence: Evidence) -> Verdict | None:
+    """A command was refused. A batch script goes on after that, so the job must have got no further."""
+    for hit in evidence.latest(Message.NOT_STARTED):
+        if not evidence.went_on(hit.at) and (evidence.exits or not evidence.took_steps):
+            return _of_kind("not-started", hit, hit.sentence[:200])
+    return None
+
+
+def terminated(evidence: Evidence) -> Verdict | None:
+    """A rank was told to stop, in a job of which nothing worse is known."""
+    if (hit := evidence.lasting(Message.SIGTERM)) is None:
+        return None
+    return _of_kind("cancelled", hit, "SIGTERM")
 
 
 def single_process(evidence: Evidence) -> Verdict | None:
     """Lightning announced a world of one."""
-    if not evidence.alone:
+    if not (alone := sum(run.alone for run in evidence.runs.values())):
         return None
-    members = evidence.examples[Message.MEMBER]
+    members = evidence.examples(Message.MEMBER)
     hit = next((hit for hit in members if hit.values["size"] == "1"), members[0])
-    who = plural(evidence.alone, "a process", f"each of {evidence.alone} processes")
+    who = plural(alone, "a process", f"each of {alone} processes")
     summary = f"{who} formed a group of one (MEMBER: 1/1), so nothing was distributed"
     meaning = [
         "That is right for a job on one device. If it was given more, each task trained alone on all the data, "
@@ -137,8 +154,8 @@ def single_process(evidence: Evidence) -> Verdict | None:
 def sentry_retries(evidence: Evidence) -> Verdict | None:
     if (hit := evidence.first(Message.SENTRY)) is None:
         return None
-    count = evidence.counts[Message.SENTRY]
-    wandb = any(each.values["project"] == _WANDB_PROJECT for each in evidence.examples[Message.SENTRY])
+    count = sum(run.counts[Message.SENTRY] for run in evidence.runs.values())
+    wandb = any(each.values["project"] == _WANDB_PROJECT for each in evidence.examples(Message.SENTRY))
     meaning = [
         "An error reporter is trying to reach Sentry from a node that has no route to it. The retries run in the "
         "background: they do not change training or validation, and do not explain a hang or a wrong number."

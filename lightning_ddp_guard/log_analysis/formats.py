@@ -24,8 +24,9 @@ class Message(Enum):
     NCCL_PROGRESS = (
         "[PG {group:number} Rank {member:number}] Timeout at NCCL work: {seq:number},",
         "[PG {group:number} Rank {member:number}] Exception (either an error or timeout) detected",
-        "[PG ID {group:number} PG GUID {guid:word}({name:label}) Rank {member:number}] failure detected by watchdog",
-        "[PG ID {group:number} PG GUID {guid:word}({name:label}) Rank {member:number}] Exception (either an error",
+        "[PG {group:number} ({name:label}) Rank {member:number}] Exception (either an error or timeout) detected",
+        "[PG ID {group:number} PG GUID {guid:word}{name:name} Rank {member:number}] failure detected by watchdog",
+        "[PG ID {group:number} PG GUID {guid:word}{name:name} Rank {member:number}] Exception (either an error",
     )
     NCCL_DUMP = (
         "Rank {member:number}] Received a … Last enqueued NCCL work: {entered:number},"
@@ -110,16 +111,38 @@ class Message(Enum):
         "Retrying (Retry(total= … /api/{project:number}/store/",
         "Max retries exceeded with url: /api/{project:number}/envelope/",
     )
-    GPU_IN_USE = ("GPU available: True", "distributed_backend=nccl", "NCCL version {version:number}.")
     LIGHTNING = ("Initializing distributed: GLOBAL_RANK", "lightning/pytorch/", "pytorch_lightning/")
+    # Once in a run, from its launcher or its first rank.
+    START = (
+        "Setting OMP_NUM_THREADS environment variable for each process",  # torchrun
+        "(Re)Starting worker group",
+        "WORLD INFO DICT:",  # DeepSpeed
+        "The following values were not passed to `accelerate launch`",
+        "Started a local Ray instance",
+        "TPU available:",  # Lightning
+        "distributed init (rank 0",  # fairseq, and the many scripts that descend from DETR's
+    )
     FINISHED = (
         "`Trainer.fit` stopped:",
         "worker group successfully finished",
         "Process {pid:number} exits successfully",
-        "Training complete",
-        "Training finished",
         "'train_runtime':",
     )
+    DONE = ("Training complete", "Training finished")  # which a batch script may print whatever happened
+    NOT_STARTED = (
+        ".py: error: ",  # argparse
+        "torchrun: error: ",
+        ": error: argument ",
+        ": error: unrecognized arguments",
+        ": error: the following arguments are required",
+        ": can't open file '",
+        "{program:launcher}: No module named",
+        "{program:launcher}: command not found",
+        "{program:launcher}: error while loading shared libraries",
+        "error: execve(): ",
+        "srun: error: Unable to ",
+    )
+    COMPLAINT = ("ERROR", "error: ", "Error: ", "FATAL", "CRITICAL", ": command not found", "free(): ", "double free")
 
     # A launcher's report of the first process that failed. It stops the others afterwards.
     FIRST_EXIT = (
@@ -130,17 +153,24 @@ class Message(Enum):
         "process {local:number} terminated with exit code {code:last}",
         "]' died with <Signals.{signal:signal}:",  # accelerate
         "noticed that process rank {who:number} with PID {pid:number} on node {host:host} exited on signal {sig:last}",
+        "Process name: [[{job:number},{step:number}],{who:number}] Exit code: {code:last}",  # mpirun
     )
     # A report of any process that ended: torchrun's summary, and a shell.
     EXIT = (
         "rank : {who:number} (local_rank: {local:number}) exitcode : {code:number} (pid: {pid:last}",
         ": line {line:number}: {pid:number} {ending:ending}",
+        "{start:start}Killed{end:end}",
+        "{start:start}Terminated{end:end}",
+        "{start:start}Aborted (core dumped)",
+        "{start:start}Segmentation fault (core dumped)",
     )
+    SUMMARY = ("Root Cause (first observed failure): [0]: time : {time:address} host : {host:host}",)  # torchrun
     SRUN_EXIT = (
         "srun: error: {host:host}: task {tasks:ranges}: {ending:ending}",
         "srun: error: {host:host}: tasks {tasks:ranges}: {ending:ending}",
     )
     STOPPING = ("srun: Terminating", "srun: Job step aborted", "srun: Force Terminated", "forcefully exiting via")
+    SIGTERM = ("Received SIGTERM: 15",)  # Lightning. The launcher may have sent it, for another rank's failure.
     NODE_LAUNCHER = ("torch/distributed/run.py", "torch.distributed.run", "torch.distributed.elastic", "[launch.py:")
     RAY_WORKER = ("pid={pid:number}) world_rank={who:number},",)
     MERGED = ("[repeated {times:number}x across cluster]",)
@@ -151,17 +181,20 @@ class Message(Enum):
         "[Rank {ranks:ranks} Error Snippet]",
         "due to worker errors: [Rank {who:number}]",
         "ray::{call:word}() (pid={pid:number},",
+        "failed to import on the worker",
     )
-    HARMLESS = ("Exception ignored in", "--- Logging error ---", "Exception in thread")
+    # What stands above a traceback after which the process goes on, and above one after which it does not.
+    HARMLESS = ("Exception ignored in", "--- Logging error ---", "Exception in thread", "Error in atexit")
+    FATAL = ("Error executing job with overrides",)  # Hydra, which leaves out the outer frames
     TRACEBACK = ("Traceback (most recent call last)",)
-    FRAME = ('File "{file:path}", line {line:number}, in {function:function}',)
-    ERROR = (
-        "Error: {text:rest}",
-        "Exception: {text:rest}",
-        "AssertionError{end:end}",
-        "NotImplementedError{end:end}",
-        "StopIteration{end:end}",
+    FRAME = (
+        'File "{file:path}", line {line:number}{end:end}',  # of a syntax error
+        'File "{file:path}", line {line:number}, in {function:function}',
+        "│ {file:script}:{line:number} in {function:function}",  # rich
     )
+    ERROR = ("Error: {text:rest}", "Exception: {text:rest}")
+    NAME = ("{name:exception}",)  # a line that starts as an exception's does, whatever its name
+    CHAINED = ("During handling of the above exception, another", "The above exception was the direct cause of")
     # The C++ runtime ends the process, with no Python traceback.
     ABORT = (
         "Rank {member:number}] Process group watchdog thread terminated with exception: {text:rest}",
@@ -181,7 +214,13 @@ class Format(Struct, frozen=True):
     template: Template
     failure: FailureKind | None = None
 
+    @property
+    def clue(self) -> Template:
+        """What must be in a text for this to be worth a search. A bare name counts only below a frame."""
+        return _FRAME if self.kind == Message.NAME else self.template
 
+
+_FRAME = Template(Message.FRAME.value[0])
 FORMATS = (
     *(Format(kind, Template(text)) for kind in Message for text in kind.value),
     *(Format(Message.FAILURE, Template(text), failure) for failure in KINDS for text in failure.messages),

@@ -1,14 +1,13 @@
-"""Find the known messages in a stream of text, one block at a time, and tell which rank wrote each.
+"""Find the known messages in a stream of text, one block at a time.
 
-Colour codes are removed, and each line is split into its prefixes (timestamps, launchers' labels) and its body. The
-bodies are searched as one text, so that a message is found however it was wrapped. The prefixes say who wrote it.
+The bodies of the lines are searched as one text, so that a message is found however it was wrapped.
 
 A job that catches an error may print it just as a dying one does. What tells them apart is the progress that follows.
 """
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import accumulate
 
@@ -16,39 +15,20 @@ from msgspec import Struct
 
 from lightning_ddp_guard.diagnosis.failures import FailureKind, Template
 from lightning_ddp_guard.log_analysis.formats import FORMATS, Format, Message
+from lightning_ddp_guard.log_analysis.lines import Labels, Line, labels_of, ranks_in, split
 
 _CONTEXT = 24  # lines kept on both sides of a block's edge: more than any wrapped message takes
-_NARROWEST = 40  # no terminal wraps a shorter line
-_LONGEST = 4000  # a longer line is read as if wrapped here
 _QUOTED = 400  # characters kept on both sides of a message
-
-# Colour codes: as they are, as `cat -v`, syslog and JSON spell them, and with the escape lost in a paste.
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\x1b\(B")
-_SPELT_COLOURS = re.compile(r"(?:\^\[|#033|\\u001b|\\x1b|\\033|\ufffd)?\[\d[\d;]{0,20}m")
-_HAS_SPELT_COLOURS = re.compile(r"\[\d[\d;]{0,20}m")
-_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
-_STAMP = rf"(?:(?:\d{{2,4}}[-/]\d\d[-/]\d{{2,4}}|[A-Z][a-z][a-z] +\d\d?)[T _])?{_CLOCK}(?:Z| ?[+-]\d\d:?\d\d| UTC)?"
-_PREFIXES = (
-    rf"{_STAMP}(?: std(?:out|err) [FP])?|\[{_STAMP}\]",
-    r"\[(?:rank|default)\d+\]:|\[rank: \d+\]|\[\d+,\d+\]<std\w+>:",  # torch, torchrun --tee, Lightning, mpirun
-    r"[\w.-]{0,63}\d:(?= |$)",  # srun --label, pdsh
-    r"\([\w=, ]{0,80}pid=[^)\n]{1,60}\)|\[pod/[^]\n]{1,200}\]|[\w.-]{1,63} +\|(?= )",  # Ray, kubectl, Compose
-)
-_LINE = re.compile(rf"([\r\n]?(?:[ \t]{{0,8}}(?:{'|'.join(_PREFIXES)})){{0,6}})([^\r\n]{{0,{_LONGEST}}})", re.M)
 _MARGIN = re.compile(r" \w+\.py:\d+$")  # the right-hand column of rich's log handler
-_RANK = re.compile(r"\[rank:? ?(\d{1,6})\]")
-_TASK = re.compile(r"(?:^|\s)(\d{1,6}):(?=\s|$)|\[default(\d{1,6})\]|\[\d+,(\d{1,6})\]<")
-_PID = re.compile(r"pid=(\d{1,9})")
-_MESSAGE_START = re.compile(
-    r"\[[EWIF][\d ]|what\(\):|^[\w.]*(?:Error|Exception):|^[EWI]\d{4} |Traceback|WARN|INFO|ERROR|NVRM|slurmstepd|srun:"
-    r"|Exception raised from"
-)
 
+WENT_ON = 2  # steps after a message that show the job to have survived it. One may be a bar that was closed.
 MOST_STEPS = 20  # progress is counted this far after each message, which spares the lines of a healthy stretch
 _SKEW_S = 5  # between the clocks of two nodes
 _PROGRESS = re.compile(
     r"\d(?:/[\d?]{1,12}|it) \[|(?:step|iter|iteration|epoch)\W{1,6}\d|loss\W{1,6}\d{1,9}\.\d\d", re.I
 )
+# wandb sums up a run as it ends, and a traceback's source or a launcher's command may hold any words.
+_NO_PROGRESS = re.compile(r'wandb: |File "|exits with return code')
 _BAR_TIMES = re.compile(r"\[\d{1,3}:\d\d[\d:]{0,4}[<,\]].*")
 # torch's own stamp, `[E311 04:10:52` or `W0311 04:10:52`. Other stamps may be in another time zone.
 _TORCH_STAMP = re.compile(r"\b[EWIF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
@@ -58,9 +38,10 @@ class LogPosition(Struct, frozen=True):
     """A place in the logs."""
 
     source: str
-    line: int
+    line: int  # as grep counts
+    row: int  # a carriage return starts one too
     steps: int  # lines of progress that were counted before it in its file
-    clock: int | None  # in seconds, for comparison only
+    clock: int | None = None  # in seconds, for comparison only
 
     @property
     def place(self) -> str:
@@ -70,7 +51,7 @@ class LogPosition(Struct, frozen=True):
         """Whether the log shows that this came first. Across files, only the clocks can."""
         if self.clock is not None and other.clock is not None and abs(self.clock - other.clock) > _SKEW_S:
             return self.clock < other.clock
-        return self.source == other.source and self.line < other.line
+        return self.source == other.source and self.row < other.row
 
 
 class Progress:
@@ -86,31 +67,16 @@ class Progress:
         self._limit = self.steps + MOST_STEPS
         return self.steps
 
-    def read(self, lines: Iterable[str]) -> None:
-        for line in lines:
+    def read(self, lines: Iterable[Line]) -> None:
+        for _, body in lines:
             if self.steps >= self._limit:
                 return
+            if not _PROGRESS.search(body) or _NO_PROGRESS.search(body):
+                continue
             # A bar that is drawn again with only a new time has not moved.
-            if _PROGRESS.search(line) and (shown := _BAR_TIMES.sub("", line)) != self._last:
+            if (shown := _BAR_TIMES.sub("", body.strip())) != self._last:
                 self.steps += 1
                 self._last = shown
-
-
-def clock_of(text: str) -> int | None:
-    """The time in torch's stamp, if the text has one."""
-    if (stamp := _TORCH_STAMP.search(text)) is None:
-        return None
-    month, day, hour, minute, second = map(int, stamp.groups())
-    return (((month * 31 + day) * 24 + hour) * 60 + minute) * 60 + second
-
-
-class Labels(Struct, frozen=True):
-    """What a line's prefixes say of its writer."""
-
-    rank: int | None = None  # from torch's `[rank3]`
-    task: int | None = None  # from a launcher's label, which may count nodes or local ranks instead
-    pid: int | None = None  # from Ray's
-    inherited: bool = False  # they stand on an earlier line, which this one seems to continue
 
 
 class Hit(Struct, frozen=True):
@@ -122,6 +88,7 @@ class Hit(Struct, frozen=True):
     text: str  # as matched, on one line
     lead: str  # what precedes it on its line, after the prefixes
     trail: str  # and what follows it
+    indent: int  # of its line, after the prefixes
     labels: Labels
     failure: FailureKind | None
 
@@ -129,85 +96,94 @@ class Hit(Struct, frozen=True):
     def place(self) -> str:
         return self.at.place
 
+    @property
+    def sentence(self) -> str:
+        """The message with the rest of its line, but for a logger's heading."""
+        return self.lead.rpartition("NCCL WARN ")[2].rpartition("] ")[2][-80:] + self.text + self.trail
+
 
 class Scanner:
-    """Finds the known messages in one file. ``ranks`` are those whose label it has seen so far."""
+    """Finds the known messages in one file. ``ranks`` collects the labels of the lines that it has passed."""
 
     def __init__(self, source: str) -> None:
         self.ranks: set[int] = set()
-        self.progress = Progress()
+        self._progress = Progress()
         self._source = source
-        self._lines: list[tuple[str, str]] = []  # the line break and prefixes, and the text after them
+        self._lines: list[Line] = []
         self._first = 0  # lines before this one were searched with the block before
         self._number = 0  # line feeds before the lines in hand
+        self._row = 0  # and lines
 
     @property
-    def lines(self) -> int:
-        """The number of the last line that was read."""
-        return self._number + sum(prefix.startswith("\n") for prefix, _ in self._lines)
+    def end(self) -> LogPosition:
+        """The last line that was read."""
+        number = self._number + sum(prefix.startswith("\n") for prefix, _ in self._lines)
+        return LogPosition(self._source, number, self._row + len(self._lines) - 1, self._progress.steps)
 
     def scan(self, blocks: Iterable[str]) -> Iterator[Hit]:
-        """Yield the file's messages in order. A block may end anywhere."""
-        unfinished = "\n"
-        for block in blocks:
-            text = unfinished + block
-            end = max(text.rfind("\n"), text.rfind("\r"))
-            if end < 0 or len(text) - end > _LONGEST:
-                end = len(text)
-            unfinished = text[end:]
-            yield from self._take(text[:end], keep=_CONTEXT)
-        yield from self._take(unfinished, keep=0)
-
-    def _take(self, text: str, keep: int) -> Iterator[Hit]:
-        """Add whole lines, and search all but the last ``keep``, on which a message may be cut short."""
-        text = _ESCAPES.sub("", text.replace("\0", "").replace("\r\n", "\n").removesuffix("\r"))
-        if _HAS_SPELT_COLOURS.search(text):
-            text = _SPELT_COLOURS.sub("", text)
-        self.ranks.update(map(int, set(_RANK.findall(text))))
-        self._lines += _LINE.findall(text)[:-1]  # the last match is the empty one at the end
-        last = max(self._first, len(self._lines) - keep)
-        yield from self._search(last)
-        done = max(0, last - _CONTEXT)
-        self._number += "".join([prefix for prefix, _ in self._lines[:done]]).count("\n")
-        self._lines, self._first = self._lines[done:], last - done
+        """Yield the file's messages in order."""
+        for lines in split(blocks):
+            self._lines += lines
+            # On the last lines a message may be cut short.
+            last = max(self._first, len(self._lines) - _CONTEXT)
+            yield from self._search(last)
+            done = max(0, last - _CONTEXT)
+            self._number += "".join([prefix for prefix, _ in self._lines[:done]]).count("\n")
+            self._lines, self._first, self._row = self._lines[done:], last - done, self._row + done
+        yield from self._search(len(self._lines))
 
     def _search(self, last: int) -> Iterator[Hit]:
         """The messages that start on the lines from ``_first`` up to ``last``, in order."""
         bodies = [body.strip() for _, body in self._lines]
         possible = _possible_formats("".join(bodies))
         if not possible:
-            self.progress.read(bodies[self._first : last])
+            self._pass(self._first, last)
             return
         bodies = [_MARGIN.sub("", body).rstrip() if ".py:" in body else body for body in bodies]
         text = "\n".join(bodies)
         starts = list(accumulate((len(body) + 1 for body in bodies), initial=0))
-        numbers = list(accumulate(prefix.startswith("\n") for prefix, _ in self._lines))
+        numbers = list(accumulate((prefix.startswith("\n") for prefix, _ in self._lines), initial=self._number))
         found = []
         for known in possible:
             matches = known.template.pattern.finditer(text, starts[self._first])
             found += [(match, known) for match in matches if match.start() < starts[last]]
-        read = self._first
+        passed = self._first
         for match, known in sorted(found, key=lambda pair: pair[0].start()):
             index = bisect_right(starts, match.start()) - 1
-            self.progress.read(bodies[read:index])
-            read = index
+            self._pass(passed, index)
+            passed, body = index, self._lines[index][1]
             lead = text[max(starts[index], match.start() - _QUOTED) : match.start()]
-            trail = text[match.end() : match.end() + _QUOTED].partition("\n")[0]
-            at = LogPosition(self._source, self._number + numbers[index], self.progress.mark(), clock_of(lead))
-            labels, quoted = _labels(self._lines, index, lead, match[0]), " ".join(match[0].split())
-            yield Hit(known.kind, known.template.values(match), at, quoted, lead, trail, labels, known.failure)
-        self.progress.read(bodies[read:last])
+            yield Hit(
+                known.kind,
+                known.template.values(match),
+                LogPosition(self._source, numbers[index + 1], self._row + index, self._progress.mark(), _clock(lead)),
+                " ".join(match[0].split()),
+                lead,
+                text[match.end() : match.end() + _QUOTED].partition("\n")[0],
+                len(body) - len(body.lstrip()),
+                labels_of(self._lines, index, lead, match[0]),
+                known.failure,
+            )
+        self._pass(passed, last)
+
+    def _pass(self, start: int, end: int) -> None:
+        lines = self._lines[start:end]
+        self._progress.read(lines)
+        self.ranks |= ranks_in(lines)
 
 
-def starts_message(text: str) -> bool:
-    """Whether a line is a message of its own, and not the rest of an earlier one."""
-    return bool(_MESSAGE_START.search(text))
+def _clock(text: str) -> int | None:
+    """The time in torch's stamp, if the text has one."""
+    if (stamp := _TORCH_STAMP.search(text)) is None:
+        return None
+    month, day, hour, minute, second = map(int, stamp.groups())
+    return (((month * 31 + day) * 24 + hour) * 60 + minute) * 60 + second
 
 
 def _possible_formats(text: str) -> list[Format]:
     """The formats whose words are all in the text. They are looked for in its vocabulary, which is far shorter."""
     is_present = cache(b" ".join(_vocabulary(text)).__contains__)
-    return [known for known in FORMATS if all(map(is_present, _words(known.template)))]
+    return [known for known in FORMATS if all(map(is_present, _words(known.clue)))]
 
 
 def _vocabulary(text: str) -> set[bytes]:
@@ -218,23 +194,3 @@ def _vocabulary(text: str) -> set[bytes]:
 @cache
 def _words(template: Template) -> list[bytes]:
     return sorted(_vocabulary(" ".join(template.words)), key=len, reverse=True)
-
-
-def _labels(lines: Sequence[tuple[str, str]], index: int, lead: str, matched: str) -> Labels:
-    """The labels on a message's line or, if that continues a wrapped one, on the line where it began."""
-    task = None
-    pid = int(label[1]) if (label := _PID.search(lines[index][0])) else None
-    for back in range(min(index + 1, 6)):
-        prefix, body = lines[index - back]
-        before, start = lead, lead + matched[:12]
-        if back:
-            before = start = body.strip()
-        if task is None and (label := _TASK.search(prefix)):
-            task = int(label[label.lastindex or 0])
-        if ranks := _RANK.findall(prefix + before):
-            return Labels(int(ranks[-1]), task, pid, inherited=back > 0)
-        # A line is wrapped only where the next word would not have fitted.
-        width = len("".join(lines[index - back - 1])) + len(body.strip().partition(" ")[0])
-        if starts_message(start) or width < _NARROWEST:
-            break
-    return Labels(None, task, pid)

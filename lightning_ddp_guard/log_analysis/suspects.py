@@ -8,8 +8,10 @@ from collections import Counter
 
 from msgspec import Struct
 
-from lightning_ddp_guard.log_analysis.evidence import SET_UP, Evidence, Wait
+from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.log_analysis.formats import Message
+from lightning_ddp_guard.log_analysis.waits import SET_UP, Wait
+from lightning_ddp_guard.records import group_by
 
 PAIRED = ("send", "recv", "coalesced")
 # What FSDP and ZeRO-3 do for each module.
@@ -32,6 +34,7 @@ class Sides(Struct, frozen=True):
     thin: bool  # too few reports are here for the silence of a rank to count against it
     size: int | None
     subgroup: bool
+    groups: dict[int, str]  # rank: its process group, if the ranks timed out in several
 
     @property
     def suspects(self) -> tuple[int, ...]:
@@ -57,16 +60,16 @@ def take_sides(evidence: Evidence) -> Sides | None:
     at_least = max({*evidence.ranks, *waits, *evidence.progress}, default=-1) + 1
     size, subgroup = _extent(evidence, typical, at_least)
     absent = set(range(size or at_least)).difference(waiting, proved)
-    printed = {evidence.resolver.rank_of(error.writer): error.text for error in evidence.errors.failures}
+    printed = {evidence.rank_of(error.writer): error.text for error in evidence.errors}
     spoke = {rank: printed[rank] for rank in sorted(absent) if rank in printed}
     silent = tuple(sorted(absent.difference(spoke)))
     # With a report that names no rank, any silent rank may be its writer.
-    unsure = evidence.nameless is not None or Message.MERGED in evidence.counts
+    unsure = evidence.nameless is not None or evidence.first(Message.MERGED) is not None
     logs_missing = len(silent) > len(waiting) and not evidence.ranks.issuperset(silent)
     thin = bool(silent) and (unsure or logs_missing)
-    # Ranks rightly differ across groups.
-    differing = () if subgroup else _differing(waits, typical)
-    return Sides(waits, typical, waiting, blocked, proved, differing, spoke, silent, thin, size, subgroup)
+    differing, typical = _mismatch(evidence, subgroup) or ((), typical)
+    groups = evidence.groups if len(set(evidence.groups.values())) > 1 else {}
+    return Sides(waits, typical, waiting, blocked, proved, differing, spoke, silent, thin, size, subgroup, groups)
 
 
 def _typical(evidence: Evidence) -> Wait | None:
@@ -96,14 +99,22 @@ def _call(wait: Wait) -> tuple[int | None, str, int | None]:
     return wait.seq, wait.op, wait.numel_in if wait.plain_op in _EVEN else None
 
 
-def _differing(waits: dict[int, Wait], typical: Wait) -> tuple[int, ...]:
-    """The ranks whose call differs from the commonest of that number; all of them if none is commonest."""
+def _mismatch(evidence: Evidence, subgroup: bool) -> tuple[tuple[int, ...], Wait] | None:
+    """At the first number under which calls differ: the ranks that left the commonest call, and that call.
+
+    If none is commonest, all are named. Ranks rightly differ across groups, so there the log must name the group.
+    """
+    waits, groups = evidence.waits, evidence.groups
     # Only NCCL numbers its calls, and a send rightly differs from its receive.
-    if typical.seq is None or any(wait.plain_op in PAIRED for wait in waits.values()):
-        return ()
-    calls = {rank: _call(wait) for rank, wait in waits.items() if wait.seq == typical.seq}
-    votes = Counter(calls.values()).most_common(2)
-    if len(votes) < 2:
-        return ()
-    (commonest, most), (_, second) = votes
-    return tuple(rank for rank, call in calls.items() if most == second or call != commonest)
+    if any(wait.plain_op in PAIRED for wait in waits.values()):
+        return None
+    ranks = [rank for rank, wait in waits.items() if wait.seq is not None]
+    if subgroup:
+        ranks = [rank for rank in ranks if not groups.get(rank, "#").startswith("#")]
+    places = group_by(ranks, lambda rank: (waits[rank].seq or 0, groups[rank] if subgroup else ""))
+    for _, together in sorted(places.items()):
+        commonest, *others = sorted(group_by(together, lambda rank: _call(waits[rank])).values(), key=len, reverse=True)
+        if others:
+            innocent = commonest if len(commonest) > len(others[0]) else ()
+            return tuple(sorted(set(together).difference(innocent))), waits[commonest[0]]
+    return None

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.diagnosis.failures import NAMED, FailureKind
-from lightning_ddp_guard.log_analysis.evidence import SET_UP, Evidence, Wait
+from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.suspects import PAIRED, SHARDED, Sides, take_sides
 from lightning_ddp_guard.log_analysis.verdict import Verdict, rows_of_sides
+from lightning_ddp_guard.log_analysis.waits import SET_UP, Wait
 from lightning_ddp_guard.records import join_known, name_ranks, plural
 
 _EARLY = 10  # collectives, about as many as starting DDP takes
@@ -76,12 +77,12 @@ def _inferred(evidence: Evidence, sides: Sides) -> FailureKind | None:
 
 def _is_first(evidence: Evidence, sides: Sides) -> bool:
     """Whether nothing shows that any collective had worked. Each group counts its own from 1."""
-    return sides.typical.seq in (0, 1) and not sides.subgroup and not any(evidence.groups.values())
+    return sides.typical.seq in (0, 1) and not sides.subgroup and set(evidence.groups.values()) <= {"0"}
 
 
 def _all_waited_alike(sides: Sides) -> bool:
     """Whether no rank is missing or differs. With the job's size unknown, it takes reports from rank 0 upwards."""
-    return not sides.suspects and len(sides.waiting) > 1 and sides.typical.seq is not None
+    return not sides.suspects and not sides.groups and len(sides.waiting) > 1 and sides.typical.seq is not None
 
 
 def _summary(sides: Sides) -> str:
@@ -90,6 +91,8 @@ def _summary(sides: Sides) -> str:
         return f"{who} timed out in collectives that do not match"
     time = f" {format_duration(sides.typical.seconds)}" if sides.typical.seconds else ""
     waited = f"{who} waited{time} in {sides.typical.op or 'a collective'}"
+    if sides.groups:
+        waited = f"{who} timed out in {len(set(sides.groups.values()))} different process groups"
     if sides.proved or (sides.suspects and not sides.thin):
         are_suspect = plural(len(sides.suspects), "is the suspect", "are the suspects")
         return f"{waited}; {name_ranks(sides.suspects)} {are_suspect}"
@@ -129,6 +132,11 @@ def _who(sides: Sides) -> Iterator[str]:
             )
     elif sides.spoke and not sides.differing:
         yield f"What {name_ranks(sides.spoke)} printed in place of a timeout is the best clue to why the others waited."
+    elif sides.groups and not sides.differing:
+        yield (
+            "A rank that waits in one group is missing from its other groups, so the ranks may be waiting for each "
+            "other. Within a group, look for the rank whose number or call is unlike its peers'."
+        )
     elif not sides.differing and sides.waiting:
         everyone = "Every rank" if sides.size else "Every rank in this log"
         if len({wait.seq for wait in sides.waits.values()}) > 1 and not sides.subgroup:
@@ -144,7 +152,7 @@ def _who(sides: Sides) -> Iterator[str]:
 
 def _warnings(evidence: Evidence) -> Iterator[str]:
     """A message of the table that did not end its rank, but after which the job took no further step."""
-    for error in evidence.errors.failures:
+    for error in evidence.errors:
         if error.kind and error.kind.survivable and not evidence.went_on(error.at):
             yield (
                 f"At {error.at.place}, {error.kind.headline}. If a rank caught that and skipped its step alone, it "
@@ -167,7 +175,7 @@ def _guesses(evidence: Evidence, sides: Sides) -> Iterator[str]:
             "It is the job's first collective: a rank was slow to start or busy alone, or the GPUs cannot reach each "
             "other. If every rank times out in it, try NCCL_P2P_DISABLE=1."
         )
-    elif _may_be_absent(sides):
+    elif _may_be_absent(sides) and not sides.groups:
         yield from _operation(wait, evidence.first(Message.LIGHTNING) is not None)
     if wait.stage:
         yield f"The traceback runs through Lightning's {wait.stage} code."
@@ -221,7 +229,7 @@ def _advice(evidence: Evidence, sides: Sides) -> Iterator[str]:
     if sides.suspects and not sides.thin:
         yield f"Read the last lines that {name_ranks(sides.suspects)} wrote before the wait began."
     yield _GUARD
-    if not sides.suspects and sides.size:
+    if not sides.suspects and sides.size and not sides.groups:
         yield "Look for Xid lines and links that went down in each node's `dmesg -T`, and run with NCCL_DEBUG=WARN."
     if _all_waited_alike(sides) and (sides.typical.seq or 0) <= _EARLY:
         yield "So early in a job, the path between the GPUs may be broken: try NCCL_P2P_DISABLE=1."
@@ -230,7 +238,7 @@ def _advice(evidence: Evidence, sides: Sides) -> Iterator[str]:
             "If rank 0 rightly works alone for that long, do the work before the job, or give it more time: the "
             "process group's timeout, or stage(name, timeout=...) under the guard."
         )
-        if sides.typical.op != SET_UP and not any(evidence.steps.values()):
+        if sides.typical.op != SET_UP and not evidence.took_steps:
             yield "If this is a server that waits for requests, put the wait under idle(), which has no limit."
 
 
@@ -260,7 +268,5 @@ def _unknowns(evidence: Evidence, sides: Sides, cause: FailureKind | None) -> It
         yield "Which ranks belong together: the timeout is in a subgroup, and ranks outside it are rightly silent."
     if evidence.nameless:
         yield "Which rank wrote the reports that carry no rank."
-    if Message.MERGED in evidence.counts:
+    if evidence.first(Message.MERGED):
         yield "Which ranks Ray folded into one line. Set RAY_DEDUP_LOGS=0 to see them all."
-    if evidence.restarted:
-        yield "Whether later attempts failed alike: the job started again in this log, and only the first is read."

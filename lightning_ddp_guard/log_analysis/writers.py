@@ -4,12 +4,15 @@ Only torch's ``[rank3]`` is certain. srun's tasks are ranks when srun starts the
 torchrun. A local rank is the rank only on the first node. The log shows which holds, but perhaps only at its end.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit
 from lightning_ddp_guard.records.incident import MOST_RANKS
 
+MOST_WRITERS = 2**14  # whose errors are kept. Processes may come and go for as long as a job runs.
 _LARGEST_NODE = 8
 
 
@@ -21,6 +24,7 @@ class Writer(Struct, frozen=True):
     srun_task: int | None = None  # in srun's own report
     local: int | None = None
     pid: int | None = None
+    host: str = ""
 
 
 class RankResolver(Struct):
@@ -44,11 +48,6 @@ class RankResolver(Struct):
         if "pid" in values and (rank := as_rank(values.get("who"))) is not None and len(self.pids) < MOST_RANKS:
             self.pids[int(values["pid"])] = rank
 
-    def note_extent(self, ranks: set[int], world_size: int | None, files: int) -> None:
-        """Local ranks count as ranks only in what looks like the one log of one node."""
-        if files > 1 or max(*ranks, (world_size or 1) - 1, 0) >= _LARGEST_NODE or min(ranks, default=0) > 1:
-            self.locals_are_ranks = False
-
     def rank_of(self, writer: Writer) -> int | None:
         guesses = [writer.rank]
         if writer.pid is not None:
@@ -62,12 +61,23 @@ class RankResolver(Struct):
         return as_rank(*guesses)
 
 
+def joint_resolver(files: Sequence[RankResolver], ranks: set[int], world_size: int | None) -> RankResolver:
+    """What holds for all files. Local ranks count as ranks only in what looks like the one log of one node."""
+    one_node = len(files) == 1 and max(*ranks, (world_size or 1) - 1, 0) < _LARGEST_NODE and min(ranks, default=0) <= 1
+    return RankResolver(
+        {pid: rank for each in files for pid, rank in each.pids.items()},
+        all(each.labels_are_ranks for each in files),
+        all(each.srun_starts_ranks for each in files),
+        one_node and files[0].locals_are_ranks,
+    )
+
+
 def writer_of(hit: Hit) -> Writer:
     """Who wrote a message. Its rank within a group is its rank only where torch has put no label."""
     labels = hit.labels
     if (rank := as_rank(labels.rank, hit.values.get("member"))) is not None:
         return Writer(rank)
-    return Writer(task=labels.task, pid=labels.pid)
+    return Writer(task=labels.task, pid=labels.pid, host=labels.host)
 
 
 def subject_of(hit: Hit) -> Writer:

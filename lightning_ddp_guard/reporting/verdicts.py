@@ -1,8 +1,6 @@
 """What ``log_analysis`` concluded from the logs of an unguarded job, as text."""
 
-from collections.abc import Sequence
-
-from lightning_ddp_guard.log_analysis.verdict import Verdict
+from lightning_ddp_guard.log_analysis.verdict import EarlierRun, Explanation, Verdict
 from lightning_ddp_guard.records import tables, wording
 from lightning_ddp_guard.reporting.message import indented, wrapped
 
@@ -15,15 +13,23 @@ NOTHING_KNOWN = (
 SECTIONS = {"meaning": "What it means", "advice": "What to do", "cannot_tell": "What a log cannot tell"}
 
 
-def name_sources(sources: Sequence[str]) -> str:
-    """Return ``train.log`` or ``4 logs``."""
-    return wording.plural(len(sources), sources[0], f"{len(sources)} logs")
+def name_logs(found: Explanation) -> str:
+    """Return ``train.log``, ``4 logs`` or ``the last run in train.log``."""
+    logs = wording.plural(len(found.logs), found.logs[0], f"{len(found.logs)} logs")
+    return f"the last run in {logs}" if found.earlier_runs else logs
 
 
-def render(verdicts: Sequence[Verdict], sources: Sequence[str]) -> str:
-    if not verdicts:
-        return "\n".join([f"ddp-guard: no known fault in {name_sources(sources)}", *wrapped(NOTHING_KNOWN, "  ")])
-    return "\n\n".join(map(_render_one, verdicts))
+def name_run(run: EarlierRun) -> str:
+    return f"run {run.number}, {run.source}:{run.lines[0]}-{run.lines[1]}"
+
+
+def render(found: Explanation) -> str:
+    parts = list(map(_render_one, found.verdicts))
+    if not parts:
+        parts.append("\n".join([f"ddp-guard: no known fault in {name_logs(found)}", *wrapped(NOTHING_KNOWN, "  ")]))
+    if found.earlier_runs:
+        parts.append("\n".join(["Earlier runs:", *(f"  {name_run(run)}: {run.summary}" for run in found.earlier_runs)]))
+    return "\n\n".join(parts)
 
 
 def _render_one(verdict: Verdict) -> str:

@@ -95,7 +95,11 @@ RAISED = {
     "killed": ["RuntimeError: DataLoader worker (pid 411) is killed by signal: Killed. "],
     "bus-error": ["RuntimeError: DataLoader worker (pid 411) is killed by signal: Bus error. "],
     "native-crash": ["RuntimeError: DataLoader worker (pid 411) is killed by signal: Segmentation fault. "],
-    "worker-died": ["RuntimeError: DataLoader worker (pid(s) 411, 412) exited unexpectedly"],
+    "worker-died": [
+        "RuntimeError: DataLoader worker (pid(s) 411, 412) exited unexpectedly",
+        "concurrent.futures.process.BrokenProcessPool: A process in the process pool was terminated abruptly while",
+        "RuntimeError: One of the subprocesses has abruptly died during map operation.",
+    ],
     "address-in-use": [
         "RuntimeError: Address already in use",
         f"RuntimeError: {LISTEN} The server socket has failed to bind to ? (errno: 98 - Address already in use).",
@@ -130,7 +134,19 @@ PRINTED = {
         f"slurmstepd: error: {_CANCELLED} DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ***",
         "srun: error: Node failure on gpu08",
     ],
-    "hang-up": ["W0311 04:10:52.118000 400 api.py:719] Received 1 death signal, shutting down workers"],
+    "hang-up": [
+        "W0311 04:10:52.118000 400 api.py:719] Received 1 death signal, shutting down workers",
+        "RuntimeError: DataLoader worker (pid 411) is killed by signal: Hangup. ",
+    ],
+    "interrupted": [
+        "WARNING:torch.distributed.elastic.agent.server.api:Received 2 death signal, shutting down workers",
+        "torch.distributed.elastic.multiprocessing.api.SignalException: Process 400 got signal: 2",
+        "Detected KeyboardInterrupt, attempting graceful shutdown ...",
+    ],
+    "mpi-abort": [
+        "[gpu07:411] *** An error occurred in MPI_Allreduce",
+        "MPI_ABORT was invoked on rank 3 in communicator MPI_COMM_WORLD",
+    ],
 }
 
 

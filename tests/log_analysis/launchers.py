@@ -26,6 +26,11 @@ def traceback(error, function="forward"):
     return "\n".join([*lines, "    step(batch)", error, ""])
 
 
+def uncaught(error):
+    """The same from the top of the script."""
+    return traceback(error).replace("\n", '\n  File "/home/ada/birds/train.py", line 88, in <module>\n    main()\n', 1)
+
+
 def labelled(label, text):
     return "".join(f"{label}{line}\n" for line in text.splitlines())
 
@@ -42,19 +47,21 @@ def caught(start):
     return "ERROR:root:skipping a batch\n" + traceback(OOM) + steps(start, 25)
 
 
-def torchrun(rank, status, others=(), local=None):
+def entry(rank, local, status):
+    return f"  rank      : {rank} (local_rank: {local})\n  exitcode  : {status} (pid: {500 + rank})\n"
+
+
+def torchrun(rank, status, others=(), local=None, host="gpu07"):
     local = rank if local is None else local
-    entries = [(other, other, -15) for other in others] + [(rank, local, status)]
     return (
         "".join(f"W0311 04:11:00.1 400 api.py:897] Sending process {500 + n} closing signal SIGTERM\n" for n in others)
         + f"E0311 04:11:01.1 400 torch/distributed/elastic/multiprocessing/api.py:869] failed (exitcode: {status}) "
         f"local_rank: {local} (pid: {500 + rank}) of binary: /opt/env/bin/python\n"
         'Traceback (most recent call last):\n  File "/opt/env/site-packages/torch/distributed/run.py", line 9, in run\n'
         "    elastic_launch(\ntorch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n=======\n"
-        + "".join(
-            f"  rank      : {who} (local_rank: {on_node})\n  exitcode  : {code} (pid: {500 + who})\n"
-            for who, on_node, code in entries
-        )
+        + "".join(entry(other, other, -15) for other in others)
+        + f"Root Cause (first observed failure):\n[0]:\n  time      : 2026-03-11_04:11:00\n  host      : {host}\n"
+        + entry(rank, local, status)
     )
 
 

@@ -1,19 +1,32 @@
 """Logs made up for the tests, in the formats of each library's source, and the ways in which people save them."""
 
 import io
+import json
 import textwrap
 
 from rich.console import Console
 
-from lightning_ddp_guard.log_analysis import judge
-from lightning_ddp_guard.log_analysis.evidence import Evidence
+from lightning_ddp_guard.log_analysis import explain_logs, read_log
+
+
+def explained(*logs, block=2**18):
+    def blocks(log):
+        return (log[at : at + block] for at in range(0, len(log), block))
+
+    return explain_logs([read_log(f"node{n}.log", blocks(log)) for n, log in enumerate(logs)])
 
 
 def verdicts(*logs, block=2**18):
-    evidence = Evidence()
-    for n, log in enumerate(logs):
-        evidence.read(f"node{n}.log", (log[at : at + block] for at in range(0, len(log), block)))
-    return judge(evidence)
+    return explained(*logs, block=block).verdicts
+
+
+def found(*logs):
+    """The cause and the suspects of each verdict."""
+    return [(verdict.cause or verdict.kind, verdict.suspects) for verdict in verdicts(*logs)]
+
+
+def summaries(*logs):
+    return [verdict.summary for verdict in verdicts(*logs)]
 
 
 def started(size, ranks=None):
@@ -61,6 +74,7 @@ def raised(rank, error, function="all_reduce"):
     return "".join(f"[rank{rank}]: {line}\n" for line in lines)
 
 
+FINISHED = "`Trainer.fit` stopped: `max_epochs=4` reached.\n"
 _GLOO = "RuntimeError: [../third_party/gloo/gloo/transport/tcp/"
 GLOO_TIMEOUT = f"{_GLOO}unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation to complete"
 GLOO_CLOSED = f"{_GLOO}pair.cc:534] Connection closed by peer [192.0.2.7]:20110"
@@ -110,6 +124,9 @@ SAVED = {
     "srun label": each_line(lambda line: f" 0: {line}"),
     "torchrun tee": each_line(lambda line: f"[default0]:{line}"),
     "ray": each_line(lambda line: f"\x1b[36m(RayTrainWorker pid=4411, ip=192.0.2.7)\x1b[0m {line}"),
+    "kubectl": each_line(lambda line: f"[pod/trainer-0/pytorch] 2026-03-11T04:10:52.118204416Z {line}"),
+    "docker json": each_line(lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"}).replace("<", "\\u003c")),
+    "one json record": lambda log: "[pod/a/b] " + json.dumps({"severity": "ERROR", "textPayload": log}),
     "compose": each_line(lambda line: f"trainer-1  | {line}"),
     "colour": each_line(lambda line: " ".join(f"\x1b[1;31m{word}\x1b[0m" for word in line.split(" "))),
     "colour without its escape": each_line(lambda line: f"[31m{line.replace('=', '=[1m')}[0m"),

@@ -6,17 +6,21 @@ from lightning_ddp_guard.diagnosis.failures import NAMED, Blame, Strength
 from tests.log_analysis import launchers
 from tests.log_analysis.failures import COMPLETION, OOM, PRINTED, RAISED, last_error, rows
 from tests.log_analysis.launchers import NOISE, PREFIXES, caught, failed_job, labelled, srun, steps, torchrun, traceback
-from tests.log_analysis.samples import GLOO_CLOSED, NO_ROUTE, SAVED, raised, started, verdicts, watchdog
+from tests.log_analysis.samples import (
+    FINISHED,
+    GLOO_CLOSED,
+    NO_ROUTE,
+    SAVED,
+    found,
+    raised,
+    started,
+    verdicts,
+    watchdog,
+)
 
-FINISHED = "`Trainer.fit` stopped: `max_epochs=4` reached.\n"
 TIME_LIMIT = PRINTED["time-limit"][0] + "\n"
 OOM_KILL = PRINTED["host-out-of-memory"][0] + "\n"
 OWN = [row for row in rows(RAISED) if NAMED[row[0]].strength <= Strength.DEATH] + [(None, "KeyError: 'label'")]
-
-
-def found(*logs):
-    """The cause and the suspects of each verdict."""
-    return [(verdict.cause or verdict.kind, verdict.suspects) for verdict in verdicts(*logs)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -214,8 +218,8 @@ def test_ray_names_a_dead_worker_by_its_pid():
 
 
 def test_an_error_that_torchruns_summary_quotes():
-    entry = "  rank      : 9 (local_rank: 1)\n  exitcode  : 1 (pid: 509)\n  error_file: /tmp/error.json\n  traceback : "
-    assert found(torchrun(8, 1, local=0) + entry + traceback(OOM)) == [("cuda-out-of-memory", (9,))]
+    quote = launchers.entry(9, 1, 1) + "  error_file: /tmp/error.json\n  traceback : "
+    assert found(torchrun(8, 1, local=0) + quote + traceback(OOM)) == [("cuda-out-of-memory", (9,))]
 
 
 def test_a_connection_that_breaks_after_a_good_end_is_no_fault():

@@ -4,8 +4,7 @@ import tracemalloc
 import pytest
 from msgspec.structs import replace
 
-from lightning_ddp_guard.log_analysis import judge
-from lightning_ddp_guard.log_analysis.evidence import Evidence
+from lightning_ddp_guard.log_analysis import explain_logs, read_log
 from tests.log_analysis import samples
 from tests.log_analysis.launchers import caught
 from tests.log_analysis.samples import SAVED, STALL, folded, raised, started, verdicts, watchdog
@@ -74,12 +73,11 @@ def test_a_message_is_found_in_a_line_without_end():
 )
 def test_memory_does_not_grow_with_the_log(filler):
     def peak(blocks):
-        evidence = Evidence()
         tracemalloc.start()
-        evidence.read("big.log", (watchdog(0) if n == blocks - 1 else filler for n in range(blocks)))
+        log = read_log("big.log", (watchdog(0) if n == blocks - 1 else filler for n in range(blocks)))
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert 0 in judge(evidence)[0].waiting
+        assert 0 in explain_logs([log]).verdicts[0].waiting
         return most
 
     peak(2)  # patterns are compiled on first use
@@ -89,7 +87,7 @@ def test_memory_does_not_grow_with_the_log(filler):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_damaged_log_raises_nothing_and_no_suspect_of_silence_is_waiting(seed):
     chance = random.Random(seed)
-    log = "".join(LOGS.values()) + samples.told(10, 5, 5) + raised(4, "ValueError: no")
+    log = "".join(reversed(LOGS.values())) + samples.told(10, 5, 5) + raised(4, "ValueError: no")
     for _ in range(60):
         at = chance.randrange(len(log))
         log = log[:at] + chance.choice(["", "\n", "-", "9" * 30, "\0", ","]) + log[at + chance.randrange(30) :]

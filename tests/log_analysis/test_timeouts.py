@@ -1,5 +1,6 @@
 import pytest
 
+from tests.log_analysis.launchers import steps
 from tests.log_analysis.samples import GLOO_CLOSED, GLOO_TIMEOUT, STALL, raised, started, told, verdicts, watchdog
 
 
@@ -85,15 +86,9 @@ def test_a_rank_that_raised_is_named_with_its_error():
     assert found.rows[0] == ("rank 2", "suspect", "raised torch.OutOfMemoryError: CUDA out of memory. (model.py:41)")
 
 
-def test_a_logged_exception_proves_nothing():
+def test_a_logged_exception_proves_nothing_if_the_job_goes_on():
     logged = raised(1, "ValueError: bad image, skipped").replace("[rank1]:", "1:")
-    assert verdicts(started(2) + logged) == []
-
-
-def test_only_the_first_attempt_is_read():
-    found = only(started(3) + watchdog(0) + watchdog(2) + started(3) + watchdog(1, seq=77))
-    assert found.suspects == (1,)
-    assert "started again" in said(found.cannot_tell)
+    assert verdicts(started(2) + logged + steps(1, 5)) == []
 
 
 def test_lines_that_ray_folded_make_silence_worthless():
@@ -216,3 +211,36 @@ def test_the_set_up_of_nccl_waits_for_rank_0():
 
 def test_a_job_that_shows_progress_is_no_server():
     assert "idle()" not in str(only(started(2) + "Map: 9%| | 280/2969 [29:55<4:48:08]\n" + watchdog(1)))
+
+
+@pytest.mark.parametrize("others", [(9121,), (9119,), (9121, 9121, 9121)])
+def test_a_mismatch_holds_wherever_the_other_ranks_stand(others):
+    ahead = "".join(watchdog(rank, seq=seq) for rank, seq in enumerate(others, start=2))
+    found = only(started(2 + len(others)) + ahead + watchdog(0) + watchdog(1, "BROADCAST"))
+    assert found.suspects == (0, 1)
+    assert "different calls as collective number 9120" in said(found.meaning)
+
+
+def test_timeouts_in_several_groups_are_told_as_such():
+    big = {"sizes": (6_553_600, 6_553_600)}
+    found = only(
+        started(3) + watchdog(0, group=1, **big) + watchdog(1, group=2, member=0) + watchdog(2, group=3, member=0)
+    )
+    assert (found.summary, found.suspects) == ("ranks 0-2 timed out in 3 different process groups", ())
+    assert [row[2].split(", ")[1] for row in found.rows] == ["group 1", "group 2", "group 3"]
+    assert not any(guess in str(found) for guess in ("gradient", "Xid", "P2P"))
+
+
+def test_calls_are_compared_within_a_group_only_where_the_log_names_it():
+    def in_group(rank, op):
+        return watchdog(rank, op, group=1 + rank // 2, member=rank % 2)
+
+    log = (
+        started(4)
+        + in_group(0, "BROADCAST")
+        + in_group(1, "BROADCAST")
+        + in_group(2, "REDUCE")
+        + in_group(3, "ALLREDUCE")
+    )
+    assert only(log).suspects == (2, 3)
+    assert only(log.replace("PG GUID", "")).suspects == ()

@@ -233,6 +233,7 @@ KINDS = (
         messages=(
             "No space left on device",
             "Disk quota exceeded",
+            "Error: Not enough disk space",
             "PytorchStreamWriter failed writing file",
             "basic_ios::clear: iostream error",
             "] . unexpected pos {at:number} vs",
@@ -312,16 +313,43 @@ KINDS = (
     FailureKind(
         "worker-died",
         "a worker process died with no message",
-        meaning="A DataLoader or Ray worker was killed or crashed. The usual causes are a lack of host memory (RAM), a "
-        "small /dev/shm, and a crash in native code.",
+        meaning="A worker of a DataLoader, a process pool or Ray was killed or crashed. The usual causes are a lack of "
+        "host memory (RAM), a small /dev/shm, and a crash in native code.",
         fix="Look at `dmesg -T` on that node. For a DataLoader, num_workers=0 shows the error itself.",
         messages=(
             "DataLoader worker (pid(s) {pids:ranks}) exited unexpectedly",
             "Worker PID: {pid:number} Worker exit type: SYSTEM_ERROR",
             "Worker unexpectedly exits with",
+            "One of the subprocesses has abruptly died",
+            "A process in the process pool was terminated abruptly",
+            "A worker process managed by the executor was unexpectedly terminated",
         ),
         strength=Strength.DEATH,
         gives_way_to=("killed", "bus-error", "native-crash"),
+    ),
+    FailureKind(
+        "mpi-abort",
+        "MPI aborted the job",
+        meaning="A call to MPI failed, or a process called MPI_Abort. MPI then ends every rank itself, and the "
+        "scheduler reports that as a cancellation.",
+        fix="Read what MPI and its transport (UCX, libfabric) printed just above. If the call was given a GPU's "
+        "tensor, check that this MPI was built for CUDA.",
+        messages=(
+            "An error occurred in MPI_",
+            "MPI_ABORT was invoked on rank {who:number}",
+            "application called MPI_Abort",
+            "Fatal error in PMPI_",
+            "Fatal error in MPI_",
+        ),
+        strength=Strength.DEATH,
+        blame=Blame.JOB,
+    ),
+    FailureKind(
+        "not-started",
+        "the program did not start",
+        meaning="The shell, the launcher or the program's parser refused the command, so none of its work was done.",
+        fix="Correct what that line names, in the command or in the environment that the job activates.",
+        blame=Blame.JOB,
     ),
     # The network.
     FailureKind(
@@ -422,7 +450,7 @@ KINDS = (
         "a call to NCCL failed",
         meaning="The class of NCCL's error says little. Its reason follows `Last error:`, where NCCL gives one.",
         fix="Run with NCCL_DEBUG=INFO, and read the first line of any node that says NCCL WARN.",
-        messages=("Error: NCCL error in:", "Error: NCCL Error {code:number}:"),
+        messages=("Error: NCCL error in:", "Error: NCCL Error {code:number}:", "NCCL error: unhandled"),
         strength=Strength.VAGUE,
         blame=Blame.JOB,
     ),
@@ -490,11 +518,31 @@ KINDS = (
     ),
     FailureKind(
         "hang-up",
-        "the launcher lost its terminal (SIGHUP)",
-        meaning="The terminal or SSH session closed, and torchrun stopped its ranks. It handles SIGHUP itself, so "
-        "nohup does not protect it.",
+        "the job lost its terminal (SIGHUP)",
+        meaning="The terminal or SSH session closed, which ended the job's processes. torchrun handles SIGHUP itself, "
+        "so nohup does not protect it.",
         fix="Start the job inside tmux or screen, with setsid, or through a scheduler.",
-        messages=("Received 1 death signal", "Received Signals.SIGHUP death signal"),
+        messages=(
+            "Received 1 death signal",
+            "Received Signals.SIGHUP death signal",
+            "got signal: 1{end:end}",
+            "is killed by signal: Hangup",
+        ),
+        blame=Blame.OUTSIDE,
+    ),
+    FailureKind(
+        "interrupted",
+        "the job was interrupted (Ctrl-C or SIGINT)",
+        meaning="Somebody pressed Ctrl-C, or a program sent SIGINT. A traceback shows only where a process then was.",
+        fix="If it was stopped because it seemed to hang, compare where the ranks' tracebacks end.",
+        messages=(
+            "Received 2 death signal",
+            "Received Signals.SIGINT death signal",
+            "got signal: 2{end:end}",
+            "Detected KeyboardInterrupt",
+            "{start:start}KeyboardInterrupt",
+            "Main process received SIGINT",
+        ),
         blame=Blame.OUTSIDE,
     ),
     FailureKind(
@@ -513,7 +561,13 @@ KINDS = (
         meaning="A person, a scheduler or a container runtime ended the job, or the launcher did after a failure on "
         "another node.",
         fix="Read the other nodes' logs, and ask the scheduler why: `sacct -o State,Reason`, `kubectl describe pod`.",
-        messages=("CANCELLED AT", "Received 15 death signal", "Received Signals.SIGTERM death signal"),
+        messages=(
+            "CANCELLED AT",
+            "Received 15 death signal",
+            "Received Signals.SIGTERM death signal",
+            "got signal: 15",
+            "Main process received SIGTERM",
+        ),
         strength=Strength.VAGUE,
         blame=Blame.OUTSIDE,
     ),

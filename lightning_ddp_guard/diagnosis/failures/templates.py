@@ -25,9 +25,15 @@ _VALUES = {
     "path": r'[^"]{1,500}',
     "function": r"[\w<>]{1,100}(?:\n[\w<>]{1,60}$)?",
     "rest": r"[^\n]{0,300}",
+    "start": r"^(?=\S)",
     "end": r"$",
+    "name": r"(?:\([^()]{0,100}\))?",
+    "script": r"\S{1,300}\.py",
+    "exception": r"^[A-Za-z_][\w.<>]{0,200}(?=: |:?$)",
+    "launcher": r"(?:python[\d.]{0,5}|torchrun|deepspeed|accelerate|mpirun|srun)",
     "signal": r"SIG[A-Z]{2,6}",
-    "ending": r"(?:Exited with exit code \d{1,3}|Out Of Memory|Killed|Aborted|Segmentation fault|Bus error)",
+    "ending": r"(?:Exited with exit code \d{1,3}|Out Of Memory|Killed|Aborted|Segmentation fault|Bus error|Terminated"
+    r"|Hangup|Illegal instruction|Floating point exception)",
     # The driver's Xid numbers that stand for a fault of the GPU's memory, links or firmware, and not of a program.
     "hardware_xid": r"(?:48|64|74|79|94|95|119|120|140)",
 }

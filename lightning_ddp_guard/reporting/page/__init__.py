@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from lightning_ddp_guard._durations import format_duration
-from lightning_ddp_guard.log_analysis.verdict import Verdict
+from lightning_ddp_guard.log_analysis.verdict import Explanation
 from lightning_ddp_guard.records import Incident, RankState, wording
 from lightning_ddp_guard.reporting import grouping, overview, status, verdicts
 
@@ -22,8 +22,8 @@ def of_status(job: overview.Overview) -> str:
     return _fill("status.html", overview=job, role="awaited", **_ranks(job.ranks, job.awaited, None))
 
 
-def of_logs(faults: Sequence[Verdict], sources: Sequence[str]) -> str:
-    return _fill("logs.html", faults=faults, sources=sources)
+def of_logs(found: Explanation) -> str:
+    return _fill("logs.html", faults=found.verdicts, explanation=found)
 
 
 def _ranks(states: Sequence[RankState], marked: Collection[int], divergence: int | None) -> dict[str, Any]:

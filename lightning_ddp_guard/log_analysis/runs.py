@@ -1,0 +1,208 @@
+"""Split a file into the runs of a job, and keep a summary of each that does not grow with its length.
+
+``nohup``, ``>>``, a requeue and a launcher's restarts all add a run to the file of an earlier one. But the logs of one
+run's nodes may be joined in a file too. So a line that starts a run begins a new one only if the log shows the old one
+to be over. Where a launcher prints no such line, what follows its report of a failure is summed up twice, as part of
+this run and as the next, until the log shows which it is.
+"""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterable
+
+from msgspec import Struct, field
+
+from lightning_ddp_guard.log_analysis.exits import Exits, is_final
+from lightning_ddp_guard.log_analysis.formats import Message
+from lightning_ddp_guard.log_analysis.scanning import MOST_STEPS, Hit, LogPosition, Scanner
+from lightning_ddp_guard.log_analysis.seen import Proof
+from lightning_ddp_guard.log_analysis.tracebacks import Errors
+from lightning_ddp_guard.log_analysis.waits import Wait, wait_of
+from lightning_ddp_guard.log_analysis.writers import RankResolver, Writer, as_rank, writer_of
+from lightning_ddp_guard.records.incident import MOST_RANKS
+
+_MOST_EXAMPLES = 16
+_MOST_EARLIER = 20
+_LONGEST_RUN_S = 60 * 24 * 3600  # torch's stamps have no year
+# An error that holds one of these messages is no failure of its own, or has a verdict of its own.
+_EXPLAINED = (
+    Message.NCCL_CONNECT,
+    Message.GLOO_CONNECT,
+    Message.STORE_CONNECT,
+    Message.STORE_SHORT,
+    Message.NO_GPU,
+    Message.GLOO_SIZES,
+)
+_LAUNCHER = re.compile(r"torch.distributed|elastic|launch\.py|slurmstepd|srun:")
+_Process = tuple[int | None, str, str]  # its task, its host and the number that it announces
+
+
+class Run(Struct):
+    """What one file shows of one run. Every message is counted, and the first few of each kind are kept."""
+
+    start: LogPosition
+    end: LogPosition
+    counts: Counter[Message] = field(default_factory=Counter)
+    examples: dict[Message, list[Hit]] = field(default_factory=dict)
+    latest: dict[Message, Hit] = field(default_factory=dict)
+    ranks: set[int] = field(default_factory=set)  # those that wrote anything
+    world_size: int = 0
+    alone: int = 0  # processes that announced a world of one
+    waits: dict[tuple[Writer, bool], Wait] = field(default_factory=dict)  # by writer, and whether torch labelled it
+    groups: dict[Writer, str] = field(default_factory=dict)  # the process group in which each timed out
+    progress: dict[Writer, tuple[int, int]] = field(default_factory=dict)  # collectives entered, and finished
+    late: set[int] = field(default_factory=set)  # named by monitored_barrier
+    complaint: Hit | None = None  # the job's last line with a word for an error in it, before any exit
+    errors: Errors = field(default_factory=Errors)
+    exits: Exits = field(default_factory=Exits)
+    resolver: RankResolver = field(default_factory=RankResolver)
+    _starts: dict[str, dict[_Process, LogPosition]] = field(default_factory=dict)  # by wording and process
+    _hosts: set[str] = field(default_factory=set)  # on which torchrun has summed up a failure
+    _report: LogPosition | None = None  # where a launcher last reported a failure
+
+    def note(self, hit: Hit) -> None:
+        self.counts[hit.kind] += 1
+        self.latest[hit.kind] = hit
+        kept = self.examples.setdefault(hit.kind, [])
+        if len(kept) < _MOST_EXAMPLES and all(hit.text != other.text for other in kept):
+            kept.append(hit)
+        self.resolver.note(hit)
+        self.errors.note(hit)
+        self.exits.note(hit)
+        if hit.kind in _EXPLAINED:
+            self.errors.explain(hit)
+        elif hit.kind == Message.COMPLAINT and not self.exits.kept and not _LAUNCHER.search(hit.lead + hit.trail):
+            self.complaint = hit
+        self._note_size(hit)
+        if max(len(self.waits), len(self.groups), len(self.progress)) < 2 * MOST_RANKS:
+            self._note_wait(hit)
+        if is_final(hit):
+            self._report = hit.at
+        elif hit.kind == Message.SUMMARY and len(self._hosts) < MOST_RANKS:
+            self._hosts.add(hit.values["host"])
+        elif hit.kind in (Message.START, Message.MEMBER):
+            self._report, (wording, process) = None, _starter(hit)
+            if len(starts := self._starts.setdefault(wording, {})) < MOST_RANKS:
+                starts[process] = hit.at
+
+    def close(self, end: LogPosition) -> "Run":
+        self.errors.close()
+        self.end = end
+        return self
+
+    def has_ended_for(self, hit: Hit) -> bool:
+        """Whether a message comes from a launcher or a rank that has already ended."""
+        if hit.kind == Message.SUMMARY:
+            return hit.values["host"] in self._hosts
+        return hit.kind in (Message.TRACEBACK, Message.NCCL_TIMEOUT) and hit.labels.rank in self.exits.ranks
+
+    def has_ended_by(self, at: LogPosition) -> bool:
+        """Whether training has gone on long after the launcher's report. On several nodes, the others may do that."""
+        one_node = self.resolver.locals_are_ranks and Message.SRUN_EXIT not in self.counts
+        return one_node and self._report is not None and at.steps - self._report.steps >= MOST_STEPS
+
+    def starts_again(self, hit: Hit) -> bool:
+        """Whether a message is the first line of another run."""
+        if hit.kind not in (Message.START, Message.MEMBER):
+            return False
+        if self._report and self._report.clock and hit.at.clock:
+            return not 0 <= self._report.clock - hit.at.clock < _LONGEST_RUN_S  # else it is another node's log
+        wording, process = _starter(hit)
+        if wording not in self._starts:
+            return self.exits.stopping or self._report is not None
+        if (before := self._starts[wording].get(process)) is None:
+            return False  # another process of this run
+        if self.waits or self.exits.kept or self.exits.stopping or hit.at.steps - before.steps >= MOST_STEPS // 2:
+            return True
+        self.errors.close()
+        return Message.FINISHED in self.counts or any(
+            each.proof >= Proof.OUTERMOST for each in self.errors.failures.all
+        )
+
+    def _note_size(self, hit: Hit) -> None:
+        size = 0
+        if hit.kind in (Message.SIZE, Message.MEMBER):
+            size = int(hit.values["size"])
+        elif hit.kind == Message.PEERS:
+            size = int(hit.values["peers"]) + 1
+        elif hit.kind in (Message.EXIT, Message.RAY_WORKER) and (rank := as_rank(hit.values.get("who"))) is not None:
+            self.ranks.add(rank)
+        if hit.kind == Message.MEMBER:
+            if not 0 < int(hit.values["number"]) <= size <= MOST_RANKS:
+                return
+            self.ranks.add(int(hit.values["number"]) - 1)
+            self.alone += size == 1
+        if size <= MOST_RANKS:
+            self.world_size = max(size, self.world_size)
+
+    def _note_wait(self, hit: Hit) -> None:
+        writer, labelled, values = writer_of(hit), hit.labels.rank is not None, hit.values
+        if hit.kind == Message.NCCL_PROGRESS:
+            # Older releases print only each rank's own count of its groups, in which 0 is the world.
+            self.groups.setdefault(writer, values.get("guid") or f"#{values['group']}".replace("#0", "0"))
+        elif hit.kind == Message.NCCL_DUMP:
+            self.progress.setdefault(writer, (int(values["entered"]), int(values["finished"])))
+        elif hit.kind == Message.BARRIER:
+            self.late.update(int(rank) for rank in values["late"].split(",") if 0 < len(rank) <= 6)
+            writer, labelled = Writer(hit.labels.rank or 0), True
+        if (wait := wait_of(hit, self.errors.trace_of(hit))) is None:
+            return
+        in_error = self.errors.explain(hit, fully=wait.timed_out)
+        if (in_error or hit.kind != Message.PEER_LOST) and wait.says_more_than(self.waits.get((writer, labelled))):
+            self.waits[writer, labelled] = wait
+
+
+class Log(Struct, frozen=True):
+    """One file's last run, and the runs just before it."""
+
+    source: str
+    last: Run
+    earlier: list[Run]
+    count: int  # of all its runs
+
+
+class _Splitter:
+    """Hands each message to its run."""
+
+    def __init__(self, top: LogPosition) -> None:
+        self.run, self.count = Run(top, top), 1
+        self.earlier: deque[Run] = deque(maxlen=_MOST_EARLIER)
+        self._sequel: Run | None = None  # what has followed the launcher's report
+        self._in_summary = False
+
+    def reach(self, at: LogPosition, ranks: set[int]) -> None:
+        """Take in the lines up to here, which bear the labels of ``ranks``."""
+        for run in filter(None, (self.run, self._sequel)):
+            run.ranks |= ranks
+        ranks.clear()
+        if self._sequel and self.run.has_ended_by(at):
+            self._begin(self._sequel)
+
+    def note(self, hit: Hit) -> None:
+        if self.run.starts_again(hit):
+            self._begin(Run(hit.at, hit.at))
+        elif self._sequel and self.run.has_ended_for(hit):
+            self._begin(self._sequel)
+        for run in filter(None, (self.run, self._sequel)):
+            run.note(hit)
+        if (hit.kind == Message.EXIT and self._in_summary) or (is_final(hit) and not self._sequel):
+            self._sequel, self._in_summary = Run(hit.at, hit.at), False
+        self._in_summary |= hit.kind == Message.SUMMARY
+
+    def _begin(self, run: Run) -> None:
+        self.earlier.append(self.run.close(run.start))
+        self.run, self._sequel, self.count = run, None, self.count + 1
+
+
+def read_log(source: str, blocks: Iterable[str]) -> Log:
+    scanner, runs = Scanner(source), _Splitter(LogPosition(source, line=1, row=0, steps=0))
+    for hit in scanner.scan(blocks):
+        runs.reach(hit.at, scanner.ranks)
+        runs.note(hit)
+    runs.reach(scanner.end, scanner.ranks)
+    return Log(source, runs.run.close(scanner.end), list(runs.earlier), runs.count)
+
+
+def _starter(hit: Hit) -> tuple[str, _Process]:
+    """The wording of a line that starts a run, and what tells its process from the others that print it."""
+    return re.sub(r"[\d\s]", "", hit.text), (hit.labels.task, hit.labels.host, hit.values.get("number", ""))

@@ -1,0 +1,97 @@
+import random
+
+import pytest
+
+from lightning_ddp_guard.reporting import page, verdicts
+from tests.log_analysis.failures import OOM, PRINTED
+from tests.log_analysis.launchers import LAUNCHERS, labelled, steps, torchrun, uncaught
+from tests.log_analysis.samples import FINISHED, GLOO_CLOSED, explained, found, raised, started, summaries, watchdog
+
+
+def banner(at):
+    return f"W0311 {at} 400 run.py:793] Setting OMP_NUM_THREADS environment variable for each process to be 1\n"
+
+
+def earlier(*logs):
+    return [run.summary for run in explained(*logs).earlier_runs]
+
+
+def any_run(chance):
+    size = chance.choice([2, 3, 8])
+    endings = [
+        FINISHED,
+        steps(4, 30),
+        watchdog(0),
+        raised(1, OOM),
+        uncaught(f"KeyError: {chance.choice('abc')}") + chance.choice(LAUNCHERS)(1, 1),
+        chance.choice(LAUNCHERS)(0, -9),
+        PRINTED["time-limit"][0] + "\n",
+    ]
+    return started(size) + steps(1, 3) + chance.choice(endings)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_run_in_a_file_is_judged_as_if_it_were_alone(seed):
+    chance = random.Random(seed)
+    *before, last = [any_run(chance) for _ in range(chance.randrange(2, 5))]
+    log = "".join([*before, last])
+    assert (found(log), summaries(log)) == (found(last), summaries(last))
+    assert earlier(log) == [(summaries(run) or ["no known fault"])[0] for run in before]
+
+
+def test_the_ranks_of_an_earlier_run_are_not_silent_in_the_last():
+    assert found(started(8) + watchdog(7) + started(2) + watchdog(0)) == [("nccl-timeout", (1,))]
+
+
+def test_earlier_runs_are_listed_in_every_form():
+    result = explained(started(2) + raised(1, "KeyError: '<b>'") + started(2) + FINISHED)
+    assert "no known fault in the last run in node0.log" in verdicts.render(result)
+    assert "run 1, node0.log:1-10: rank 1 raised KeyError: '<b>'" in verdicts.render(result)
+    assert "run 1, node0.log:1-10: rank 1 raised KeyError: &#39;&lt;b&gt;" in page.of_logs(result)
+
+
+def test_only_the_latest_of_many_runs_are_listed():
+    runs = explained((started(2) + watchdog(0)) * 50).earlier_runs
+    assert [run.number for run in runs] == list(range(30, 50))
+
+
+def test_the_last_runs_of_several_files_are_one_job():
+    logs = (
+        started(2, [0]) + raised(0, OOM) + started(2, [0]) + watchdog(0),
+        started(2, [1]) + watchdog(1) + started(2, [1]),
+    )
+    assert found(*logs) == [("nccl-timeout", (1,))]
+
+
+def test_torchs_clock_tells_another_nodes_log_from_another_run():
+    first = banner("04:00:00") + raised(1, OOM) + torchrun(1, 1)
+    assert found(first + banner("04:00:01") + raised(2, GLOO_CLOSED)) == [("cuda-out-of-memory", (1,))]
+    assert earlier(first + banner("04:30:00")) == ["a GPU ran out of memory on rank 1"]
+
+
+def test_each_node_may_print_its_own_first_line():
+    assert earlier(banner("04:00:00") * 4 + started(4) + steps(1, 30) + watchdog(0)) == []
+    assert earlier(started(4, [0, 1]) + uncaught("KeyError: 3") + started(4, [2])) == []
+
+
+def test_a_second_summary_from_one_host_is_another_run():
+    first, second = uncaught("KeyError: 3") + torchrun(0, 1), uncaught("OSError: gone")
+    assert summaries(first + second + torchrun(1, 1)) == ["rank 1 raised OSError: gone"]
+    assert earlier(first + second + torchrun(9, 1, local=1, host="gpu08")) == []
+
+
+def test_a_rank_that_has_ended_and_speaks_again_is_another_run():
+    log = raised(1, OOM) + torchrun(1, 1) + raised(1, "KeyError: 3")
+    assert (summaries(log), earlier(log)) == (["rank 1 raised KeyError: 3"], ["a GPU ran out of memory on rank 1"])
+
+
+def test_training_long_after_the_launchers_report_is_another_run_unless_there_are_other_nodes():
+    assert found(torchrun(1, -9) + steps(1, 40)) == []
+    assert found(labelled("1: ", torchrun(9, -9, local=1)) + steps(1, 40)) == [("killed", (9,))]
+
+
+@pytest.mark.parametrize(
+    "ending", ["run.sh: line 1: 411 Segmentation fault  python a.py\n", "Killed\n", raised(0, OOM)]
+)
+def test_training_long_after_a_process_has_ended_is_no_fault(ending):
+    assert found(steps(1, 3) + ending + steps(1, 40)) == []
