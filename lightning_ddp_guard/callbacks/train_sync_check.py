@@ -1,4 +1,4 @@
-"""TrainSyncCheck: trains on uneven streams, lets ranks skip a batch, and finds the NaN and the slow rank."""
+"""TrainSyncCheck: trains on uneven streams, lets ranks skip a batch, keeps out a NaN and finds the slow rank."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -26,8 +26,8 @@ _running: set[int] = set()  # the ids of the Trainers whose `fit` is being check
 class TrainSyncCheck(Check):
     """Make training on uneven data take the steps that one process would take on the ranks' batches joined.
 
-    Add it where the ranks read streams of their own, or where ``training_step`` may return ``None``. It also names the
-    rank whose loss first turned non-finite, a rank that slows the others, and data that several ranks train on.
+    Add it where the ranks read streams of their own, or where ``training_step`` may return ``None``. It keeps a
+    non-finite step from the weights, and names the rank that brought it, a slow rank, and data that is used twice.
     Without ``batch_size_fn``, a step in which every rank has a batch is Lightning's own to the bit, and on one device
     the callback does nothing. What it finds is a ``GuardWarning`` on rank 0, once per ``fit``. ``report`` holds the
     last epoch's counts, and the findings so far.
@@ -69,14 +69,15 @@ class TrainSyncCheck(Check):
             if is_distributed(trainer):
                 scope.subscribe(EarlyAgreement(trainer, scope.position, self._uneven), SigtermInStep())
 
-    def _check(self, scope: Scope, reporter: Reporter | None = None) -> None:
+    def _check(self, scope: Scope, trial: Reporter | None = None) -> None:
         trainer, self.report = scope.trainer, _blank_report()
         _running.add(id(trainer))
         scope.callback(_running.remove, id(trainer))
         if is_distributed(trainer):
             if guard := Guard.current():
                 guard.note(train_check=True)
-            TrainingChecker(scope, self._uneven, self._batch_size_fn, reporter or self._reporter(trainer)).follow(scope)
+            checker = TrainingChecker(scope, self._uneven, self._batch_size_fn, trial or self._reporter(trainer))
+            checker.follow(scope, is_trial=trial is not None)
         elif self._batch_size_fn is not None:
             scope.subscribe(BatchWeights(trainer, scope.position, self._batch_size_fn))
 

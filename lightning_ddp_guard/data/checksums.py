@@ -43,21 +43,21 @@ class ChecksumSample:
     def __init__(self, workers: int, most_batches: int, most: int) -> None:
         self._by_worker: list[list[int]] = [[] for _ in range(max(1, workers))]
         self._most_batches, self._most = most_batches, most
-        self._batches, self._is_open = 0, True
+        self._batches, self.is_open = 0, True
 
     @property
     def checksums(self) -> Checksums:
         return tuple(map(tuple, self._by_worker))
 
     def add(self, batch: Any) -> None:
-        if not self._is_open:
+        if not self.is_open:
             return
         worker = self._batches % len(self._by_worker)  # a DataLoader asks its workers in turn
-        self._is_open = False  # unless this batch is wanted and can be read
+        self.is_open = False  # unless this batch is wanted and can be read
         if worker or (self._batches < self._most_batches and sum(map(len, self._by_worker)) < self._most):
             with tolerating(Exception, when="taking the checksums of a batch"):
                 self._by_worker[worker] += batch_checksums(batch, _MOST_PER_BATCH)
-                self._batches, self._is_open = self._batches + 1, True
+                self._batches, self.is_open = self._batches + 1, True
 
 
 def row_checksums(column: Any, most: int) -> list[int]:

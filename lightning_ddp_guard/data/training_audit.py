@@ -27,12 +27,11 @@ class TrainingAudit:
         most = max(min(_MOST_CHECKSUMS, _OF_ALL_RANKS // trainer.world_size), _LEAST_CHECKSUMS)
         # The standard split repeats only its padding, and shards that are drawn at random repeat by design.
         is_exempt = any(spec.has_standard_split for spec in self._specs) or any(map(draws_shards_at_random, loaders))
-        self._sample = ChecksumSample(self._specs[0].workers, 0 if is_exempt else STEPS, most)
-        self.add = self._sample.add  # takes each batch
+        self.sample = ChecksumSample(self._specs[0].workers, 0 if is_exempt else STEPS, most)
 
     def findings(self) -> list[Finding]:
         """It is a collective."""
-        mine = self._specs, self._sample.checksums, self._shard
+        mine = self._specs, self.sample.checksums, self._shard
         specs, checksums, shards = zip(*exchange("the training data", mine), strict=True)
         findings = datasets.compare_datasets(Stage.TRAIN, self._loaders, specs)
         findings += rules.same_training_data([theirs[0] for theirs in specs], checksums, copies_among(shards))

@@ -161,6 +161,10 @@ class Subscriber:
     def backward(self, loss: Tensor) -> Span:
         yield None
 
+    @_at("Trainer.precision_plugin._after_closure")
+    def finish_gradients(self, proceed: Proceed, module: Any, optimizer: Any) -> Any:
+        """``on_before_optimizer_step`` and the clipping. Next, the optimizer applies the gradients."""
+
     @_at(f"{_LOGGING}.log_metrics")
     def logging_row(self, row: Mapping[str, Any]) -> Span:
         yield None

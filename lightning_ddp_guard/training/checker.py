@@ -8,7 +8,6 @@ import numpy as np
 from lightning_ddp_guard._errors import GuardWarning, tolerating, warn_user
 from lightning_ddp_guard.compat.lightning import evaluation
 from lightning_ddp_guard.compat.torch import ddp
-from lightning_ddp_guard.compat.torch.data import RecentIndices
 from lightning_ddp_guard.data import training_audit as audit
 from lightning_ddp_guard.loop import Instead, Order, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.loop.position import STEPPING
@@ -22,10 +21,11 @@ from lightning_ddp_guard.training.absence import StepWithoutBatch, UnequalEpochE
 from lightning_ddp_guard.training.batch_weights import BatchSizeFn, BatchWeights
 from lightning_ddp_guard.training.fetcher import UnevenFetcher, UnevenPolicy
 from lightning_ddp_guard.training.lockstep import EarlyAgreement, Uneven, reason_in_setup
+from lightning_ddp_guard.training.non_finite import NonFiniteSteps
 from lightning_ddp_guard.training.pace import SlowRankDetector
 from lightning_ddp_guard.training.rules import Reason
 from lightning_ddp_guard.training.step_exchange import StepColumn, StepOutcome, StepValues, Table
-from lightning_ddp_guard.training.steps import Steps
+from lightning_ddp_guard.training.steps import ManualBackwards, Steps
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
 
 
@@ -39,22 +39,21 @@ class TrainingChecker(Subscriber):
         self._trainer, self._position, self._reporter = trainer, scope.position, reporter
         self._policy = UnevenPolicy(uneven)
         self._watch, self._detector = Stopwatch(trainer.strategy.root_device), SlowRankDetector()
-        self._values, self._indices = StepValues(trainer), RecentIndices()
+        self._values = StepValues(trainer)
         self._weights = None if batch_size_fn is None else BatchWeights(trainer, scope.position, batch_size_fn)
         self._steps = Steps(scope, self._policy, self._watch, self._values, self._weights)
+        self._non_finite = NonFiniteSteps(scope, self._steps, reporter)
         self._without_batch: Scope | None = None  # of a step in which this rank has none
         self._audit: audit.TrainingAudit | None = None
-        self._is_audited = self._has_bad_loss = self._has_new_pace = False
+        self._is_audited = self._has_new_pace = False
         self._slow_ranks: set[int] = set()
         self._start_counting()
 
-    def follow(self, scope: Scope) -> None:
-        trainer, patches = self._trainer, scope.patches
-        patches.set(self._steps, "on_step", self._on_step)
-        if self._reporter.strict:  # so that the job stops before the loss has spoilt the weights
-            patches.set(self._steps, "before_backward", self._check_losses)
-
-        self._indices.install(patches, warn=trainer.is_global_zero)
+    def follow(self, scope: Scope, *, is_trial: bool) -> None:
+        """A trial of ``lr_find`` is meant to diverge, and so is let."""
+        scope.patches.set(self._steps, "on_step", self._on_step)
+        if not is_trial:
+            self._non_finite.follow(scope)
         self._steps.follow(scope)
         scope.subscribe(self)
 
@@ -150,7 +149,9 @@ class TrainingChecker(Subscriber):
         else:
             watch.pause -= 1
             watch.is_on = not watch.pause
-        # A strict stop here, between two steps, can save the training state.
+        # A stop here, between two steps, can save the training state.
+        if self._non_finite.in_a_row:
+            self._non_finite.stop_if_too_many()
         if self._has_new_pace:
             self._check_pace()
         if self._step_count == audit.STEPS:
@@ -160,8 +161,8 @@ class TrainingChecker(Subscriber):
         if batch is None:
             self._without_batch = Scope(self._trainer)
             StepWithoutBatch(self._values.stale_labels).follow(self._without_batch)
-        elif self._audit is not None:
-            self._audit.add(batch)
+        elif self._audit is not None and self._audit.sample.is_open:
+            self._audit.sample.add(batch)
 
     def _on_step(self, table: Table) -> None:
         self._step_count += 1
@@ -177,26 +178,8 @@ class TrainingChecker(Subscriber):
             self._did_some_skip_alone |= skipped.any() and StepOutcome.TRAINED in parts
             if self._first_skip is None and self._skipped.any():
                 self._first_skip = self._position.batches_begun - 1
-        self._check_losses(table)
+        self._non_finite.after_batch(table)
         self._has_new_pace = self._watch.is_on and self._detector.add(table[:, StepColumn.TIMINGS])
-
-    def _check_losses(self, table: Table) -> None:
-        """Only the first is reported: from there on every rank's is usually NaN."""
-        is_fine = np.isfinite(table[:, StepColumn.LOSS]) | (table[:, StepColumn.WEIGHT] == 0)
-        if self._has_bad_loss or is_fine.all():
-            return
-        trainer, rank, mine = self._trainer, self._trainer.global_rank, None
-        self._has_bad_loss = True
-        if not is_fine[rank]:
-            loss = float(table[rank, StepColumn.LOSS])
-            iterators, order = self._position.iterators, self._steps.first_bad_loss
-            indices = self._indices.of_last_batch(iterators[0]) if len(iterators) == 1 else []
-            mine = rules.BadLoss(rank, loss, socket.gethostname(), list(map(str, indices)), int(order or 0))
-        bad = list(filter(None, exchange("the non-finite loss", mine)))
-        trained = int((table[:, StepColumn.PART] == StepOutcome.TRAINED).sum())
-        has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
-        finding = rules.non_finite_loss(bad, trained, trainer.current_epoch, self._position.batches_done, has_scaler)
-        self._reporter.findings(Stage.TRAIN, [finding])
 
     def _check_pace(self) -> None:
         self._has_new_pace = False
@@ -211,7 +194,7 @@ class TrainingChecker(Subscriber):
 
 
 NEEDS = (
-    *points_of(TrainingChecker, Steps, EarlyAgreement, StepWithoutBatch, UnequalEpochEnd),
+    *points_of(TrainingChecker, Steps, ManualBackwards, EarlyAgreement, StepWithoutBatch, UnequalEpochEnd),
     *(*HOOK_CALLS, *STEPPING, *STEP_RESULTS, *evaluation.SYNCING, *ddp.NAMES),
 )
 

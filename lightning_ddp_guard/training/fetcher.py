@@ -91,8 +91,11 @@ class UnevenFetcher:
             self.done = item is not None and self._fetcher.done
         else:
             self.done = self._position.batches_begun + 1 == self._trainer.num_training_batches
-        self.knows_of_next = False
-        return self._hand_out(item)
+        self.knows_of_next, self.absence = False, None
+        if item is None or item[0] is None:
+            return self._without_batch(item)
+        self._on_batch(item[0])
+        return item
 
     @property
     def is_last(self) -> bool:
@@ -129,7 +132,7 @@ class UnevenFetcher:
 
     def end_step(self, are_last: Flags) -> None:
         """Given for each rank whether it has no further batch, tell Lightning whether the epoch is over."""
-        self.knows_of_next, self.done = True, self._ends(are_last)
+        self.knows_of_next, self.done = True, len(are_last) > 0 and self._ends(are_last)
         self._position.is_last_batch = self.done
         if self.done and self.step_fetches:
             self._fetcher.done = True
@@ -158,11 +161,7 @@ class UnevenFetcher:
             return True
         return all(have_ended)
 
-    def _hand_out(self, item: Any) -> Any:
-        self.absence = None
-        if item is not None and item[0] is not None:
-            self._on_batch(item[0])
-            return item
+    def _without_batch(self, item: Any) -> Any:
         if self._policy.lockstep is not None:
             if item is None:
                 raise StopIteration

@@ -1,6 +1,7 @@
 """The findings on training steps and epochs: pure functions of what every rank knows from the step exchanges."""
 
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -114,22 +115,73 @@ class BadLoss(NamedTuple):
     order: int = 0  # of that loss among those of a step that has several
 
 
-def non_finite_loss(bad: Sequence[BadLoss], trained: int, epoch: int, batch: int, has_scaler: bool) -> Finding:
-    """``trained`` is the number of ranks that had a loss. A later loss of one step only echoes an earlier."""
-    bad = [each for each in bad if each.order == min(other.order for other in bad)]
-    ranks = tuple(each.rank for each in bad)
-    summary = (
-        f"The loss of {name_ranks(ranks)} was {bad[0].value} in batch {batch} of epoch {epoch}, for the first time."
+class BadLosses(NamedTuple):
+    """Those of one batch."""
+
+    losses: Sequence[BadLoss]
+    trained: int  # how many ranks had a loss
+    epoch: int
+    batch: int
+
+    @property
+    def first(self) -> list[BadLoss]:
+        """A later loss of one step only echoes an earlier."""
+        return [each for each in self.losses if each.order == min(other.order for other in self.losses)]
+
+    def __str__(self) -> str:
+        ranks = name_ranks(each.rank for each in self.first)
+        return f"The loss of {ranks} was {self.first[0].value} in batch {self.batch} of epoch {self.epoch}."
+
+
+class Fate(Enum):
+    """What became of the optimizer step after a non-finite loss."""
+
+    SKIPPED = "Every rank left out that optimizer step."
+    ZEROED = "Every rank zeroed the gradients of that optimizer step."
+    STOPPED = "Its gradients have not reached the weights."
+    SCALER = "The gradient scaler leaves out such a step."
+    TAKEN = "It has made no weight non-finite, as where the script mends the gradients, so the step was left alone."
+
+
+def non_finite_loss(bad: BadLosses, fate: Fate, spoilt: str | None = None, *, strict: bool) -> Finding:
+    """``spoilt`` names a parameter or buffer that is not finite all the same. A strict job asks for no repair."""
+    lines = [f"rank {each.rank}, on {each.host}{_samples(each.indices)}" for each in bad.first]
+    fix = "Look at those samples, and at the device."
+    if len(lines) == bad.trained > 1:
+        fix = "Every rank's was, so look at the weights and the learning rate rather than the data."
+    effect = fate.value if spoilt is None else f"{spoilt!r} is no longer finite."
+    return Finding(
+        "non-finite-loss",
+        str(bad),
+        f"{effect} {fix}",
+        listing(lines),
+        repaired=fate in (Fate.SKIPPED, Fate.ZEROED) and not (spoilt or strict),
+        ranks=tuple(each.rank for each in bad.first),
+        certain=fate not in (Fate.SCALER, Fate.TAKEN) or spoilt is not None,
     )
-    lines = [f"rank {each.rank}, on {each.host}{_samples(each.indices)}" for each in bad]
-    fix = "Look at those samples, and at the device. To skip such a batch, return None from training_step."
-    if len(bad) == trained > 1:
-        fix = (
-            "Every rank's was, so look at the weights rather than the data: the learning rate, or the gradients of the "
-            "step before."
-        )
-    effect = "The gradient scaler leaves out such a step." if has_scaler else "Its gradients reach every rank."
-    return Finding("non-finite-loss", summary, f"{effect} {fix}", listing(lines), ranks=ranks, certain=not has_scaler)
+
+
+_FIND_THE_OPERATION = (
+    "Trainer(detect_anomaly=True) names the operation. It is often a root, a norm or a logarithm at zero, or one in "
+    "the branch that torch.where leaves out."
+)
+
+
+def non_finite_gradients(epoch: int, batch: int, strict: bool) -> Finding:
+    """They had been averaged by then, so no rank can be named."""
+    summary = f"The gradients after batch {batch} of epoch {epoch} were not finite, although every loss was."
+    fix = f"They were kept from the weights on every rank. {_FIND_THE_OPERATION}"
+    return Finding("non-finite-loss", summary, fix, repaired=not strict)
+
+
+def never_finite(steps: int, first: BadLosses | None, ranks: int) -> Incident:
+    """``first`` is None if all the losses of those steps were finite."""
+    summary = f"[ddp-guard:non-finite-loss] {steps} optimizer steps in a row had non-finite gradients."
+    culprits, advice = list(range(ranks)), f"Every loss was finite. {_FIND_THE_OPERATION}"
+    if first is not None:
+        culprits, summary = [each.rank for each in first.first], f"{summary} {first}"
+        advice = "Look at the data and the device of a rank that is alone in that, and otherwise at the learning rate."
+    return Incident(kind=Kind.FINDING, culprits=culprits, stage=Stage.TRAIN, summary=summary, advice=advice)
 
 
 def _samples(indices: Sequence[Any]) -> str:

@@ -46,7 +46,8 @@ class StepColumn:
     # From here on, the numbers come from the device
     WEIGHT = 13  # of its batch: 1 or its count, and 0 if it gave no loss
     LOSS = 14
-    VALUES = slice(15, None)  # the synced values that it has logged
+    FINITE = 15  # whether the gradients of an earlier batch's optimizer step were
+    VALUES = slice(16, None)  # the synced values that it has logged
 
 
 class StepOutcome(IntEnum):

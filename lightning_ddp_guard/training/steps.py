@@ -4,7 +4,7 @@ After the forward, the ranks make the step exchange. A rank with a loss scales i
 weights times the ranks, which undoes DDP's plain average. Where all weigh the same that is exactly 1. A rank with no
 loss sends zero gradients.
 
-Each rank reads the exchange on the host once. In a plain step that is when the step is over. It is before backward on a
+Each rank waits for the exchange on the host once. In a plain step that is after backward. It is before backward on a
 rank with no loss, in lockstep, and in a job that syncs values, where Lightning too would wait in the step.
 """
 
@@ -48,7 +48,8 @@ class Steps(Subscriber):
         self._model = Loops(trainer).ddp_model
         self._zero, self._one = torch.zeros((), device=self._device), torch.ones((), device=self._device)
         self._weight = self._one  # of the batch in hand
-        self._step_exchange: StepExchange | None = None
+        self.step_exchange: StepExchange | None = None  # from the end of a forward to the end of its step
+        self.were_gradients_finite = self._one  # for the next exchange to carry
         self._losses: list[Tensor] = []  # of manual optimization
         self._seen: Reason | None = None  # a collective of the step's own, of which the others have yet to hear
         self._has_gradients = False  # some rank has accumulated some
@@ -57,6 +58,8 @@ class Steps(Subscriber):
 
     def follow(self, scope: Scope) -> None:
         scope.subscribe(self)
+        if not self._trainer.lightning_module.automatic_optimization:
+            scope.subscribe(ManualBackwards(self))
         self._values.follow(scope, self._sync_values_early)
         watch_collectives(scope, lambda: self._values.in_step, self._note_collective)
 
@@ -82,7 +85,8 @@ class Steps(Subscriber):
     # Automatic optimization
 
     def optimizing(self) -> Span:
-        if (self._position.batches_begun - 1) % self._trainer.accumulate_grad_batches == 0:
+        accumulated = self._trainer.accumulate_grad_batches
+        if accumulated == 1 or (self._position.batches_begun - 1) % accumulated == 0:
             self._has_gradients = False  # they have been zeroed
         yield None
         self._end_step()
@@ -124,9 +128,9 @@ class Steps(Subscriber):
 
     def _without_loss(self) -> Any:
         """The result of a rank that has no loss, or whose loss is dropped because another has none."""
-        assert self._step_exchange is not None
+        assert self.step_exchange is not None
         self._watch.forget_step()
-        table = self._step_exchange.read()
+        table = self.step_exchange.read()
         trained = table[:, StepColumn.PART] == StepOutcome.TRAINED
         others_go_on = trained.any() and not (self._policy.lockstep or table[:, StepColumn.OWN_COLLECTIVES].any())
         must_average = self._has_gradients and not self._position.is_accumulating
@@ -139,13 +143,14 @@ class Steps(Subscriber):
                 blocks.reset()  # a backward would have sharded them again
             result = self._hooks.step_result()
         if self._weights is not None:
-            counts = self._step_exchange.on_device(StepColumn.WEIGHT) * bool(others_go_on)
+            counts = self.step_exchange.on_device(StepColumn.WEIGHT) * bool(others_go_on)
             self._weights.apply(result.closure_loss, counts, self._trainer.global_rank)
         return result
 
     def _time_backward(self, _: Tensor) -> None:
         self._watch.mark(Moment.BACKWARD)
         ddp.after_own_backward(lambda: self._watch.mark(Moment.BACKWARD_END))
+        ddp.after_reduction(lambda: self._watch.mark(Moment.REDUCED))
 
     # Manual optimization
 
@@ -162,15 +167,12 @@ class Steps(Subscriber):
         self._finish_forward(StepOutcome.TRAINED, loss)
         self._end_step()
 
-    # Both
-
-    def backward(self, loss: Tensor) -> Span:
+    def note_manual_backward(self, loss: Tensor) -> None:
         if self._values.in_step:
             self._losses.append(_scalar(loss))
             self._values.collective_follows |= self._values.logged > 0
-        yield None
-        if self._watch.is_on and not self._values.in_step:
-            self._watch.mark(Moment.REDUCED)
+
+    # Both
 
     def _start_forward(self) -> None:
         if self._watch.is_on:
@@ -189,8 +191,8 @@ class Steps(Subscriber):
         timings = self._watch.timings() if self._watch.is_on else UNTIMED
         numbers = *flags, values.has_new_names, reads, waits, *timings
         weight = self._weight if part is StepOutcome.TRAINED else self._zero
-        scalars = weight, self._zero if loss is None else _scalar(loss), *values.cells()
-        return StepExchange("the training step", self._device, numbers, scalars)
+        scalars = weight, self._zero if loss is None else _scalar(loss), self.were_gradients_finite
+        return StepExchange("the training step", self._device, numbers, (*scalars, *values.cells()))
 
     def _sync_values_early(self) -> None:
         """For a step that needs its values before it is over. A rank that has logged fewer gets time to log them."""
@@ -206,18 +208,18 @@ class Steps(Subscriber):
         """Make the step exchange, and again for as long as it meets a rank that is still in its step."""
         values, in_lockstep = self._values, self._policy.lockstep is not None or self._seen is not None
         waits = bool(part or in_lockstep or self._is_first or self.before_backward or values.columns or values.logged)
-        self._step_exchange = self._exchange(part, loss, waits=waits)
+        self.step_exchange = self._exchange(part, loss, waits=waits)
         self._are_values_reduced = False
         if not waits:
-            return self._step_exchange
-        while (table := self._step_exchange.read())[:, StepColumn.READS].any():
+            return self.step_exchange
+        while (table := self.step_exchange.read())[:, StepColumn.READS].any():
             values.reduce(table)
-            self._step_exchange = self._exchange(part, loss, waits=True)
+            self.step_exchange = self._exchange(part, loss, waits=True)
         if table[:, StepColumn.WAITS].all():  # so a further collective would pair
             self._reduce_values(table)
             if self.before_backward is not None:
                 self.before_backward(table)
-        return self._step_exchange
+        return self.step_exchange
 
     def _reduce_values(self, table: Table) -> None:
         """First stop every rank if one of them has no count to weigh by."""
@@ -230,9 +232,9 @@ class Steps(Subscriber):
 
     def _end_step(self, is_taken: bool = True) -> None:
         """Act on the step exchange. Every rank makes the same collectives here, and in an ordinary step none."""
-        if self._step_exchange is None:
+        if self.step_exchange is None:
             return
-        table, self._step_exchange = self._step_exchange.read(), None
+        table, self.step_exchange = self.step_exchange.read(), None
         if not self._are_values_reduced:
             self._reduce_values(table)
         some_absent, some_end, sigterm, own_collectives, asks_for_last = table[:, StepColumn.FLAGS].max(0).tolist()
@@ -257,6 +259,19 @@ class Steps(Subscriber):
         if any(trained) and self._model is not None:
             self._has_gradients, self._is_first = True, False
             catch_up(self._model, self._trainer.optimizers[0], trained)
+
+
+class ManualBackwards(Subscriber):
+    """Tells the steps of each ``manual_backward``."""
+
+    order = Order.TRAINING
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+
+    def backward(self, loss: Tensor) -> Span:
+        self._steps.note_manual_backward(loss)
+        yield None
 
 
 def _scalar(loss: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ _MOST_SAMPLED, _ELEMENTS = 64, 16
 @torch.no_grad()
 def first_unsound(tensors: Mapping[str, Tensor]) -> str | None:
     """The first that holds NaN or +inf on this rank. Models use -inf on purpose, to forbid something."""
-    pieces = {name: piece for name, tensor in tensors.items() if _is_dense_float(piece := _own_part(tensor))}
+    pieces = {name: piece for name, tensor in tensors.items() if is_dense_float(piece := _own_part(tensor))}
     if not pieces:
         return None
     device = next(iter(pieces.values())).device
@@ -30,7 +30,7 @@ class Sampler:
 
     @torch.no_grad()
     def take(self) -> list[Tensor]:
-        pieces = [piece.flatten() for piece in map(_own_part, self._parameters) if _is_dense_float(piece)]
+        pieces = [piece.flatten() for piece in map(_own_part, self._parameters) if is_dense_float(piece)]
         return [piece[:: len(piece) // _ELEMENTS + 1].clone() for piece in pieces]
 
 
@@ -50,7 +50,7 @@ def _own_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor))
 
 
-def _is_dense_float(tensor: Any) -> bool:
+def is_dense_float(tensor: Any) -> bool:
     """Quantized and lazy parameters are of other classes, and FSDP frees the storage of some."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
     is_float = is_plain and tensor.is_floating_point() and tensor.element_size() > 1

@@ -1,0 +1,79 @@
+"""Keeps non-finite gradients from an optimizer, on their device and with no wait for it."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ddp_guard._patching import Patches
+
+NAMES = ("torch:_foreach_norm", "torch:_foreach_mul_")
+
+_INTEGERS = {
+    torch.float16: torch.int16,
+    torch.bfloat16: torch.int16,
+    torch.float32: torch.int32,
+    torch.float64: torch.int64,
+}
+
+
+@torch.no_grad()
+def zero_unless_finite(optimizer: Optimizer, device: torch.device, agree: Callable[[Tensor], None] | None) -> Tensor:
+    """Zero all its gradients if one is not finite, and otherwise change no bit. Returns whether all were.
+
+    ``agree`` makes that answer, a tensor on ``device``, the same on ranks whose gradients differ.
+    """
+    groups = collections.defaultdict(list)  # torch takes each in a few kernels
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            gradient = getattr(parameter.grad, "_local_tensor", parameter.grad)  # a DTensor's shard
+            if type(gradient) is not Tensor:
+                continue
+            if gradient.is_sparse:
+                gradient = gradient._values()
+            if gradient.is_complex() and not gradient.is_conj():
+                gradient = torch.view_as_real(gradient)
+            if gradient.dtype in _INTEGERS and gradient.layout == torch.strided and gradient.numel():
+                groups[gradient.device, gradient.dtype].append(gradient)
+
+    are_finite = torch.ones((), dtype=torch.bool, device=device)
+    for (_, dtype), gradients in groups.items():
+        order = math.inf if dtype == torch.float16 else 1  # a sum is quicker on a CPU, but would overflow in float16
+        are_finite &= (torch.stack(torch._foreach_norm(gradients, order)).max() < math.inf).to(device)
+    if agree is not None:
+        agree(are_finite)
+
+    # NaN times zero is NaN, so it is their bits that are multiplied.
+    for (place, dtype), gradients in groups.items():
+        bits = list(map(Tensor.view, gradients, [_INTEGERS[dtype]] * len(gradients)))
+        with contextlib.suppress(RuntimeError):  # a gradient that the script has assigned may not be writable
+            torch._foreach_mul_(bits, are_finite.to(place, _INTEGERS[dtype]))
+    return are_finite
+
+
+class StepSkipping(Patches):
+    """Has the optimizers that can do so leave out a step by themselves. It is to be undone after that step."""
+
+    def on_device(self, optimizer: Optimizer, are_finite: Tensor) -> None:
+        """A fused optimizer takes the flag that a gradient scaler would give it."""
+        groups = [group for group in optimizer.param_groups if group["params"]]
+        # SGD would be left with momentum buffers that it has allocated and not filled.
+        is_ready = all(group.get("fused") and (optimizer.state or not group.get("momentum")) for group in groups)
+        if is_ready and groups and not hasattr(first := groups[0]["params"][0], "_local_tensor"):
+            self.set(optimizer, "found_inf", (~are_finite).to(first.device, torch.float32))
+
+    def in_deepspeed(self, optimizer: Optimizer) -> None:
+        """ZeRO looks at its gradients itself and sets ``overflow``, but in bfloat16 only if it is asked to."""
+        if hasattr(optimizer, "check_grad_overflow"):
+            self.set(optimizer, "check_grad_overflow", True)
+
+
+def drop(optimizer: Optimizer) -> None:
+    """An optimizer passes over a parameter that has no gradient, so not even momentum or decay moves it."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
