@@ -56,7 +56,7 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def slow(session: nox.Session) -> None:
     """The tests that take long, and a slice of the fault campaign. Arguments after ``--`` go to pytest."""
-    install_project(session, *group("test", "streams"))
+    install_project(session, *group("test", "streams", "notebook"))
     install(session, "--no-deps", *group("litdata"))  # its torchvision does not import beside a CPU torch
     bounded = {"PIP_BUILD_CONSTRAINT": CONSTRAINTS.as_uri()}  # one test builds a wheel
     run_tests(session, "-m", "slow and not cluster and not deepspeed and not s3", *session.posargs, env=bounded)
@@ -72,6 +72,14 @@ def deepspeed(session: nox.Session) -> None:
     files = ("tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py", "tests/resuming/test_finding.py")
     chosen = ("-m", "deepspeed", *files, "tests/training/test_steps.py")
     run_tests(session, *chosen, *session.posargs, workers=3, env={"DS_ACCELERATOR": "cpu"})
+
+
+@nox.session
+def huggingface(session: nox.Session) -> None:
+    """Offline mode and ``ddp-guard run`` with the real transformers. It downloads 90 MB, and needs namespaces."""
+    install_project(session, *group("huggingface", "test"))
+    chosen = ("-m", "huggingface", "tests/test_huggingface.py")
+    session.run("pytest", *chosen, *session.posargs, env={"OFFLINE_TESTS_MUST_RUN": "1"})
 
 
 @nox.session

@@ -26,7 +26,7 @@ from lightning_ddp_guard._settings import Settings, disabled
 from lightning_ddp_guard.compat.lightning.trainer import wrap_trainer_calls
 from lightning_ddp_guard.compat.torch import groups
 from lightning_ddp_guard.monitor.guard import Config, Guard, Section
-from lightning_ddp_guard.offline import go_offline
+from lightning_ddp_guard.offline import go_offline, hints
 from lightning_ddp_guard.reporting import folder, sentry
 from lightning_ddp_guard.strategies import hooks
 
@@ -52,6 +52,7 @@ def guard(
     settings = Settings.read(
         stage_timeouts=stage_timeouts, warn_after=warn_after, report_dir=report_dir, offline=offline
     )
+    hints.explain_at_exit()
     if settings.offline:
         go_offline(settings.offline, report_dir=settings.report_dir)
     return _guarding(settings, None if timeout is None else parse_duration(timeout, "timeout"))

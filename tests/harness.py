@@ -139,9 +139,9 @@ def run_ranks(job, *args, ranks=2, nodes=1, device="cpu", env=None, timeout=90, 
     with tempfile.TemporaryDirectory() as scratch:
         scratch, folder = Path(scratch), Path(folder or scratch)
         shared = {
+            **_NO_NAME_SERVER,
             # A machine with GPUs is often a SLURM allocation, but SLURM has not started these ranks.
             **{name: value for name, value in os.environ.items() if not name.startswith("SLURM_")},
-            **_NO_NAME_SERVER,
             "RANK_DEVICE": device,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
@@ -177,8 +177,8 @@ def run_command(command, folder, env=None, timeout=200):
     """Run a whole script or launcher in `folder`. The outcome has one exit status and one output."""
     root = str(Path(__file__).parent.parent)
     shared = {
-        **os.environ,
         **_NO_NAME_SERVER,
+        **os.environ,
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
         "DDP_GUARD_REPORT_DIR": str(folder / "reports"),

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,10 @@ import click
 
 from lightning_ddp_guard._errors import log
 from lightning_ddp_guard.cli.ending import Commands, refuse
+from lightning_ddp_guard.offline import links
 from lightning_ddp_guard.offline.mode import SPOOL_NAME
+from lightning_ddp_guard.offline.switches import wandb_runs
+from lightning_ddp_guard.records import plural
 from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR
 from lightning_ddp_guard.reporting.terminal import show
 
@@ -23,7 +27,7 @@ _folder_argument = click.argument("folder", metavar="DIR", type=click.Path(path_
 @telemetry.command("list")
 @_folder_argument
 def list_spool(folder: Path) -> None:
-    """Show what is waiting for each destination, and what was dropped. Changes nothing.
+    """Show the events and the wandb runs that wait for an upload, and what was dropped. Changes nothing.
 
     DIR is the spool, or the report_dir that holds it.
     """
@@ -31,7 +35,7 @@ def list_spool(folder: Path) -> None:
 
     with _spools_in(folder) as spools:
         found = inventory.take_inventory(spools)
-        sent = list(inventory.describe_sent(spools))
+        sent = [*inventory.describe_sent(spools), *_describe_runs(folder, spools)]
     for destination, entries in found.entries.items():
         show(f"{destination}: {inventory.describe(entries)}")
     for path, cause in found.damaged.items():
@@ -75,7 +79,7 @@ def send(folder: Path, given_dsn: str | None, max_wait: float) -> None:
         if not kept:  # until then, each run tells what the job dropped
             for path in found.tallies:
                 path.unlink(missing_ok=True)
-        for line in inventory.describe_sent(spools):
+        for line in (*inventory.describe_sent(spools), *_describe_runs(folder, spools)):
             show(line)
     if fates or kept or aside:
         show(f"{fates[replay.Fate.SENT]} sent, {kept} kept for another try, {aside} set aside.")
@@ -91,14 +95,27 @@ def _spools_in(folder: Path) -> Iterator[list[Path]]:
     try:
         if folder.exists() and not folder.is_dir():
             refuse(f"{folder} is a file. Give the folder that holds it.", 2)
-        # A job with no event leaves no spool, and the command that it printed must still succeed.
-        if not folder.exists() and folder.name not in (SPOOL_NAME, DEFAULT_REPORT_DIR):
-            refuse(f"{folder} does not exist. The spool is <report_dir>/{SPOOL_NAME}.", 2)
-        yield list(filter(Path.is_dir, [folder, folder / SPOOL_NAME, folder / DEFAULT_REPORT_DIR / SPOOL_NAME]))
+        if not folder.exists():
+            refuse(f"{folder} does not exist. A job makes <report_dir>/{SPOOL_NAME} once it has something for it.", 2)
+        spools = list(filter(Path.is_dir, [folder, folder / SPOOL_NAME, folder / DEFAULT_REPORT_DIR / SPOOL_NAME]))
+        moved = [target for spool in spools for target in links.targets(spool) if target.name == SPOOL_NAME]
+        for target in moved:
+            if not target.is_dir():
+                show(f"A job moved its spool to {target}, which does not exist.")
+        yield list({spool.resolve(): spool for spool in (*spools, *moved) if spool.is_dir()}.values())
     except OSError as error:
         refuse(f"cannot use the spool: {error}")
     except ValueError as error:
         refuse(f"cannot connect; check HTTPS_PROXY and HTTP_PROXY: {error}")
+
+
+def _describe_runs(folder: Path, spools: list[Path]) -> Iterator[str]:
+    """Those that the spools link to, and those under the ``default_root_dir`` that ``folder`` is or lies in."""
+    folder = folder.resolve()
+    above = folder.parents[: {SPOOL_NAME: 2, DEFAULT_REPORT_DIR: 1}.get(folder.name, 0)]
+    if runs := wandb_runs.waiting([folder, *above, *(target for spool in spools for target in links.targets(spool))]):
+        yield f"{len(runs)} wandb {plural(len(runs), 'run waits', 'runs wait')}. To upload:"
+        yield f"  wandb sync {shlex.join(map(str, runs))}"
 
 
 def _lock(spool: Path) -> None:

@@ -13,12 +13,14 @@ from typing import Any
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._settings import Settings, disabled
 from lightning_ddp_guard.boot import RECEIPTS
+from lightning_ddp_guard.offline import hints
 from lightning_ddp_guard.reporting.terminal import say
 
 
 def guard_groups(c10d: Any) -> None:
     """Wrap ``init_process_group`` in the module that defines it, before any other has imported it by name."""
     init = c10d.init_process_group
+    hints.explain_at_exit()
 
     @functools.wraps(init)  # not wrapt, whose wrappers cannot be pickled for another process to call
     def init_process_group(*args: Any, **kwargs: Any) -> Any:

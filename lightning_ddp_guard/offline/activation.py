@@ -16,12 +16,12 @@ from lightning_ddp_guard._errors import log
 from lightning_ddp_guard._imports import Action, ImportWatch
 from lightning_ddp_guard._settings import disabled
 from lightning_ddp_guard.compat import sentry
-from lightning_ddp_guard.offline import children, hosts, summary
+from lightning_ddp_guard.offline import children, hints, hosts, summary
 from lightning_ddp_guard.offline.mode import Mode, OfflineRequest, SentryPolicy, merge, spool_of
 from lightning_ddp_guard.offline.probe import probe
-from lightning_ddp_guard.offline.switches import wandb_runs
+from lightning_ddp_guard.offline.switches import loaded, wandb_runs
 from lightning_ddp_guard.offline.switches.plan import SwitchPlan, needs_verdict, plan
-from lightning_ddp_guard.offline.switches.services import SERVICES
+from lightning_ddp_guard.offline.switches.services import SERVICES, SWITCHES
 
 _mode: Mode | None = None
 _watch = ImportWatch()
@@ -36,13 +36,14 @@ def activate(request: OfflineRequest) -> None:
     """Set the switches, route Sentry, and print the summary unless this process or its parent already has."""
     earlier = _mode or children.inherited()
     asked = merge(earlier, request, os.environ.get("DDP_GUARD_REPORT_DIR", "").strip())
-    outcome = _enter(asked)
+    awaits_trainer = request.for_one_trainer and request.report_dir is None and not asked.folder_chosen
+    outcome = _enter(asked if awaits_trainer else asked._replace(announced=asked.announced or asked.folder))
     if earlier is None or asked._replace(folder=earlier.folder, folder_chosen=earlier.folder_chosen) != earlier:
         modules = [service.module for service in SERVICES]
         installed = [name for name in modules if name in sys.modules or importlib.util.find_spec(name)]
         summary.say_once_per_job(summary.summarise(outcome, installed, wandb_runs.too_late(outcome.mode)))
     else:
-        _say_if_moved(earlier, asked)
+        _say_if_moved(earlier, outcome.mode)
 
 
 def resume() -> None:
@@ -54,10 +55,14 @@ def resume() -> None:
 def follow(report_dir: str, *, chosen: bool) -> None:
     """Spool under a Trainer's ``report_dir`` from now on, unless that is only a default and the user chose another."""
     earlier, folder = _mode, spool_of(report_dir)
-    if earlier and folder and (chosen or not earlier.folder_chosen):
-        mode = earlier._replace(folder=folder)
-        _adopt(mode)
-        _say_if_moved(earlier, mode)
+    if earlier is None:
+        return
+    if not folder or (earlier.folder_chosen and not chosen):
+        folder = earlier.folder
+    mode = earlier._replace(folder=folder, announced=earlier.announced or folder)
+    _adopt(mode)
+    _say_if_moved(earlier, mode)
+    wandb_runs.link(mode)
 
 
 def _enter(mode: Mode) -> SwitchPlan:
@@ -65,6 +70,7 @@ def _enter(mode: Mode) -> SwitchPlan:
     if _watch not in sys.meta_path:
         sys.meta_path.insert(0, _watch)
         children.cover_multiprocessing(resume)
+        hints.explain_at_exit()
         _watch.after(sentry.TRANSPORT_MODULE, _harmless(_route_sentry))
         _watch.after("wandb", _harmless(lambda wandb: wandb_runs.steer(wandb, _reconsider)))
         for service in SERVICES:
@@ -79,12 +85,16 @@ def _set_switches(mode: Mode) -> SwitchPlan:
         mode = mode._replace(host=host, verdicts={})
     if mode.auto:
         mode = mode._replace(verdicts={**mode.verdicts, **_new_verdicts(mode)})
-    outcome = plan(mode, os.environ, sys.modules, {service.module: service.server.locate() for service in SERVICES})
+    outcome = plan(mode, os.environ, {service.module: service.server.locate() for service in SERVICES})
     for name in outcome.released:
         del os.environ[name]
+        loaded.turn(SWITCHES[name], on=False)
+    # Also those that the script has set itself, which it may have done after the import.
+    reasons = {switch.variable: loaded.turn(switch, on=True) for switch in outcome.switched}
+    late = tuple(f"{name} ({reason})" for name, reason in reasons.items() if reason and name not in os.environ)
     os.environ.update(outcome.variables)
     _adopt(outcome.mode)
-    return outcome
+    return outcome._replace(late=late)
 
 
 def _adopt(mode: Mode) -> None:
@@ -121,8 +131,9 @@ def _route_sentry(transports: ModuleType) -> None:
 
 
 def _say_if_moved(earlier: Mode, mode: Mode) -> None:
-    if mode.folder != earlier.folder and mode.sentry == SentryPolicy.SPOOL:
-        stay = f" Earlier ones stay in {earlier.folder}." if os.path.isdir(earlier.folder) else ""
+    has_moved = mode.folder != earlier.folder
+    if (has_moved or mode.announced != earlier.announced) and mode.sentry == SentryPolicy.SPOOL:
+        stay = f" Earlier ones stay in {earlier.folder}." if has_moved and os.path.isdir(earlier.folder) else ""
         command = summary.send_command(mode.folder)
         summary.say_once_per_job(f"Sentry's events now go to the job's folder.{stay} Upload later: {command}")
 

@@ -51,6 +51,7 @@ class Mode(NamedTuple):
 
     folder: str  # the spool, as an absolute path
     folder_chosen: bool = False  # by the user, so that a Trainer's default does not replace it
+    announced: str = ""  # the first spool that the user was told of
     auto: bool = False
     sentry: str = SentryPolicy.SPOOL
     keep_online: tuple[str, ...] = ()

@@ -13,6 +13,7 @@ from lightning_ddp_guard.records import align
 from lightning_ddp_guard.reporting.terminal import say
 
 REMEDY = "Call go_offline() at the top of the script, or start it with: ddp-guard offline -- COMMAND"
+_SPOOL_UNKNOWN = "the command for Sentry's events follows, once the Trainer has said where its folder is"
 _RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK")
 
 
@@ -30,8 +31,8 @@ def summarise(plan: SwitchPlan, installed: Container[str], running: Iterable[str
     fate = "discarded"
     if mode.sentry == SentryPolicy.SPOOL:
         fate = f"spooled, up to {mode.spool_bytes / 1e6:g} MB"
-        uploads.append(send_command(mode.folder))
-    late = [*(f"{switch.variable} ({switch.read_on_import_of} is already imported)" for switch in plan.late), *running]
+        uploads.append(send_command(mode.folder) if mode.announced else _SPOOL_UNKNOWN)
+    late = [*plan.late, *running]
     sections = {
         "switched": _wrap(plan.switched),
         "left as set": _wrap(plan.overridden),

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import linecache
 import os
+import re
 from datetime import datetime
 
 from lightning_ddp_guard._deadlines import TIMING, within
 from lightning_ddp_guard._errors import tolerating
-from lightning_ddp_guard.records import Frame, Incident
+from lightning_ddp_guard.records import Frame, Incident, Row
 from lightning_ddp_guard.reporting import events, remote
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, new_run_name, write_record
 from lightning_ddp_guard.reporting.message import render_ending
@@ -61,15 +62,24 @@ def with_source(incident: Incident) -> Incident:
 
     @functools.cache
     def quote(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
-        return tuple(dataclasses.replace(f, code=linecache.getline(f.file, f.line).strip()[:120]) for f in stack)
+        return tuple(dataclasses.replace(f, code=_source(f.file, f.line)) for f in stack)
+
+    def with_cells_line(row: Row) -> Row:
+        """A notebook's cell shows no line numbers, and is no file that one could open."""
+        place = re.fullmatch(r"(Cell In\[\d+\]):(\d+)", row.cells[-1] if row.cells else "")
+        return Row(row.ranks, (*row.cells, _source(place[1], int(place[2])))) if place else row
 
     def read() -> Incident:
         ranks = tuple(dataclasses.replace(state, stack=quote(state.stack)) for state in incident.ranks)
-        return dataclasses.replace(incident, ranks=ranks)
+        return dataclasses.replace(incident, ranks=ranks, rows=tuple(map(with_cells_line, incident.rows)))
 
     with tolerating(Exception, when="reading source lines"):
         return within(TIMING.output, read)
     return incident
+
+
+def _source(file: str, line: int) -> str:
+    return linecache.getline(file, line).strip()[:120]
 
 
 def shown(path: str) -> str:

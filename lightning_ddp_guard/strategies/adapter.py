@@ -21,6 +21,7 @@ from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.strategies.call import calls, run_guarded
 from lightning_ddp_guard.strategies.offline import OfflineMode
 from lightning_ddp_guard.strategies.startup import StartupChecks
+from lightning_ddp_guard.strategies.workers import raising_their_incident
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -97,12 +98,14 @@ class Adapter:
 
 def _launch(adapter: Adapter, launcher: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A function of the module, and partials of it, can be pickled into a spawned rank."""
-    fit = None
-    if (trainer := kwargs.get("trainer")) is not None:
+    fit, trainer = None, kwargs.get("trainer")
+    folder = report_dir(adapter.settings.report_dir, getattr(trainer, "default_root_dir", None))
+    if trainer is not None:
         adapter.before_launch(trainer)
         if trainer.state.fn == "fit" and adapter.settings.resume and not checkpoint.is_tuning(trainer):
-            fit = report_dir(adapter.settings.report_dir, trainer.default_root_dir)
+            fit = folder
     guarded = functools.partial(run_guarded, adapter._strategy, _finished_fits[fit], function)
-    result = type(launcher).launch(launcher, guarded, *args, **kwargs)
+    with raising_their_incident(launcher, folder):
+        result = type(launcher).launch(launcher, guarded, *args, **kwargs)
     _finished_fits[fit] += 1
     return result

@@ -10,7 +10,7 @@ from lightning_ddp_guard._durations import parse_duration
 from lightning_ddp_guard._errors import not_one_of
 from lightning_ddp_guard._registration import DESCRIPTION
 from lightning_ddp_guard._settings import Settings, disabled
-from lightning_ddp_guard.compat.lightning.strategy import kind_of, wrapper_classes
+from lightning_ddp_guard.compat.lightning.strategy import fork_in_a_notebook, kind_of, wrapper_classes
 from lightning_ddp_guard.compat.lightning.trees import EitherTree
 from lightning_ddp_guard.strategies.hooks import Hooks, attach
 
@@ -46,6 +46,7 @@ class GuardedStrategy(EitherTree, Hooks):
             )
         _read_timeout(kwargs)
         super().__init__(*args, **kwargs)
+        fork_in_a_notebook(self)
         if settings is not None:
             attach(self, settings)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning.loggers import inspect_logger
-from lightning_ddp_guard.offline import activation
+from lightning_ddp_guard.offline import activation, hints
 from lightning_ddp_guard.offline.loggers import advise
 from lightning_ddp_guard.offline.mode import OfflineRequest
 from lightning_ddp_guard.offline.summary import say_once_per_job
@@ -18,6 +18,7 @@ class OfflineMode:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._advised: set[str] = set()
+        hints.explain_at_exit()
         self._activate()  # any later hook comes after the loggers have started their runs
 
     def __setstate__(self, state: dict[str, Any]) -> None:

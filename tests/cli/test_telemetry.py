@@ -12,6 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 from lightning_ddp_guard.cli import app
+from lightning_ddp_guard.offline import links
+from lightning_ddp_guard.offline.mode import Mode
 from lightning_ddp_guard.offline.sentry import replay
 from tests.offline.sentry_server import Server, messages, put
 
@@ -79,12 +81,37 @@ def test_dsn_replaces_every_trace_of_the_old_destination(tmp_path, server):
 
 @pytest.mark.parametrize("command", ["list", "send"])
 def test_an_empty_spool_is_success_and_a_wrong_path_is_not(tmp_path, command):
-    for folder in (tmp_path, tmp_path / "ddp_guard" / "telemetry"):
+    code, output = telemetry(command, tmp_path)
+    assert (code, "Nothing to send" in output) == (0, True)
+    for folder in (tmp_path / "telemtry", tmp_path / "ddp_guard" / "telemetry"):
         code, output = telemetry(command, folder)
-        assert (code, "Nothing to send" in output) == (0, True)
-    code, output = telemetry(command, tmp_path / "telemtry")
-    assert (code, "does not exist" in output) == (2, True)
+        assert (code, "does not exist" in output) == (2, True)
     assert os.listdir(tmp_path) == []
+
+
+def test_the_folder_that_the_summary_named_leads_to_the_trainers_also_in_a_copy(tmp_path, server):
+    named, true = tmp_path / "job/ddp_guard/telemetry", tmp_path / "job/root/ddp_guard/telemetry"
+    put(true, "a", server.dsn)
+    links.lead_to(str(true), Mode(str(true), announced=str(named)))
+    copy = (tmp_path / "job").rename(tmp_path / "copy")
+    code, output = telemetry("send", copy / "ddp_guard/telemetry")
+    assert (code, len(server.requests), "1 sent" in output) == (0, 1, True)
+    (copy / "root").rename(copy / "gone")
+    assert "which does not exist" in telemetry("list", copy)[1]
+
+
+def test_the_wandb_runs_that_wait_are_listed_with_their_command(tmp_path):
+    spool = tmp_path / "root/ddp_guard/telemetry"
+    linked, synced, beside = (
+        tmp_path / f"{at}/wandb/offline-run-{n}" for n, at in enumerate(["my logs", *["root"] * 2])
+    )
+    for run in (linked, synced, beside):
+        run.mkdir(parents=True)
+        (run / "run-a.wandb").touch()
+    (synced / "run-a.wandb.synced").touch()
+    links.lead_to(str(linked), Mode(str(spool)))
+    for folder in (spool, spool.parent, tmp_path / "root"):
+        assert f"2 wandb runs wait. To upload:\n  wandb sync '{linked}' {beside}\n" in telemetry("list", folder)[1]
 
 
 @pytest.mark.parametrize("dsn", ["", "sentry.test/1", "https://sentry.test/1", "https://k@h.test", "https://k@h:x/1"])

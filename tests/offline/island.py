@@ -85,6 +85,7 @@ def open_island():
         give_up = pytest.fail if os.environ.get("OFFLINE_TESTS_MUST_RUN") else pytest.skip
         give_up(f"needs a network namespace, as root or in a user namespace: {getattr(error, 'stderr', error)}")
     env = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN) and not k.lower().endswith("_proxy")}
+    env["RES_OPTIONS"] = "attempts:2"  # the default. The harness would turn off the queries that are counted here
     here, there = Pipe()
     with tempfile.TemporaryDirectory() as home, here:
         process = subprocess.Popen(

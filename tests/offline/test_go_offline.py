@@ -31,10 +31,10 @@ def test_it_sets_the_table_and_imports_nothing_heavy(island, tmp_path):
 
 
 def test_a_switch_that_comes_too_late_is_named_with_the_remedy(island, tmp_path):
-    (tmp_path / "huggingface_hub.py").touch()
-    source = "import huggingface_hub\nfrom lightning_ddp_guard import go_offline\ngo_offline()"
+    (tmp_path / "albumentations.py").write_text("def check_for_updates(): ...")
+    source = "import albumentations\nfrom lightning_ddp_guard import go_offline\ngo_offline()"
     late = island.python(source, tmp_path)
-    assert "HF_HUB_OFFLINE (huggingface_hub" in " ".join(late.err.split())
+    assert "NO_ALBUMENTATIONS_UPDATE (albumentations made" in " ".join(late.err.split())
     assert "ddp-guard offline -- COMMAND" in late.err
     remedied = island.python(
         source, tmp_path, before=[sys.executable, "-m", "lightning_ddp_guard.cli", "offline", "--"]
@@ -143,3 +143,17 @@ def test_run_and_offline_mode_share_one_sitecustomize_and_each_acts_only_if_aske
     run, offline, both = under("run"), under("offline"), under("run", "--offline")
     assert [run[:2], offline[:2], both[:2]] == [["1", "False"], ["1", "True"], ["1", "True"]]
     assert int(run[2]) == int(offline[2]) == int(both[2]) - 1
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_process_that_dies_of_a_file_that_is_not_cached_hears_of_offline_mode(island, tmp_path, is_caught):
+    source = f"""
+        from lightning_ddp_guard import go_offline
+        go_offline()
+        try:
+            raise OSError("An error happened, and we cannot find the requested files in the local cache.")
+        except {"OSError" if is_caught else "KeyError"}:
+            pass
+    """
+    after_the_error = island.python(source, tmp_path, check=False).err.partition("telemetry send")[2]
+    assert ("In offline mode" in after_the_error) == (not is_caught)

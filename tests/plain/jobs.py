@@ -11,6 +11,10 @@ from lightning_ddp_guard import guard
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.injection.groups import make_guarded
 
+# A group must outlive its models. DDP's reducer would free it with the GIL held, and wait for a thread of gloo's that
+# may need the GIL to free the last tensor.
+_latest_group = []
+
 
 def init_under_run(backend="gloo", **arguments):
     """`init_process_group` as `ddp-guard run` wraps it."""
@@ -21,6 +25,7 @@ def init_under_run(backend="gloo", **arguments):
 def process_group(how, **arguments):
     """`how` is "stock", "guard" or "run". It yields a model that DDP has wrapped before any `guard()`."""
     (init_under_run if how == "run" else dist.init_process_group)("gloo", **arguments)
+    _latest_group[:] = [dist.group.WORLD]
     try:
         model = wrapped()
         with guard() if how == "guard" else contextlib.nullcontext():

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.join import Join
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -41,6 +40,8 @@ def hooked(state, hook):
 
 
 def joined(model, sharded=False):
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # the ranks have it loaded, and pytest need not
+
     zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam) if sharded else None
     with Join([model, zero] if sharded else [model]):
         return train(model, batches(1 + 3 * dist.get_rank()), zero)

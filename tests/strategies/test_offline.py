@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import struct
 import sys
 import time
@@ -9,10 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ddp_guard import GuardedDDP, go_offline
+from lightning_ddp_guard.cli import app
 from tests.harness import guard_lines, run_ranks, trainer
 from tests.offline.island import ROOT, Attempts, open_island
 from tests.offline.sentry_server import Server, events, messages
@@ -89,7 +92,7 @@ def test_every_event_of_every_rank_and_worker_is_spooled(island, tmp_path):
     assert messages(tmp_path / "ddp_guard/telemetry") == ["before the Trainer"] * 2
     assert messages(tmp_path / "root/ddp_guard/telemetry") == ["Trainer built"] * 2 + FIT_EVENTS
     assert [output.count("offline mode") for output in outcome.outputs] == [1, 0]
-    assert f"telemetry send {tmp_path}/root/ddp_guard/telemetry" in outcome.outputs[0]
+    assert re.findall("telemetry send (.*)", outcome.output) == [f"{tmp_path}/root/ddp_guard/telemetry"]
 
 
 @pytest.mark.parametrize("env", [{}, {"DDP_GUARD_OFFLINE": "1", "DDP_GUARD_DISABLE": "1"}], ids=["default", "disabled"])
@@ -115,6 +118,7 @@ def test_the_spool_follows_each_trainer_until_the_user_picks_a_folder(island, tm
     assert outcome.values == [None]
     spools = ("first/telemetry", "second/ddp_guard/telemetry", "mine/telemetry")
     assert [messages(tmp_path / spool) for spool in spools] == [["one"], ["two"], ["three"]]
+    assert "3 events" in CliRunner().invoke(app, ["telemetry", "list", str(tmp_path / "first")]).output
 
 
 def unpickle_and_capture(pickled):
@@ -221,6 +225,8 @@ def test_a_wandb_logger_built_first_makes_no_attempt_and_keeps_its_metrics(islan
     assert attempts == Attempts()
     assert logged(tmp_path / "my logs", "ten_steps") == [10, 20]
     assert "wandb sync 'my logs/wandb'/offline-run-*" in outcome.outputs[0]
+    (run,) = tmp_path.glob("my logs/wandb/offline-run-*")
+    assert f"wandb sync '{run}'" in CliRunner().invoke(app, ["telemetry", "list", str(tmp_path / "reports")]).output
 
 
 @pytest.mark.slow

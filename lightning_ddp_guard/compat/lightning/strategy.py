@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.lightning.trees import lightning_module
 from lightning_ddp_guard.compat.torch.groups import STOCK_TIMEOUT
 from lightning_ddp_guard.records import Name
 
@@ -91,3 +92,13 @@ def names_paired_by_ddp(trainer: "pl.Trainer") -> list[str]:
 def launches_workers(strategy: Any) -> bool:
     """Under spawn and fork a rank ends with its Trainer call, and nobody can catch its exception."""
     return getattr(strategy, "_start_method", "popen") != "popen"
+
+
+def fork_in_a_notebook(strategy: Any) -> None:
+    """A notebook has no script to start again. Lightning would refuse, and recommend a strategy with no guard."""
+    connector = lightning_module(strategy, "trainer.connectors.accelerator_connector")
+    if kind_of(type(strategy)) is not StrategyKind.DDP or not getattr(connector, "_IS_INTERACTIVE", False):
+        return
+    if (method := getattr(strategy, "_start_method", "fork")) not in ("popen", "fork"):
+        raise ValueError(f"A notebook cannot start ranks by {method!r}. Use GuardedDDP() or 'guarded_ddp_notebook'.")
+    strategy._start_method = "fork"

@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from lightning_ddp_guard.compat.lightning.callers import Role, role_of
+from lightning_ddp_guard.compat.notebooks import cell_name
 from lightning_ddp_guard.compat.torch.c10d import WRAPPER_FILES
 from lightning_ddp_guard.monitor.collectives.descriptions import Site
 from lightning_ddp_guard.records import STRATEGY_CALLERS, Caller, Frame
@@ -47,6 +48,7 @@ class Callsites:
         self._root, self._model = root, model
         self._home = _package_folder(_main_module() if model is None else type(model).__module__)
         self._files: dict[str, bool] = {}
+        self._cells: dict[str, str] = {}  # the names of those files that are a notebook's cells
         self._roles: dict[int, tuple[Role, CodeType]] = {}  # by id: hashing a code object reads all of it
         self._metrics: dict[int, tuple[Callable[[], object], str]] = {}
 
@@ -62,7 +64,8 @@ class Callsites:
             code = frame.f_code
             role, _ = roles.get(id(code)) or self._learn(code)
             if role is _USER:
-                return Origin(via, name, (code.co_filename, frame.f_lineno, code.co_name))
+                file = self._cells.get(code.co_filename, code.co_filename)
+                return Origin(via, name, (file, frame.f_lineno, code.co_name))
             if role is not _PLAIN:
                 if via is not Caller.LOG:  # whoever reads a logged value, it is the value that syncs
                     via = role.via
@@ -77,7 +80,8 @@ class Callsites:
 
     def frames(self, places: Iterable[Site]) -> tuple[Frame, ...]:
         """Frames for (file, line, function), outermost first. A deep stack keeps the user's and the innermost."""
-        stack = [Frame(file, line, function, user=self.is_users(file)) for file, line, function in places]
+        judged = [(file, line, function, self.is_users(file)) for file, line, function in places]
+        stack = [Frame(self._cells.get(file, file), line, function, user=user) for file, line, function, user in judged]
         ours = _package_folder(__name__) or __file__
         stack = [frame for frame in stack if not (frame.file.startswith(ours) or frame.file.endswith(WRAPPER_FILES))]
         users = [n for n, frame in enumerate(stack) if frame.user][-_MOST_FRAMES // 2 :]
@@ -89,6 +93,8 @@ class Callsites:
 
     def is_users(self, file: str) -> bool:
         if file not in self._files:
+            if cell := cell_name(file):
+                self._cells[file] = cell
             self._files[file] = self._judge_file(file)
         return self._files[file]
 

@@ -38,7 +38,7 @@ class Inventory(msgspec.Struct):
     def notes(self, folder: Path) -> Iterator[str]:
         """Sentences on all but the entries and the damaged files. ``folder`` is the one that the user named."""
         if not (self.entries or self.unaddressed or self.damaged or self.unreadable):
-            yield f"Nothing to send: {folder} {'holds no envelope' if folder.exists() else 'does not exist'}."
+            yield f"Nothing to send: {folder} holds no envelope."
         if self.unaddressed:
             yield f"No valid DSN: {describe(self.unaddressed)}. Name a destination with send --dsn."
         yield from (f"{path} cannot be read: {cause}" for path, cause in self.unreadable.items())

@@ -7,7 +7,7 @@ from typing import Any
 from sentry_sdk.envelope import Envelope
 
 from lightning_ddp_guard._errors import log
-from lightning_ddp_guard.offline import hosts, summary
+from lightning_ddp_guard.offline import hosts, links, summary
 from lightning_ddp_guard.offline.mode import Mode, SentryPolicy
 from lightning_ddp_guard.offline.probe import probe
 from lightning_ddp_guard.offline.sentry.spool import SpoolWriter
@@ -39,6 +39,7 @@ class Router:
                 stored = Envelope({**envelope.headers, "dsn": str(options["dsn"])}, envelope.items)
                 stored.headers.pop("sent_at", None)
                 self._writer(mode.folder, mode.spool_bytes).write(stored)
+                links.lead_to(mode.folder, mode)
         except Exception as error:
             log.debug("A Sentry event could not be spooled", exc_info=True)
             if not self._has_failed:

@@ -19,7 +19,7 @@ class SwitchPlan(NamedTuple):
     released: set[str]  # those that it set earlier and does not want any more
     switched: list[Switch]  # in force, whoever set them
     overridden: list[Switch]  # wanted, but the user set another value, which is the one given here
-    late: list[Switch]  # set after their library has read them
+    late: tuple[str, ...] = ()  # those that can no longer act, each with the reason, once the plan is carried out
 
 
 def needs_verdict(service: Service, mode: Mode, environ: Mapping[str, str], imported: Container[str]) -> bool:
@@ -29,7 +29,7 @@ def needs_verdict(service: Service, mode: Mode, environ: Mapping[str, str], impo
     return in_use and any(switch.variable not in environ or switch.variable in mode.ours for switch in service.offline)
 
 
-def plan(mode: Mode, environ: Mapping[str, str], imported: Container[str], servers: Mapping[str, str]) -> SwitchPlan:
+def plan(mode: Mode, environ: Mapping[str, str], servers: Mapping[str, str]) -> SwitchPlan:
     """Decide on every switch. ``servers`` maps a service's module to the origin of its server."""
     wanted: list[Switch] = []
     for service in SERVICES:
@@ -39,9 +39,6 @@ def plan(mode: Mode, environ: Mapping[str, str], imported: Container[str], serve
     switched = [switch for switch in wanted if environ.get(switch.variable, switch.value) == switch.value]
     overridden = [Switch(switch.variable, environ[switch.variable]) for switch in wanted if switch not in switched]
     unset = [switch for switch in switched if switch.variable not in environ]
-    late = [switch for switch in unset if switch.read_on_import_of in imported]
     ours = {name for name in mode.ours if name in SWITCHES and environ.get(name) == SWITCHES[name].value}
     variables = {switch.variable: switch.value for switch in switched if switch in unset or switch.variable in ours}
-    return SwitchPlan(
-        mode._replace(ours=tuple(variables)), variables, ours - variables.keys(), switched, overridden, late
-    )
+    return SwitchPlan(mode._replace(ours=tuple(variables)), variables, ours - variables.keys(), switched, overridden)

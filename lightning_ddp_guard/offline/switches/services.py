@@ -47,11 +47,16 @@ def _from_file(path: str, key: str) -> str:
 
 
 class Switch(NamedTuple):
-    """An environment variable, and the value that keeps a library off the network."""
+    """An environment variable, and the value that keeps a library off the network.
+
+    Many libraries copy theirs as they are imported. The other fields name attributes, as ``"module:attribute.path"``.
+    """
 
     variable: str
     value: str
-    read_on_import_of: str = ""  # once this module is imported, the switch comes too late
+    copies: tuple[str, ...] = ()  # true while the switch is on. Releases may lack any but the first
+    opposites: tuple[str, ...] = ()  # false while it is on
+    too_late_once: tuple[str, str] = ("", "")  # this attribute is set, and what that means
 
     def __str__(self) -> str:
         return f"{self.variable}={self.value}"
@@ -69,6 +74,25 @@ class Service(NamedTuple):
     upload: str = ""  # the command that uploads what it kept while offline
 
 
+_HUB_COPIES = (
+    "huggingface_hub.constants:HF_HUB_OFFLINE",
+    "transformers.utils.hub:_is_offline_mode",  # before release 5
+)
+_CLEARML_COPIES = (  # those that Task.set_offline sets
+    "clearml.backend_interface.base:InterfaceBase._offline_mode",
+    "clearml.backend_api.session.session:Session._offline_mode",
+)
+_ULTRALYTICS_ONLINE = (
+    "ultralytics.utils:ONLINE",
+    "ultralytics.utils.checks:ONLINE",
+    "ultralytics.utils.events:events.enabled",
+)
+_LIGHTNING_SDK_COPIES = ("lightning_sdk.helpers:_LIGHTNING_DISABLE_VERSION_CHECK",)
+# The service is a process of its own, which takes the setting on its command line. Ending it would end its runs.
+_WANDB_SERVICE = ("wandb.sdk.wandb_setup:_singleton._connection", "wandb's service has already started")
+_CLEARML_TASK = ("clearml.task:Task._Task__main_task", "a ClearML task has already started")
+_ALBUMENTATIONS_CHECK = ("albumentations:check_for_updates", "albumentations made its one request on import")
+
 _CLEARML_FILES = ("$CLEARML_CONFIG_FILE", "~/clearml.conf")
 _WANDB_FILES = ("wandb/settings", "$WANDB_CONFIG_DIR/settings", "~/.config/wandb/settings")
 WANDB_SERVER = Server("WANDB_BASE_URL", files=_WANDB_FILES, key="base_url", default="https://api.wandb.ai")
@@ -76,7 +100,7 @@ WANDB_SERVER = Server("WANDB_BASE_URL", files=_WANDB_FILES, key="base_url", defa
 SERVICES = (
     Service(
         "wandb",
-        telemetry=(Switch("WANDB_ERROR_REPORTING", "false", "wandb"),),
+        telemetry=(Switch("WANDB_ERROR_REPORTING", "false", too_late_once=_WANDB_SERVICE),),
         offline=(Switch("WANDB_MODE", "offline"),),
         server=WANDB_SERVER,
         configured_by=("WANDB_API_KEY", "WANDB_PROJECT"),
@@ -84,10 +108,12 @@ SERVICES = (
     ),
     Service(
         "huggingface_hub",
-        telemetry=(Switch("HF_HUB_DISABLE_TELEMETRY", "1", "huggingface_hub"),),
+        telemetry=(Switch("HF_HUB_DISABLE_TELEMETRY", "1", ("huggingface_hub.constants:HF_HUB_DISABLE_TELEMETRY",)),),
         offline=(
-            Switch("HF_HUB_OFFLINE", "1", "huggingface_hub"),
-            Switch("HF_DATASETS_OFFLINE", "1", "datasets.config"),
+            Switch("HF_HUB_OFFLINE", "1", _HUB_COPIES),
+            Switch(
+                "HF_DATASETS_OFFLINE", "1", ("datasets.config:HF_DATASETS_OFFLINE", "datasets.config:HF_HUB_OFFLINE")
+            ),
         ),
         server=Server("HF_ENDPOINT", default="https://huggingface.co"),
         configured_by=("HF_TOKEN",),
@@ -95,7 +121,7 @@ SERVICES = (
     ),
     Service(
         "comet_ml",
-        telemetry=(Switch("COMET_ERROR_TRACKING_ENABLE", "false", "comet_ml"),),
+        telemetry=(Switch("COMET_ERROR_TRACKING_ENABLE", "false"),),  # read on import; Sentry's spool takes the rest
         offline=(Switch("COMET_START_ONLINE", "0"),),
         server=Server(
             "COMET_URL_OVERRIDE",
@@ -114,7 +140,7 @@ SERVICES = (
     ),
     Service(
         "clearml",
-        offline=(Switch("CLEARML_OFFLINE_MODE", "1", "clearml"),),
+        offline=(Switch("CLEARML_OFFLINE_MODE", "1", _CLEARML_COPIES, too_late_once=_CLEARML_TASK),),
         server=Server("CLEARML_API_HOST", files=_CLEARML_FILES, key="api_server", default="https://api.clear.ml"),
         configured_by=("CLEARML_API_ACCESS_KEY",),
         upload="clearml-task --import-offline-session SESSION.zip",
@@ -123,9 +149,9 @@ SERVICES = (
     Service("mlflow", (Switch("MLFLOW_DISABLE_TELEMETRY", "true"), Switch("DO_NOT_TRACK", "true"))),
     Service("ray", (Switch("RAY_USAGE_STATS_ENABLED", "0"),)),
     Service("gradio", (Switch("GRADIO_ANALYTICS_ENABLED", "False"),)),
-    Service("albumentations", (Switch("NO_ALBUMENTATIONS_UPDATE", "1", "albumentations"),)),
-    Service("ultralytics", offline=(Switch("YOLO_OFFLINE", "true", "ultralytics"),)),
-    Service("lightning_sdk", (Switch("LIGHTNING_DISABLE_VERSION_CHECK", "1", "lightning_sdk"),)),
+    Service("albumentations", (Switch("NO_ALBUMENTATIONS_UPDATE", "1", too_late_once=_ALBUMENTATIONS_CHECK),)),
+    Service("ultralytics", offline=(Switch("YOLO_OFFLINE", "true", opposites=_ULTRALYTICS_ONLINE),)),
+    Service("lightning_sdk", (Switch("LIGHTNING_DISABLE_VERSION_CHECK", "1", _LIGHTNING_SDK_COPIES),)),
 )
 
 SWITCHES = {switch.variable: switch for service in SERVICES for switch in (*service.telemetry, *service.offline)}

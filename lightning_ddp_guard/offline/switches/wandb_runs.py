@@ -1,4 +1,4 @@
-"""The two ways in which a wandb run slips past ``WANDB_MODE``, be it a ``WandbLogger``'s or the script's own.
+"""Keeps wandb's runs offline, be they a ``WandbLogger``'s or the script's own, and finds them again for the upload.
 
 wandb stops reading its variables once ``wandb.login`` or ``wandb.setup`` has run, and a ``mode`` argument beats them.
 So ``wandb.init`` is wrapped, and is always given the mode as an argument.
@@ -7,10 +7,11 @@ So ``wandb.init`` is wrapped, and is always given the mode as an argument.
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from lightning_ddp_guard.offline import hosts, summary
+from lightning_ddp_guard.offline import hosts, links, summary
 from lightning_ddp_guard.offline.mode import Mode
 from lightning_ddp_guard.offline.probe import probe
 from lightning_ddp_guard.offline.switches.services import WANDB_SERVER
@@ -28,9 +29,26 @@ def steer(wandb: Any, current: Callable[[], Mode | None]) -> None:
     def steered(*args: Any, **kwargs: Any) -> Any:
         if (mode := current()) and _is_switched(mode):
             kwargs["mode"] = _choose(kwargs.get("mode"), kwargs.get("settings"), mode)
-        return init(*args, **kwargs)
+        run = init(*args, **kwargs)
+        if mode:
+            link(mode, run)
+        return run
 
     wandb.init = steered
+
+
+def link(mode: Mode, run: Any = None) -> None:
+    """Have the spool lead to the folder of that run, or of the current one, if it is offline."""
+    run = run or getattr(sys.modules.get("wandb"), "run", None)
+    if getattr(run, "offline", False) and not getattr(run, "disabled", False):
+        links.lead_to(os.path.dirname(run.dir), mode)
+
+
+def waiting(folders: Iterable[Path]) -> list[Path]:
+    """The offline runs that have not been synced, among ``folders`` or where wandb would keep them there."""
+    patterns = ("run-*.wandb", "offline-run-*/run-*.wandb", "wandb/offline-run-*/run-*.wandb")
+    logs = {log.resolve() for folder in folders for pattern in patterns for log in folder.glob(pattern)}
+    return sorted({log.parent for log in logs if not log.with_suffix(".wandb.synced").exists()})
 
 
 def too_late(mode: Mode) -> list[str]:

@@ -1,12 +1,15 @@
 import base64
 import json
 import random
+import sys
+import types
 
 import pytest
 
 from lightning_ddp_guard.offline.hosts import origin, parse_hosts, spared
 from lightning_ddp_guard.offline.mode import Mode, OfflineRequest, merge
 from lightning_ddp_guard.offline.summary import summarise
+from lightning_ddp_guard.offline.switches.loaded import turn
 from lightning_ddp_guard.offline.switches.plan import plan
 from lightning_ddp_guard.offline.switches.services import SERVICES, SWITCHES
 from tests.offline.island import ROOT
@@ -25,25 +28,43 @@ def test_the_users_variables_are_never_touched_and_a_second_plan_changes_nothing
         rng.shuffle(servers)
         verdicts = dict(zip(servers, (True, False, False), strict=False))
         mode = Mode("", auto=rng.random() < 0.5, keep_online=parse_hosts(servers[4:]), ours=ours, verdicts=verdicts)
-        outcome = plan(mode, environ, (), SERVERS)
+        outcome = plan(mode, environ, SERVERS)
         environ = {name: value for name, value in environ.items() if name not in outcome.released} | outcome.variables
         ours = outcome.mode.ours
         assert environ == users | outcome.variables
         assert not users.keys() & outcome.variables.keys()
-        again = plan(outcome.mode, environ, (), SERVERS)
+        again = plan(outcome.mode, environ, SERVERS)
         assert (again.variables, again.released) == (outcome.variables, set())
 
 
-def test_only_a_switch_that_was_missing_at_import_is_late():
-    def late(environ):
-        return [switch.variable for switch in plan(MODE, environ, {"wandb", "ray"}, SERVERS).late]
+def test_a_library_that_is_loaded_is_switched_by_its_own_settings_unless_it_is_too_late(monkeypatch):
+    def load(name, **attributes):
+        monkeypatch.setitem(sys.modules, name, module := types.SimpleNamespace(**attributes))
+        return module
 
-    assert late({}) == ["WANDB_ERROR_REPORTING"]
-    assert late({"WANDB_ERROR_REPORTING": "false"}) == late({"WANDB_ERROR_REPORTING": "true"}) == []
+    resets, hub_offline = [], SWITCHES["HF_HUB_OFFLINE"]
+    hub = load("huggingface_hub.constants", HF_HUB_OFFLINE=False)
+    transformers = load("transformers.utils.hub", _is_offline_mode=False)
+    load("huggingface_hub.utils._http", reset_sessions=lambda: resets.append(hub.HF_HUB_OFFLINE))
+    for on in (True, False):
+        assert (turn(hub_offline, on=on), hub.HF_HUB_OFFLINE, transformers._is_offline_mode) == ("", on, on)
+    assert resets == [True, False]
+    load("huggingface_hub.constants")
+    assert "is not known" in turn(hub_offline, on=True)
+
+    ultralytics = load("ultralytics.utils", ONLINE=True)
+    assert (turn(SWITCHES["YOLO_OFFLINE"], on=True), ultralytics.ONLINE) == ("", False)
+
+    setup = load("wandb.sdk.wandb_setup", _singleton=None)
+    assert turn(SWITCHES["WANDB_ERROR_REPORTING"], on=True) == ""
+    setup._singleton = types.SimpleNamespace(_connection=object())
+    assert "has already started" in turn(SWITCHES["WANDB_ERROR_REPORTING"], on=True)
 
 
 def test_the_summary_gives_upload_commands_for_what_is_installed_and_offline():
-    text = summarise(plan(MODE, {"NEPTUNE_MODE": "async"}, (), SERVERS), {"wandb", "neptune"})
+    text = summarise(
+        plan(MODE._replace(announced=MODE.folder), {"NEPTUNE_MODE": "async"}, SERVERS), {"wandb", "neptune"}
+    )
     assert "wandb sync" in text
     assert "ddp-guard telemetry send '/my runs/telemetry'" in text
     assert "neptune sync" not in text
