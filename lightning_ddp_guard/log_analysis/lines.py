@@ -19,7 +19,7 @@ _LONGEST_RECORD = 2**17  # of a JSON line. Docker cuts lines at 16 kB, and escap
 # Where Docker, fluentd, journald, Google Cloud, CloudWatch and JSON formatters keep a line's text.
 _TEXT_FIELDS = ("log", "message", "msg", "MESSAGE", "textPayload", "exc_info")
 _HAS_RECORDS = re.compile(rf'"(?:{"|".join(_TEXT_FIELDS)})" ?:')
-_RECORD = re.compile(r'^([^\n{]{0,300})(\{ ?"[^\n]*\}),?$', re.M)
+_RECORD = re.compile(r'(?<![^\r\n])([^\r\n{]{0,300})(\{ ?"[^\r\n]*\})[, \t]{0,9}(?![^\r\n])')
 # Colour codes: as they are, as `cat -v`, syslog and JSON spell them, and with the escape lost in a paste.
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\x1b\(B")
 _SPELT_COLOURS = re.compile(r"(?:\^\[|#033|\\u001b|\\x1b|\\033|\ufffd)?\[\d[\d;]{0,20}m")

@@ -115,9 +115,8 @@ class Run(Struct):
         if self.waits or self.exits.kept or self.exits.stopping or hit.at.steps - before.steps >= MOST_STEPS // 2:
             return True
         self.errors.close()
-        return Message.FINISHED in self.counts or any(
-            each.proof >= Proof.OUTERMOST for each in self.errors.failures.all
-        )
+        raised = any(failure.proof >= Proof.OUTERMOST for failure in self.errors.failures.all)
+        return raised or Message.FINISHED in self.counts
 
     def _note_size(self, hit: Hit) -> None:
         size = 0

@@ -126,6 +126,7 @@ SAVED = {
     "ray": each_line(lambda line: f"\x1b[36m(RayTrainWorker pid=4411, ip=192.0.2.7)\x1b[0m {line}"),
     "kubectl": each_line(lambda line: f"[pod/trainer-0/pytorch] 2026-03-11T04:10:52.118204416Z {line}"),
     "docker json": each_line(lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"}).replace("<", "\\u003c")),
+    "json, spaces and cr": lambda log: SAVED["docker json"](log).replace("\n", "  \r"),
     "one json record": lambda log: "[pod/a/b] " + json.dumps({"severity": "ERROR", "textPayload": log}),
     "compose": each_line(lambda line: f"trainer-1  | {line}"),
     "colour": each_line(lambda line: " ".join(f"\x1b[1;31m{word}\x1b[0m" for word in line.split(" "))),
