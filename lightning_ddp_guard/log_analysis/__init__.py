@@ -47,7 +47,8 @@ def _failures(evidence: Evidence) -> list[Verdict]:
     if not found:
         found = _known(environment.unreachable_port(evidence), environment.rendezvous(evidence))
         # A timeout takes longer than a stopped job lives, so it came first unless the log shows otherwise.
-        if not stops or not all(stops[0].first.at.before(at) for at in evidence.first_timeouts):
+        stop = next((cause.first for cause in stops or find_vague(evidence) if cause.first.is_stop), None)
+        if not (stop and evidence.first_timeouts and all(map(stop.at.before, evidence.first_timeouts))):
             found += _known(timeouts.timeout(evidence))
         found += _known(timeouts.sizes_differ(evidence))
     if not found:

@@ -21,6 +21,7 @@ from lightning_ddp_guard.log_analysis.seen import Proof, SeenFailure
 from lightning_ddp_guard.records import group_by
 
 _MOST_CAUSES = 4
+_UNREACHABLE = (Message.NCCL_CONNECT, Message.GLOO_CONNECT, Message.STORE_CONNECT)
 _CLOSING_STEPS = 2 * WENT_ON  # as a script ends, each of its bars is drawn once more
 _CLOSING_ROWS = 12  # that may follow the error in which a file ends
 # What a process gets from the pipe or socket of one that has died, such as its DataLoader worker.
@@ -46,7 +47,7 @@ def find_causes(evidence: Evidence) -> list[RootCause]:
     failures = _without_aftermath(evidence, _lasting(evidence))
     failures = _first_of_each_rank(evidence, _confirmed(evidence, failures))
     strength = min(map(_strength, failures), default=Strength.VAGUE)
-    unreachable = evidence.lasting(Message.NCCL_CONNECT, Message.GLOO_CONNECT, Message.STORE_CONNECT)
+    unreachable = evidence.lasting(*_UNREACHABLE)
     if strength == Strength.VAGUE or (strength == Strength.SIGN and unreachable):
         return []
     strongest = [failure for failure in failures if _strength(failure) == strength]
@@ -162,9 +163,12 @@ def _confirmed(evidence: Evidence, failures: Sequence[SeenFailure]) -> list[Seen
     died = any(_strength(failure) <= Strength.DEATH and failure.proof > Proof.LOGGED for failure in sure)
     exited = _exited_on_error(evidence)
     logged = [failure for failure in failures if _is_doubtful(failure) and failure.proof == Proof.LOGGED]
-    if not died and (exited or evidence.reports or evidence.lasting(Message.STORE_SHORT)):
+    if died:  # other processes may have logged the same error as they ended
+        gists = {failure.gist for failure in sure}
+        sure += [failure for failure in logged if failure.gist in gists]
+    elif exited or evidence.reports or evidence.lasting(Message.STORE_SHORT, *_UNREACHABLE):
         sure += logged
-    elif not died and not evidence.first(Message.FINISHED, Message.DONE):
+    elif not evidence.first(Message.FINISHED, Message.DONE):
         # The file ends in it. With no traceback, nothing at all may follow.
         sure += [each for each in logged if evidence.rows_after(each.at) <= (_CLOSING_ROWS if each.site else 1)]
     if not sure and exited and not evidence.reports:
@@ -212,7 +216,9 @@ def _cause(evidence: Evidence, alike: Sequence[SeenFailure]) -> RootCause:
     unnamed = [failure for failure in alike if failure.raised and evidence.rank_of(failure.writer) is None]
     # A process may log its error and then raise it.
     copies = [sum(each.copies for each in same) for same in group_by(unnamed, lambda failure: failure.proof).values()]
-    return RootCause(first.kind, first, _by_rank(evidence, alike), max(copies, default=0))
+    ranks, count = _by_rank(evidence, alike), max(copies, default=0)
+    # A parent passes on the error of only the first of them.
+    return RootCause(first.kind, first, ranks if count <= len(ranks) else {}, count)
 
 
 def _by_rank(evidence: Evidence, failures: Sequence[SeenFailure]) -> dict[int, SeenFailure]:

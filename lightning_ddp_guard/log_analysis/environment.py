@@ -125,7 +125,7 @@ def not_started(evidence: Evidence) -> Verdict | None:
 
 def terminated(evidence: Evidence) -> Verdict | None:
     """A rank was told to stop, in a job of which nothing worse is known."""
-    if (hit := evidence.lasting(Message.SIGTERM)) is None:
+    if (hit := evidence.lasting(Message.SIGTERM)) is None or evidence.first(Message.FINISHED, Message.DONE):
         return None
     return _of_kind("cancelled", hit, "SIGTERM")
 

@@ -10,7 +10,7 @@ from lightning_ddp_guard.diagnosis.failures import NAMED, Blame, recognise_exit,
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit
 from lightning_ddp_guard.log_analysis.seen import Proof, SeenFailure
-from lightning_ddp_guard.log_analysis.writers import Writer, subject_of
+from lightning_ddp_guard.log_analysis.writers import Writer, subject_of, writer_of
 from lightning_ddp_guard.records.incident import MOST_RANKS
 
 _MOST_TASKS = 1024  # of one line of srun's
@@ -31,7 +31,12 @@ _STOPS = {1: NAMED["hang-up"], 2: NAMED["interrupted"], 15: NAMED["cancelled"]}
 
 
 def is_final(hit: Hit) -> bool:
-    """Whether this is a launcher's first report of a failure, or a shell's word on how a command ended."""
+    """Whether this is a launcher's first report of a failure, or a shell's word on how a command ended.
+
+    So is the abort of rank 0 by its watchdog, since that is the rank that prints the progress.
+    """
+    if hit.kind == Message.ABORT:
+        return "terminated" in hit.text and writer_of(hit).rank == 0
     return hit.kind == Message.FIRST_EXIT or (hit.kind == Message.EXIT and "who" not in hit.values)
 
 

@@ -170,7 +170,8 @@ class Message(Enum):
         "srun: error: {host:host}: tasks {tasks:ranges}: {ending:ending}",
     )
     STOPPING = ("srun: Terminating", "srun: Job step aborted", "srun: Force Terminated", "forcefully exiting via")
-    SIGTERM = ("Received SIGTERM: 15",)  # Lightning. The launcher may have sent it, for another rank's failure.
+    # Lightning's and Ray's. The launcher may have sent it, for another rank's failure.
+    SIGTERM = ("Received SIGTERM: 15", "*** SIGTERM received at time=")
     NODE_LAUNCHER = ("torch/distributed/run.py", "torch.distributed.run", "torch.distributed.elastic", "[launch.py:")
     RAY_WORKER = ("pid={pid:number}) world_rank={who:number},",)
     MERGED = ("[repeated {times:number}x across cluster]",)

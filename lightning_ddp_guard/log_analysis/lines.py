@@ -40,7 +40,7 @@ _PID = re.compile(r"pid=(\d{1,9})")
 _HOST = re.compile(r"\[pod/[^]]+\]|(?<!\S)[a-z][\w.-]*\d(?::(?!\S)| +\|)")
 _MESSAGE_START = re.compile(
     r"\[[EWIF][\d ]|what\(\):|^[\w.]*(?:Error|Exception):|^[EWI]\d{4} |Traceback|WARN|INFO|ERROR|NVRM|slurmstepd|srun:"
-    r"|Exception raised from|\*\*\* |MPI_ABORT"
+    r"|Exception raised from|\*\*\* |MPI_ABORT|Warning: "
 )
 
 

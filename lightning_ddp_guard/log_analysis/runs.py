@@ -175,7 +175,8 @@ class _Splitter:
             run.ranks |= ranks
         ranks.clear()
         if self._sequel and self.run.has_ended_by(at):
-            self._begin(self._sequel)
+            # The last words of the old run's other ranks may have come after the report.
+            self._begin(Run(self._sequel.start, at, ranks=self._sequel.ranks))
 
     def note(self, hit: Hit) -> None:
         if self.run.starts_again(hit):

@@ -27,6 +27,7 @@ _GAP_ROWS = 60  # after so long a pause, a traceback with no rank on it is taken
 _QUOTED = 160
 _MOST_LINKS = 8
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
+_QUERY = re.compile(r"_?(get|is)_")  # functions of torch.distributed that wait for no peer
 _LOOPS = {"evaluation_loop.py": "evaluation", "prediction_loop.py": "prediction", "model_checkpoint.py": "checkpoint"}
 # A syntax error's frame has no function, and multiprocessing prints the error of a process that may not matter.
 _OUTERMOST = {
@@ -52,7 +53,7 @@ _REPORT = re.compile(
 )
 # Errors that a process gets because of another one: those of the store, the backends and the workers that it waits for.
 _SYMPTOM = re.compile(
-    r"^[\w.]*(?:Dist[A-Z]\w*Error|Rendezvous\w*Error|RayActorError|ActorDiedError)|^torch\.distributed\.elastic|^NCCL:"
+    r"^[\w.]*(?:Dist[A-Z]\w*Error|Rendezvous\w*Error|RayActorError|Actor(?:Died|Unavailable)Error)|^torch\.distributed\.elastic|^NCCL:"
     r"|^RuntimeError:(?:$| (?:\[(?!enforce)|NCCL [cEe]|Gloo |Connection re|Broken pipe|Socket Timeout))"
     r"|monitoredBarrier|inconsistent 0 params|signal: Terminated"
 )
@@ -86,7 +87,7 @@ class Traceback(Struct):
         elif self.mixed:
             self.proof = max(self.proof, _OUTERMOST.get(function, self.proof))
         if name == "distributed_c10d.py":
-            self.op = self.op or function
+            self.op = self.op or ("" if _QUERY.match(function) else function)
         elif function in ("backward", "_engine_run_backward"):
             self.op = "backward"
         elif not _LIBRARY.search(file):
@@ -268,7 +269,14 @@ class Errors(Struct):
             if same_line or (kind.blame != Blame.OUTSIDE and (error.proof > Proof.MENTIONED or error.kind is None)):
                 # Of two kinds in one error, the table's first wins.
                 if error.kind is None or KINDS.index(kind) < KINDS.index(error.kind):
-                    printer.error = structs.replace(error, kind=kind, text=error.text if same_line else hit.sentence)
+                    text = error.text if same_line else hit.sentence
+                    # A library that passes over a lack of memory or space may leave the job hanging.
+                    proof = (
+                        max(error.proof, Proof.LOGGED)
+                        if same_line and kind.survivable and not error.kind
+                        else error.proof
+                    )
+                    printer.error = structs.replace(error, kind=kind, text=text, proof=proof)
                 return
         if kind.survivable and self.trace_of(hit).open:  # a line of source that names the error
             return

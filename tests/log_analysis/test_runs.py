@@ -95,3 +95,8 @@ def test_training_long_after_the_launchers_report_is_another_run_unless_there_ar
 )
 def test_training_long_after_a_process_has_ended_is_no_fault(ending):
     assert found(steps(1, 3) + ending + steps(1, 40)) == []
+
+
+def test_only_rank_0s_abort_ends_the_progress():
+    assert found(started(2) + watchdog(0) + steps(1, 40)) == []
+    assert found(started(2) + watchdog(1) + steps(1, 40)) == [("nccl-timeout", (0,))]

@@ -3,7 +3,7 @@ import pytest
 from tests.log_analysis import launchers
 from tests.log_analysis.failures import PRINTED, RAISED
 from tests.log_analysis.launchers import deepspeed, labelled, srun, steps, torchrun, traceback, uncaught
-from tests.log_analysis.samples import FINISHED, found, raised, started, summaries, verdicts
+from tests.log_analysis.samples import FINISHED, NO_ROUTE, found, raised, started, summaries, verdicts, watchdog
 
 CANCELLED = "slurmstepd: error: *** STEP 88.0 ON gpu07 CANCELLED AT 2026-03-11T04:11:00 ***\n"
 
@@ -16,7 +16,12 @@ def test_a_signal_that_ended_the_first_process_came_from_outside(launcher, statu
 
 @pytest.mark.parametrize(
     ("line", "name"),
-    [("Killed", "killed"), ("Terminated", "cancelled"), ("[rank: 0] Received SIGTERM: 15", "cancelled")],
+    [
+        ("Killed", "killed"),
+        ("Terminated", "cancelled"),
+        ("[rank: 0] Received SIGTERM: 15", "cancelled"),
+        ("*** SIGTERM received at time=17 on cpu 3 ***", "cancelled"),
+    ],
 )
 def test_the_last_word_of_a_shell_or_of_lightning(line, name):
     assert found(steps(1, 5) + line + "\n") == [(name, ())]
@@ -85,3 +90,19 @@ def test_a_helper_that_the_script_stops_is_no_stop():
     assert found(steps(1, 5) + "job.sh: line 9: 411 Terminated   nvidia-smi -l 5\n") == []
     assert found(FINISHED + "Terminated\n") == []
     assert found(steps(1, 5) + "job.sh: line 9: 411 Terminated   python train.py\n") == [("cancelled", ())]
+
+
+def test_ranks_that_outlive_a_stop_time_out_because_of_it():
+    assert found(started(2) + "Terminated\n" + watchdog(1)) == [("cancelled", ())]
+
+
+def test_a_rank_that_died_is_why_nobody_can_connect_to_it():
+    log = raised(0, "ValueError: no group", "get_rank").replace("[rank0]: ", "") + "waiting\n" * 30 + NO_ROUTE
+    assert summaries(log) == ["a process raised ValueError: no group"]
+
+
+def test_rays_driver_only_misses_a_worker_that_died():
+    died = "(raylet) A worker died or was killed while executing a task by an unexpected system error.\n"
+    assert found(uncaught("ray.exceptions.ActorUnavailableError: The actor is unavailable") + died) == [
+        ("worker-died", ())
+    ]

@@ -143,3 +143,14 @@ def test_a_ray_worker_that_cannot_import():
 def test_the_runtimes_last_words_are_an_error():
     log = "terminate called after throwing an instance of 'std::length_error'\n  what():  vector::reserve\n"
     assert summaries(log + torchrun(1, -6)) == ["rank 1 raised vector::reserve"]
+
+
+def test_a_full_disk_counts_though_a_library_passed_over_it():
+    log = IN_LIBRARY.replace("[Errno 16] Device or resource busy", "[Errno 28] No space left on device")
+    assert (found(log), found(log + steps(1, 3))) == ([("disk-full", ())], [])
+
+
+@pytest.mark.parametrize(("copies", "who"), [(1, "rank 2"), (4, "at least 4 processes")])
+def test_the_rank_that_a_parent_names_may_be_one_of_many(copies, who):
+    relayed = "-- Process 2 terminated with the following error:\n" + traceback("KeyError: 3")
+    assert summaries(traceback("KeyError: 3") * copies + relayed) == [f"{who} raised KeyError: 3"]
