@@ -163,12 +163,11 @@ def _confirmed(evidence: Evidence, failures: Sequence[SeenFailure]) -> list[Seen
     died = any(_strength(failure) <= Strength.DEATH and failure.proof > Proof.LOGGED for failure in sure)
     exited = _exited_on_error(evidence)
     logged = [failure for failure in failures if _is_doubtful(failure) and failure.proof == Proof.LOGGED]
-    if died:  # other processes may have logged the same error as they ended
-        gists = {failure.gist for failure in sure}
-        sure += [failure for failure in logged if failure.gist in gists]
-    elif exited or evidence.reports or evidence.lasting(Message.STORE_SHORT, *_UNREACHABLE):
-        sure += logged
-    elif not evidence.first(Message.FINISHED, Message.DONE):
+    gists = {failure.gist for failure in sure}
+    failed = exited or evidence.reports or evidence.lasting(Message.STORE_SHORT, *_UNREACHABLE)
+    # Other processes may have logged the same error as they ended.
+    sure += [failure for failure in logged if failure.gist in gists or (failed and not died)]
+    if not (failed or sure) and not evidence.first(Message.FINISHED, Message.DONE):
         # The file ends in it. With no traceback, nothing at all may follow.
         sure += [each for each in logged if evidence.rows_after(each.at) <= (_CLOSING_ROWS if each.site else 1)]
     if not sure and exited and not evidence.reports:
