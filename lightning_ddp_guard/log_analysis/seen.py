@@ -91,4 +91,4 @@ def _sort(failure: SeenFailure) -> tuple[str, str, Proof, bool]:
 def _is_superseded(old: SeenFailure, new: SeenFailure) -> bool:
     """Whether the job survived the old error, and the new one is as telling."""
     survived = old.proof < Proof.UNCAUGHT and new.at.steps - old.at.steps >= WENT_ON
-    return survived and new.proof >= old.proof and not new.follows and not old.is_stop
+    return survived and new.proof >= old.proof and not new.follows and (old.raised or not old.is_stop)

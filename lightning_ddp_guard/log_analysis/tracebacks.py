@@ -42,7 +42,7 @@ _CLASS = re.compile(r"(?:^|\.)_?[A-Z]\w*[a-z]\w*$|\.(?:\w*error|timeout)$")
 # The usual names, and what other output that gets between the frames looks like: a title, a figure, a warning.
 _NO_OTHER_NAME = re.compile(r"[\w.]*(?:Error|Exception):|\w+:(?: \d|$)|\w*Warning")
 # Processes that print at once leave their names doubled, and their next lines in each other's text.
-_DOUBLED = re.compile(r"^([\w.]{4,}?)\1+(?=:)(?:: ?)+")
+_DOUBLED = re.compile(r"^([\w.]{4,}?)\1+(?=:)(?:: ?)+(?:(.+?)\2+$)?")
 _RUN_ON = re.compile(r' ?(?:Traceback \(most|File "|={20}).*')
 # Errors in which a parent only reports its child's end.
 _REPORT = re.compile(
@@ -235,7 +235,7 @@ class Errors(Struct):
         trace = self.trace_of(hit)
         if _WRAPPER.search(text):
             return
-        clean = _RUN_ON.sub("", _DOUBLED.sub(r"\1: ", text))
+        clean = _RUN_ON.sub("", _DOUBLED.sub(r"\1: \2", text))
         copies = max(1, min(trace.open, text.count(clean.partition(":")[0])))
         trace.open, trace.row = max(0, trace.open - copies), hit.at.row
         kind = NAMED["mispaired-collectives"] if "_object" in trace.op and _GARBAGE.search(text) else None
@@ -312,7 +312,8 @@ class Errors(Struct):
             return
         follows = error.follows or error.is_report
         if error.kind is None:
-            follows = follows or bool(_SYMPTOM.search(error.text))
+            is_orphan = not error.site and "pickle data was truncated" in error.text  # its parent died as it started
+            follows = follows or is_orphan or bool(_SYMPTOM.search(error.text))
         elif error.kind.strength != Strength.VAGUE:
             follows = False
         error = structs.replace(error, follows=follows, text=textwrap.shorten(error.text, _QUOTED, placeholder=" ..."))

@@ -34,7 +34,8 @@ def test_the_launchers_sigterm_is_no_stop_from_outside():
 def test_ctrl_c_and_what_it_breaks():
     log = raised(0, "KeyboardInterrupt") + raised(1, "BrokenPipeError: [Errno 32] Broken pipe")
     assert found(log) == [("interrupted", ())]
-    assert found(uncaught("KeyboardInterrupt") + steps(1, 30)) == []
+    outlived = uncaught("KeyboardInterrupt") + steps(1, 30)
+    assert (found(outlived), found(outlived + uncaught("KeyboardInterrupt"))) == ([], [("interrupted", ())])
 
 
 def test_what_a_cancelled_job_raises_is_no_cause():

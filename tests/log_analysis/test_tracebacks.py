@@ -154,3 +154,12 @@ def test_a_full_disk_counts_though_a_library_passed_over_it():
 def test_the_rank_that_a_parent_names_may_be_one_of_many(copies, who):
     relayed = "-- Process 2 terminated with the following error:\n" + traceback("KeyError: 3")
     assert summaries(traceback("KeyError: 3") * copies + relayed) == [f"{who} raised KeyError: 3"]
+
+
+def test_a_text_that_was_printed_twice_at_once():
+    assert summaries(uncaught("KeyErrorKeyError: : no labelno label")) == ["a process raised KeyError: no label"]
+
+
+def test_a_worker_whose_parent_died_as_it_started_is_no_cause():
+    orphan = uncaught("_pickle.UnpicklingError: pickle data was truncated").replace("/home/ada", "/lib/python3.11")
+    assert summaries(uncaught("KeyError: 3") + orphan) == ["a process raised KeyError: 3"]
