@@ -18,9 +18,11 @@ from lightning_ddp_guard.data.padding import PaddingMode
 from lightning_ddp_guard.evaluation.context import EvaluationContext
 from lightning_ddp_guard.evaluation.epochs import EpochChecker
 from lightning_ddp_guard.evaluation.passes import AuditedPass, EmptyShards, PassChecker, RepairedBatches, RepairedPass
+from lightning_ddp_guard.evaluation.predictions import PartialPredictions, PredictionChecker
 from lightning_ddp_guard.evaluation.repeats import PaddedSteps
 from lightning_ddp_guard.evaluation.sharded import PredictionServer
 from lightning_ddp_guard.evaluation.shares import Shares
+from lightning_ddp_guard.evaluation.texts import UngatheredTexts
 from lightning_ddp_guard.loop import Scope, points_of
 from lightning_ddp_guard.loop.position import COUNTING
 from lightning_ddp_guard.loop.tracker import HOOK_CALLS
@@ -89,6 +91,9 @@ class ValSyncCheck(Check):
         self._close_scope()
         if not self._is_in_charge(trainer, ValSyncCheck):
             return
+        if stage == "predict":  # a script may gather the shares of several calls at once
+            PartialPredictions.latest = None
+        PartialPredictions.settle()
         if guard := Guard.current():
             guard.note(val_check=Checking.REPAIRS if self._repair else Checking.AUDITS)
         if stage != "predict":
@@ -109,6 +114,8 @@ class ValSyncCheck(Check):
         _running.add(id(trainer))
         scope.callback(_running.remove, id(trainer))
         PassChecker(state).follow(scope)
+        if state.distributed:
+            UngatheredTexts(state.reporter).follow(scope)
         if trainer.state.fn == "fit":
             EpochChecker(state, scope.position).follow(scope)
         scope.push(state.even_out_lists)
@@ -121,6 +128,9 @@ class ValSyncCheck(Check):
             if blocks is None or blocks.needs.is_available(blocks, warn=trainer.is_global_zero):
                 PredictionServer(blocks).follow(scope)
         Shares.current = Shares(trainer.world_size, find_copies(trainer)) if self._may_repair(trainer) else Shares()
+        UngatheredTexts(self._reporter(trainer)).follow(scope)
+        if trainer.is_global_zero and "partial-value" not in self._ignore:
+            PredictionChecker(scope).follow(scope)
 
     def _may_repair(self, trainer: "pl.Trainer") -> bool:
         return self._repair and getattr(trainer.strategy, "_guarded", False) and is_distributed(trainer)

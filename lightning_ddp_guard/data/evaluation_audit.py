@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
+from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.compat.torch.data import count_stream_items
 from lightning_ddp_guard.data import rules
 from lightning_ddp_guard.data.checksums import ChecksumSample, batch_size, copies_among
@@ -65,9 +66,12 @@ class AuditContext:
 
     def sample_replica(self) -> ReplicaSample | None:
         """None where the ranks' models are not meant to be the same."""
-        if self.loops.ddp_model is None or not self.distributed or self.loops.averages_models:
+        is_replicated = self.loops.ddp_model is not None
+        if self.trainer.state.fn != "fit":  # the model is not wrapped then, and Lightning broadcasts it
+            is_replicated = kind_of(type(self.trainer.strategy)) is StrategyKind.DDP
+        if not is_replicated or not self.distributed or self.loops.averages_models:
             return None
-        return sample_replica(self.loops.ddp_model, self.trainer.optimizers)
+        return sample_replica(self.trainer)
 
 
 class PassHistory(Struct):
@@ -125,7 +129,8 @@ class EvaluationAudit(Subscriber):
         self.padding = PaddingPlan(self._loaders, self._specs, state.loops.mode)
         self.doubts: list[Finding] = []  # on padding that the script may yet deal with, from `conclude`
         self._inner: tuple[int, int] | None = None
-        self._early = list(replicas_differ([start.replica for start in self._starts]))
+        self.replicas = [start.replica for start in self._starts]  # before the hooks that start the pass
+        self._early = list(replicas_differ(self.replicas)) if state.loops.ddp_model is not None else []
         if any(start.new_loaders for start in self._starts):
             history.start_over(state.loops.combined_loader)
             if state.distributed:

@@ -34,11 +34,12 @@ class Collectives:
         self.are_seen = False
         self._sharing = None if sharing is None else dist.get_process_group_ranks(sharing)
         self._members_of = functools.cache(members_of)  # DTensor may use an earlier mesh's group of the same ranks
-        self._calls = self._gathers = 0
+        self._calls = self._gathers = self._metric_syncs = 0
 
     def follow(self, scope: Scope) -> None:
         guard = Guard.current()
-        self.are_seen, self._calls, self._gathers, Shares.current.gathers = guard is not None, 0, 0, 0
+        self.are_seen = guard is not None
+        self._calls = self._gathers = self._metric_syncs = Shares.current.gathers = 0
         if guard:
             guard.observe(scope.patches, self._observe)
 
@@ -54,10 +55,12 @@ class Collectives:
     @property
     def has_own_gather(self) -> bool:
         """The same, other than ``gather_all``."""
-        return self._gathers > 0
+        return self._gathers + self._metric_syncs > 0
 
-    def note_metric_sync(self) -> None:
-        self._calls, self._gathers = self._calls + 1, self._gathers + 1
+    def note_metric_sync(self) -> bool:
+        """Returns whether the script itself has gathered something before."""
+        self._calls, self._metric_syncs = self._calls + 1, self._metric_syncs + 1
+        return self._gathers + Shares.current.gathers > 0
 
     def _observe(self, call: Call) -> None:
         if call.via not in (Caller.SHARDED_BLOCK, Caller.DDP) and self._members_of(call.group) != self._sharing:

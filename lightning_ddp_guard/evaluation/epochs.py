@@ -1,9 +1,10 @@
-"""The end of each training epoch: sync its values, and check that it validated and that the replicas agree."""
+"""The epochs of training: sync the values of each, and check that it validated and that the replicas agree."""
 
 import math
 from typing import Any
 
 from lightning_ddp_guard.evaluation.context import EvaluationContext
+from lightning_ddp_guard.evaluation.settings import settings_differ, settings_of
 from lightning_ddp_guard.loop import LoopPosition, Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.columns import GatheredValue
@@ -29,6 +30,13 @@ class EpochChecker(Subscriber):
         scope.subscribe(self)
         if self._state.distributed and self._state.loops.validates_by_clock:
             scope.subscribe(_OneClock(self._state.trainer.strategy))
+
+    def starting_training(self) -> Span:
+        """After the script's own hooks, in which it may give every rank the same settings."""
+        yield None
+        if (state := self._state).distributed and not state.loops.averages_models:
+            settings = state.exchange("the settings of the training", settings_of(state.trainer))
+            state.reporter.findings(Stage.TRAIN, settings_differ(settings))
 
     def ending_epoch(self) -> Span:
         state, trainer, self._skipped = self._state, self._state.trainer, None

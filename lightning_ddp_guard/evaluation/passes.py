@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_ddp_guard._errors import GuardError, GuardWarning, tolerating, warn_user
+from lightning_ddp_guard.compat.lightning.evaluation import has_own_hook
 from lightning_ddp_guard.compat.torch.metrics import on_sync
 from lightning_ddp_guard.data.evaluation_audit import EvaluationAudit, PassHistory, find_copies
 from lightning_ddp_guard.data.padding import PaddingMode
@@ -19,9 +20,11 @@ from lightning_ddp_guard.evaluation.sharded import ShardServer
 from lightning_ddp_guard.evaluation.shares import Shares, layout_of, layout_of_step
 from lightning_ddp_guard.evaluation.step_rows import StepRows
 from lightning_ddp_guard.evaluation.traces import ScriptState, bytes_written
+from lightning_ddp_guard.evaluation.weights import EvaluatedWeights
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.syncing.copies import Copies
 from lightning_ddp_guard.syncing.logged_values import LoggedValueSync
+from lightning_ddp_guard.syncing.replicas import Sums
 from lightning_ddp_guard.syncing.rules import order_differs
 
 
@@ -112,6 +115,7 @@ class AuditedPass(Subscriber):
         self._values, self._rows = state.value_sync(data.stage, training=False), StepRows()
         self._script: ScriptState | None = None  # before the first step
         self._has_kept = False
+        self._weights = EvaluatedWeights(state, data.replicas)
         self._scope, self._during_batches = Scope(state.trainer), Scope(state.trainer)
 
     def begin(self) -> None:
@@ -137,6 +141,7 @@ class AuditedPass(Subscriber):
         self._state.collectives.follow(self._scope)
         PaddedSteps(self._state, self._data, self._values, self._rows, server).follow(self._during_batches)
         self._scope.subscribe(self)
+        self._weights.follow(self._during_batches)
 
     def starting_pass(self) -> Span:
         yield None
@@ -145,7 +150,7 @@ class AuditedPass(Subscriber):
     def _look_at_script(self) -> None:
         """What the steps keep matters only for the epoch's end, and for padding that cannot be watched."""
         state, data = self._state, self._data
-        matters = data.has_own_split or state.loops.has_epoch_end_hook(self._stage)
+        matters = data.has_own_split or has_own_hook(state.trainer, f"on_{self._stage}_epoch_end")
         if matters and state.distributed and not data.sanity and self._stage not in state.keeping:
             self._script = ScriptState(state.trainer)
 
@@ -160,6 +165,7 @@ class AuditedPass(Subscriber):
         self._has_kept = bytes_written() != written
 
     def ending_pass(self) -> Span:
+        self._weights.stop()
         self._note_what_steps_kept()
         yield None
 
@@ -170,13 +176,13 @@ class AuditedPass(Subscriber):
 
     def reading_epoch_values(self) -> Span:
         yield None
-        mine = self._data.counts(), self._values.synced_order(), self._has_kept
-        counts, orders, has_kept = self._values.sync(*mine)
+        mine = self._data.counts(), self._values.synced_order(), self._has_kept, self._weights.sums
+        counts, orders, has_kept, weights = self._values.sync(*mine)
         self._has_kept = any(has_kept)
         self._data.conclude(counts, self._has_kept or self._state.collectives.has_gathered)
-        self._report_values(orders)
+        self._report_values(weights, orders)
 
-    def _report_values(self, orders: Sequence[list[str]] = ()) -> None:
+    def _report_values(self, weights: Sequence[Sums], orders: Sequence[list[str]] = ()) -> None:
         state, data = self._state, self._data
         if data.sanity:
             return
@@ -188,7 +194,8 @@ class AuditedPass(Subscriber):
             has_gathered=state.collectives.has_gathered or not state.collectives.are_seen,
         )
         shares = rules.shares_among(self._values.received, data.active_ranks, seen)
-        findings = self._values.findings(data.active_ranks, lambda value: rules.is_whole(value, seen), shares)
+        findings = list(self._weights.findings(weights)) if seen.is_split else []
+        findings += self._values.findings(data.active_ranks, lambda value: rules.is_whole(value, seen), shares)
         state.reporter.findings(self._stage, [*findings, *rules.partial_value(shares), *order_differs(orders)])
 
 
@@ -339,8 +346,8 @@ class RepairedPass(AuditedPass):
             self._values.publish()
 
     def reading_epoch_values(self) -> Span:
-        self._values.sync()
-        self._report_values()
+        (weights,) = self._values.sync(self._weights.sums)
+        self._report_values(weights)
         yield None
 
 

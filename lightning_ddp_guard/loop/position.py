@@ -124,6 +124,10 @@ class LoopPosition:
         return int(fetcher.fetched - len(getattr(fetcher, "batches", ())))
 
     @property
+    def batches_read_ahead(self) -> int:
+        return int(self.fetcher.fetched - self.batches_fetched)
+
+    @property
     def has_sigterm(self) -> bool:
         """After 2.6, Lightning's handler sets a flag, and ``received_sigterm`` follows only in the next hook."""
         connector = self._trainer._signal_connector

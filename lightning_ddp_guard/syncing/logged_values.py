@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
-from lightning_ddp_guard.compat.lightning.results import Results, logging_line
+from lightning_ddp_guard.compat.lightning.results import Results, users_line
 from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.compat.torch.metrics import result_of_own_sync, syncs_over_all_ranks
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Subscriber
@@ -228,7 +228,7 @@ class LoggedValueSync:
         if call.own_group:
             self._left_to_lightning.add(key)
         elif call.on_epoch or (training and monitor and not call.sync_dist and call.attribute is None):
-            self._specs[key] = ValueSpec(call, training, monitor, logging_line())
+            self._specs[key] = ValueSpec(call, training, monitor, users_line())
             if self._specs[key].from_end:
                 self._from_end.add(key)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, PearsonCorrCoef
 
+from lightning_ddp_guard.compat.lightning.results import users_line
 from lightning_ddp_guard.compat.torch import metrics as compat
 from lightning_ddp_guard.compat.torch.metrics import Reduction
 from lightning_ddp_guard.loop import Scope
@@ -36,7 +37,7 @@ class MetricSync:
 
     def __init__(self, module: torch.nn.Module, leave_alone: Callable[[], bool]) -> None:
         self.copies = Copies()  # of the pass in progress
-        self.before_sync: Callable[[], None] = lambda: None
+        self.before_sync: Callable[[], bool] = lambda: False  # says whether the script has gathered in this pass
         # For evaluation (False) and training (True): the metrics that only other ranks have logged, by their id.
         self.logged_elsewhere: dict[bool, dict[int, Metric]] = {False: {}, True: {}}
         self._findings: dict[Finding, None] = {}  # an ordered set, the same on every rank
@@ -47,6 +48,7 @@ class MetricSync:
         self._serials = itertools.count()
         self._local = False
         self._gathers_itself: dict[str, bool] = {}  # by name, of the metrics that have had a list of objects
+        self._tried_alone: set[str] = set()
         self._result_checks: dict[int, Callable[[Any], None]] = {}  # by the id of a metric that is computing
 
     def check_results(self, scope: Scope) -> None:
@@ -145,11 +147,13 @@ class MetricSync:
             return False
         if self._local or not compat.states(metric):
             return True
-        self.before_sync()
+        has_gathered = self.before_sync()
         name = self._name(metric)
         own = {state: value for state, value in compat.states(metric).items() if isinstance(value, Tensor | list)}
         everyone, updates = self._gather(name, metric, dict(own))
         self._check_reductions(name, metric, everyone, updates)
+        if has_gathered and name not in self._tried_alone and _are_copies(everyone):
+            self._check_copies(name, metric)
         list_device = _unite_lists(everyone) if metric.compute_on_cpu else metric.device
         for state in own:
             parts, reduction = [theirs.get(state, []) for theirs in everyone], compat.reduction(metric, state)
@@ -200,6 +204,17 @@ class MetricSync:
             finding = rules.unreduced_state(name, unreduced, location)
             check = functools.partial(self._check_rows, finding, len(everyone), set(unreduced.values()))
             self._result_checks[id(metric)] = check
+
+    def _check_copies(self, name: str, metric: Metric) -> None:
+        """Every rank has fed it the same. That changes no ratio, so see whether this result changes."""
+        self._tried_alone.add(name)
+        alone = compat.tensors_in(self._locally(functools.partial(compat.compute_on_copy, metric)))
+
+        def check(result: Any) -> None:
+            if alone and not all(map(_are_close, alone, compat.tensors_in(result))):
+                self._findings[rules.gathered_twice(name, users_line())] = None
+
+        self._result_checks.setdefault(id(metric), check)
 
     def _check_rows(self, finding: Finding, ranks: int, state_shapes: set[Any], result: Any) -> None:
         """A result in the shape of one rank's state has been merged, even if it has as many rows as there are ranks."""
@@ -269,6 +284,20 @@ def _unite_lists(by_rank: Sequence[Mapping[str, Any]]) -> torch.device:
     for state in lists:
         state[:] = [item.to(target) if isinstance(item, Tensor) else item for item in state]
     return target
+
+
+def _are_copies(by_rank: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether all ranks' states are equal, and hold more than a count or two, which even shards would have alike."""
+    if len(by_rank) < 2 or any(digest(states) != digest(by_rank[0]) for states in by_rank[1:]):
+        return False
+    tensors = [tensor for tensor in compat.tensors_in(by_rank[0]) if tensor.layout == torch.strided]
+    values = {value for tensor in tensors for value in tensor.flatten()[:1024].tolist()}
+    return len(values) > 2 or any(isinstance(value, float) and value % 1 > 0 for value in values)
+
+
+def _are_close(one: Tensor, other: Tensor) -> bool:
+    one, other = (each.detach().squeeze().cpu().double() for each in (one, other))
+    return one.shape == other.shape and torch.allclose(one, other, rtol=1e-3, equal_nan=True)
 
 
 def _holds_objects(state: Any) -> bool:

@@ -23,8 +23,12 @@ _MOST_LISTED = 50  # a run that never validates would otherwise list every epoch
 
 def emit_finding(finding: Finding, trainer: "Trainer") -> None:
     """On rank 0, with or without a guard."""
+    events.emit_finding(finding, run_folder_of(trainer))
+
+
+def run_folder_of(trainer: "Trainer") -> str:
     guard = Guard.running
-    events.emit_finding(finding, guard.run_folder if guard else next_run_folder(_unguarded_report_dir(trainer)))
+    return guard.run_folder if guard else next_run_folder(_unguarded_report_dir(trainer))
 
 
 def _unguarded_report_dir(trainer: "Trainer") -> str:

@@ -157,6 +157,13 @@ def mean_of_unequal_shares(name: str, state: str, location: Location | None) -> 
     return Finding("unreduced-state", summary, fix, location=location, certain=False)
 
 
+def gathered_twice(name: str, location: Location | None) -> Finding:
+    """After a gather, every rank's states were the same, and merging them changed the result."""
+    summary = f"The metric {name!r} was fed the same gathered samples on every rank, and then gathered them once more."
+    fix = "Each sample counts once for each rank. Feed it only the rank's own, or make it with sync_on_compute=False."
+    return Finding("gathered-twice", summary, fix, location=location, certain=False)
+
+
 def own_sync_differs(by_rank: Sequence[Mapping[ValueSpec, str]]) -> Iterator[Finding]:
     """A logged metric has a sync of its own, and yet the ranks computed different values."""
     for spec, first in by_rank[0].items() if by_rank else ():

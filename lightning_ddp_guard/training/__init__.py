@@ -7,5 +7,5 @@ So all reach the same decisions and findings with no further talk.
 ``checker`` follows a ``fit``. ``fetcher`` keeps a rank in the epoch after its data has ended, ``steps`` has it send
 zero gradients, and ``catch_up`` gives it what the steps changed. ``lockstep`` tells when that cannot work.
 ``batch_weights`` applies the user's ``batch_size_fn``, and ``non_finite`` keeps a NaN from the weights.
-``pace`` and ``rules`` are pure.
+``lost_gradients`` follows what a step gathers. ``pace`` and ``rules`` are pure.
 """

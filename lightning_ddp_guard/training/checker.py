@@ -8,7 +8,9 @@ import numpy as np
 from lightning_ddp_guard._errors import GuardWarning, tolerating, warn_user
 from lightning_ddp_guard.compat.lightning import evaluation
 from lightning_ddp_guard.compat.torch import ddp
+from lightning_ddp_guard.compat.torch.data import RecentIndices
 from lightning_ddp_guard.data import training_audit as audit
+from lightning_ddp_guard.data.order import OrderAudit
 from lightning_ddp_guard.loop import Instead, Order, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.loop.position import STEPPING
 from lightning_ddp_guard.loop.tracker import HOOK_CALLS, STEP_RESULTS
@@ -21,6 +23,7 @@ from lightning_ddp_guard.training.absence import StepWithoutBatch, UnequalEpochE
 from lightning_ddp_guard.training.batch_weights import BatchSizeFn, BatchWeights
 from lightning_ddp_guard.training.fetcher import UnevenFetcher, UnevenPolicy
 from lightning_ddp_guard.training.lockstep import EarlyAgreement, Uneven, reason_in_setup
+from lightning_ddp_guard.training.lost_gradients import LostGradients
 from lightning_ddp_guard.training.non_finite import NonFiniteSteps
 from lightning_ddp_guard.training.pace import SlowRankDetector
 from lightning_ddp_guard.training.rules import Reason
@@ -39,13 +42,14 @@ class TrainingChecker(Subscriber):
         self._trainer, self._position, self._reporter = trainer, scope.position, reporter
         self._policy = UnevenPolicy(uneven)
         self._watch, self._detector = Stopwatch(trainer.strategy.root_device), SlowRankDetector()
-        self._values = StepValues(trainer)
+        self._values, self._indices, self._order = StepValues(trainer), RecentIndices(), OrderAudit()
         self._weights = None if batch_size_fn is None else BatchWeights(trainer, scope.position, batch_size_fn)
         self._steps = Steps(scope, self._policy, self._watch, self._values, self._weights)
-        self._non_finite = NonFiniteSteps(scope, self._steps, reporter)
+        self._non_finite = NonFiniteSteps(scope, self._steps, self._indices, reporter)
         self._without_batch: Scope | None = None  # of a step in which this rank has none
         self._audit: audit.TrainingAudit | None = None
         self._is_audited = self._has_new_pace = False
+        self._is_first_epoch = True
         self._slow_ranks: set[int] = set()
         self._start_counting()
 
@@ -54,6 +58,8 @@ class TrainingChecker(Subscriber):
         scope.patches.set(self._steps, "on_step", self._on_step)
         if not is_trial:
             self._non_finite.follow(scope)
+            LostGradients(scope, self._reporter).follow(scope)
+        self._indices.install(scope.patches, warn=self._trainer.is_global_zero)
         self._steps.follow(scope)
         scope.subscribe(self)
 
@@ -78,7 +84,10 @@ class TrainingChecker(Subscriber):
         if not self._is_audited:
             self._audit = audit.TrainingAudit(trainer, self._position.loaders)
         self._start_counting()
-        self._steps.batches, was_resumed = batches, self._position.batches_begun > 0
+        was_resumed = self._is_first_epoch and self._position.batches_begun > 0  # later, that is the last epoch's count
+        self._steps.batches, self._is_first_epoch = batches, False
+        if not was_resumed and not trainer.overfit_batches:  # type: ignore[attr-defined]
+            self._order.start_epoch(trainer.current_epoch, self._position.loaders)
         try:
             yield None
         finally:
@@ -101,7 +110,7 @@ class TrainingChecker(Subscriber):
         )
         self._reporter.callback.report |= {"epoch": counts.epoch, "batches": trained, "skipped": skipped}
         self._end_audit()
-        self._reporter.findings(Stage.TRAIN, rules.after_epoch(counts))
+        self._reporter.findings(Stage.TRAIN, [*rules.after_epoch(counts), *self._order.findings()])
         if batches.outlasting and not self._position.batches_begun and trainer.max_epochs == -1:
             trainer.should_stop = True  # a rank has no data, so no epoch would ever take a step
 
@@ -161,8 +170,14 @@ class TrainingChecker(Subscriber):
         if batch is None:
             self._without_batch = Scope(self._trainer)
             StepWithoutBatch(self._values.stale_labels).follow(self._without_batch)
-        elif self._audit is not None and self._audit.sample.is_open:
+            return
+        if self._audit is not None:
             self._audit.sample.add(batch)
+        if self._order.batches_wanted:
+            ahead = self._position.batches_read_ahead
+            self._order.add(batch, [self._indices.of_last_batch(each, ahead) for each in self._position.iterators])
+        is_sampling = self._audit is not None and self._audit.sample.is_open
+        self._steps.batches.shows_batches = is_sampling or self._order.batches_wanted > 0
 
     def _on_step(self, table: Table) -> None:
         self._step_count += 1

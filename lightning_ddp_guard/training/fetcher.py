@@ -68,6 +68,7 @@ class UnevenFetcher:
         self.knows_of_next = False  # the step's exchange has said whether another step follows
         self.lengths: list[int | None] = []  # of each rank's data, in batches
         self.outlasting: list[int] = []  # the ranks that had data left when the epoch ended with the shortest
+        self.shows_batches = True  # to `on_batch`, which is told of a missing one in any case
         self.step_fetches = position.step_fetches  # then the loop keeps its own fetcher
         self._trainer, self._position, self._fetcher = trainer, position, position.fetcher
         self._policy, self._watch = policy, watch
@@ -94,7 +95,8 @@ class UnevenFetcher:
         self.knows_of_next, self.absence = False, None
         if item is None or item[0] is None:
             return self._without_batch(item)
-        self._on_batch(item[0])
+        if self.shows_batches:
+            self._on_batch(item[0])
         return item
 
     @property

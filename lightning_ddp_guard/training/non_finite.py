@@ -38,11 +38,11 @@ class NonFiniteSteps(Subscriber):
 
     order = Order.TRAINING
 
-    def __init__(self, scope: Scope, steps: Steps, reporter: Reporter) -> None:
+    def __init__(self, scope: Scope, steps: Steps, indices: RecentIndices, reporter: Reporter) -> None:
         trainer, kind = scope.trainer, kind_of(type(scope.trainer.strategy))
         self.in_a_row = 0  # how many of the latest optimizer steps were not finite
         self._trainer, self._position, self._steps, self._reporter = trainer, scope.position, steps, reporter
-        self._device, self._indices = trainer.strategy.root_device, RecentIndices()
+        self._device, self._indices = trainer.strategy.root_device, indices
         self._skipping = scope.enter_context(gradients.StepSkipping())
         self._agree = _agree if kind in (StrategyKind.FSDP, StrategyKind.MODEL_PARALLEL) else None
         self._is_deepspeed = kind is StrategyKind.DEEPSPEED
@@ -56,7 +56,6 @@ class NonFiniteSteps(Subscriber):
 
     def follow(self, scope: Scope) -> None:
         trainer, self._is_following = self._trainer, True
-        self._indices.install(scope.patches, warn=trainer.is_global_zero)
         if self._has_scaler:
             return
         if self._reporter.strict:
@@ -130,9 +129,10 @@ class NonFiniteSteps(Subscriber):
         rank, mine = self._trainer.global_rank, None
         if is_bad[rank]:
             loss = float(table[rank, StepColumn.LOSS])
-            iterators, order = self._position.iterators, self._steps.first_bad_loss
-            indices = self._indices.of_last_batch(iterators[0]) if len(iterators) == 1 else []
-            mine = rules.BadLoss(rank, loss, socket.gethostname(), list(map(str, indices)), int(order or 0))
+            iterators, ahead = self._position.iterators, self._position.batches_read_ahead
+            order = int(self._steps.first_bad_loss or 0)
+            indices = self._indices.of_last_batch(iterators[0], ahead) if len(iterators) == 1 else []
+            mine = rules.BadLoss(rank, loss, socket.gethostname(), list(map(str, indices)), order)
         losses = list(filter(None, exchange("the non-finite loss", mine)))
         trained = int((table[:, StepColumn.PART] == StepOutcome.TRAINED).sum())
         return BadLosses(losses, trained, self._trainer.current_epoch, self._position.batches_done)

@@ -184,6 +184,13 @@ def never_finite(steps: int, first: BadLosses | None, ranks: int) -> Incident:
     return Incident(kind=Kind.FINDING, culprits=culprits, stage=Stage.TRAIN, summary=summary, advice=advice)
 
 
+def lost_gradients(location: Location | None) -> Finding:
+    """A backward has passed an operation on a tensor that ``self.all_gather`` had cut off from its graph."""
+    summary = "The loss depends on a tensor from self.all_gather, which passes no gradient back to what it was given."
+    fix = "On one device it would. Pass sync_grads=True, or detach() the tensor first if it is meant to be a constant."
+    return Finding("lost-gradients", summary, fix, location=location, certain=False)
+
+
 def _samples(indices: Sequence[Any]) -> str:
     if not indices:
         return ""

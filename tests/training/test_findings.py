@@ -40,6 +40,8 @@ def bad_losses():
     for workers in (0, 1):
         loader = DataLoader(samples, 2, sampler=DistributedSampler(samples, shuffle=False), num_workers=workers)
         said[workers] = fit(Divides(), loader)[1]
+    batches = iter(samples.long()[dist.get_rank() :: 2].view(-1, 2).tolist())  # with no length, Lightning reads ahead
+    said["no length"] = fit(Divides(), DataLoader(samples, batch_sampler=batches))[1]
     said["manual"] = fit(TwoLosses(), own_stream(8, 8))[1]
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
     said["overflow"] = fit(Net(), own_stream(8, 8), plugins=[MixedPrecision("16-mixed", "cpu", scaler)])[1]
@@ -48,7 +50,7 @@ def bad_losses():
 
 def test_the_first_non_finite_loss_is_named_with_its_samples_and_a_scalers_overflow_is_not():
     said, scale = run_ranks(bad_losses).values[0]
-    for workers in (0, 1):
+    for workers in (0, 1, "no length"):
         assert said[workers].count("[ddp-guard:non-finite-loss] The loss of rank 1 was inf in batch 3 of epoch 0") == 1
         assert ": samples 13, 15\n" in said[workers]
     assert "The loss of rank 1 was nan in batch 1" in said["manual"]

@@ -83,14 +83,6 @@ class Loops:
         """Whether Lightning itself may, on rank 0."""
         return bool(self.trainer.loggers) or self.trainer.progress_bar_callback is not None
 
-    def has_epoch_end_hook(self, stage: str) -> bool:
-        """Whether the module or a callback has a hook of its own for the end of the pass's epoch."""
-        owners = self.trainer.lightning_module, *self.trainer.callbacks  # type: ignore[attr-defined]
-        hooks = (getattr(owner, f"on_{stage}_epoch_end") for owner in owners)
-        return any(
-            not getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning.")) for hook in hooks
-        )
-
     def is_own(self, loop: object) -> bool:
         """Whether ``loop`` is this Trainer call's, and not that of a call which a hook has made."""
         return loop is self._loop
@@ -169,6 +161,12 @@ class Loops:
     def end_training_batches(self) -> None:
         """From here on, Lightning reads the epoch's values and not the last step's."""
         self._connector.epoch_end_reached()
+
+
+def has_own_hook(trainer: "pl.Trainer", name: str) -> bool:
+    """Whether the module or a callback has one of that name that is not Lightning's."""
+    hooks = (getattr(owner, name) for owner in (trainer.lightning_module, *trainer.callbacks))  # type: ignore[attr-defined]
+    return any(not getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)
 
 
 def _split(batch: Any, node: Any, loaders: list[Any]) -> Iterator[Any]:

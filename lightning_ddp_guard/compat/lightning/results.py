@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _MODULE = "trainer.connectors.logger_connector.result"
 _IN = f"{{tree}}.{_MODULE}:"
 _OTHERS = "other_ranks"  # in place of a hook's name
-_LIBRARIES = ("lightning", "pytorch_lightning", "torch", "wrapt", "lightning_ddp_guard")
+_LIBRARIES = ("lightning", "pytorch_lightning", "torch", "torchmetrics", "wrapt", "contextlib", "lightning_ddp_guard")
 _UNSAID = 0.0  # a default for sync_dist that equals False, and yet can be told from it
 # The fields of a LogCall that say how a value is shown. Lightning's _Metadata has them under the same names.
 _SHOWING = ("name", "dataloader_idx", "add_dataloader_idx", "on_step", "prog_bar", "logger")
@@ -80,8 +80,8 @@ class LogCall(Struct, frozen=True):
         return label
 
 
-def logging_line() -> Location | None:
-    """The user's line that is calling ``self.log``."""
+def users_line() -> Location | None:
+    """The innermost on the stack, such as the one that is calling ``self.log``."""
     for frame, line in traceback.walk_stack(sys._getframe(1)):
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
             return Location(frame.f_code.co_filename, line)

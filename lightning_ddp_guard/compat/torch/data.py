@@ -110,10 +110,10 @@ class RecentIndices:
         if _INDICES.is_available(warn=warn):
             patches.wrap(pkgutil.resolve_name(_ITERATOR), "_next_index", next_index)
 
-    def of_last_batch(self, iterator: Any) -> list[Any]:
-        """Empty where they are unknown, as for a stream."""
+    def of_last_batch(self, iterator: Any, read_ahead: int) -> list[Any]:
+        """Not counting those that its reader has read ahead. Empty where they are unknown, as for a stream."""
         recent = next((each for known, each in self._recent.items() if known is iterator), ())
-        ahead = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
+        ahead = read_ahead + getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
         if ahead >= len(recent) or not getattr(iterator, "_in_order", True):
             return []
         indices = recent[-1 - ahead]

@@ -41,6 +41,16 @@ def queue() -> Queue | None:
     return None
 
 
+def collectives_since(nanoseconds: int) -> list[str]:
+    """The names of this rank's since that ``time.time_ns()``, as far as Flight Recorder has kept them."""
+    names = []
+    for dump in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        with tolerating(AttributeError, RuntimeError, ValueError, KeyError, when="reading Flight Recorder"):
+            entries = json.loads(getattr(torch._C._distributed_c10d, dump)()).get("entries", ())
+            names += [entry["profiling_name"] for entry in entries if entry["time_created_ns"] >= nanoseconds]
+    return names
+
+
 class Blocked(RuntimeError):
     """A device will not come to the end of its work."""
 

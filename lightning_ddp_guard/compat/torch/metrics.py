@@ -13,6 +13,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import data
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches, Proceed
 from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.torch.c10d import starts_collective
@@ -65,15 +66,31 @@ def gathers_in_compute(metric: Metric) -> bool:
     """Try the user's ``compute`` on a copy, up to its first collective. One that fails may need its local states."""
     if type(metric).compute.__module__.startswith("torchmetrics."):
         return False
-    twin = object.__new__(type(metric))  # without the instance's wrappers, which would sync the original
-    vars(twin).update((name, value) for name, value in vars(metric).items() if name not in ("update", "compute"))
     try:
-        vars(twin).update(copy.deepcopy(states(metric)))
-        return starts_collective(twin.compute)
+        return starts_collective(_twin(metric).compute)
     except Exception:
         return True
     finally:
         clear_cache(*metrics_in(metric).values())
+
+
+def compute_on_copy(metric: Metric) -> Any:
+    """What this rank's own states give. None if ``compute`` fails, makes a collective or draws random numbers."""
+    results, generator = [None], torch.get_rng_state()
+    with tolerating(Exception, when="computing a copy of a metric"), torch.random.fork_rng(devices=[]):
+        starts_collective(lambda: results.append(_twin(metric).compute()))
+        if not torch.equal(generator, torch.get_rng_state()):
+            results.append(None)
+    clear_cache(*metrics_in(metric).values())
+    return results[-1]
+
+
+def _twin(metric: Metric) -> Metric:
+    """It has states of its own, and lacks the instance's wrappers, which would sync the original."""
+    twin = object.__new__(type(metric))
+    vars(twin).update((name, value) for name, value in vars(metric).items() if name not in ("update", "compute"))
+    vars(twin).update(copy.deepcopy(states(metric)))
+    return twin
 
 
 def line_of_compute(metric: Metric) -> Location | None:
