@@ -46,7 +46,6 @@ from lightning_ddp_guard.monitor.node.notices import Failure
 from lightning_ddp_guard.monitor.node.sigterm import SigtermTrap
 from lightning_ddp_guard.monitor.node.wakeup import wakeups_sent
 from lightning_ddp_guard.monitor.position import Position, Section
-from lightning_ddp_guard.monitor.shutdown.leaving import leave
 from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
 from lightning_ddp_guard.monitor.shutdown.vocabulary import StopEvent, StopPhase
 from lightning_ddp_guard.monitor.watchdog.thread import Watchdog, stand_down
@@ -349,7 +348,7 @@ class Guard:
 
     def leave(self) -> None:
         """After ``close``, where the process is about to exit with an error and runs no exit handlers."""
-        leave(self._node, uncaught_error=True)
+        process.leave_node(self._node, uncaught_error=True)
 
     def _note_outcome(self, error: BaseException | None, interrupted: bool, is_echo: bool, is_noted: bool) -> None:
         node, main = self._node, self._main

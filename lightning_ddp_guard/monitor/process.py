@@ -15,6 +15,7 @@ from lightning_ddp_guard._errors import GuardError, warn_user
 from lightning_ddp_guard.compat.processes import before_joining_threads
 from lightning_ddp_guard.compat.torch import c10d, groups
 from lightning_ddp_guard.diagnosis.rules.departure import never_met
+from lightning_ddp_guard.monitor.common_error import report_common_error
 from lightning_ddp_guard.monitor.node import CallState, Node, Topic, joining
 from lightning_ddp_guard.monitor.node.failures import failure_of, require_descriptors
 from lightning_ddp_guard.monitor.shutdown.leaving import leave
@@ -25,7 +26,7 @@ from lightning_ddp_guard.reporting.publishing import publish
 
 _world: Callable[[], object] | None = None  # a weak reference to the process group that has been joined
 _node: Node | None = None  # its node, unless the group's ranks have agreed to go unguarded
-_earlier_failure = ""
+_earlier_failure = _report_dir = ""
 _is_leaving = False
 
 
@@ -40,7 +41,8 @@ def find_node(patience: float, report_dir: str, device: str | None) -> tuple[Nod
 
     Raises GuardError if some ranks never come, or if the job has been stopped already.
     """
-    world = dist.group.WORLD
+    global _report_dir
+    world, _report_dir = dist.group.WORLD, report_dir
     if world is not None and not c10d.MONITORING.is_available():
         return None
     try:
@@ -124,7 +126,14 @@ def _before_exit() -> None:
 
 def _at_exit() -> None:
     if _node is not None and not _is_leaving:
-        leave(_node, uncaught_error=hasattr(sys, "last_value"))
+        leave_node(_node, uncaught_error=hasattr(sys, "last_value"))
+
+
+def leave_node(node: Node, *, uncaught_error: bool) -> None:
+    """Return once this rank may exit, or end it."""
+    if uncaught_error and node.world_size > 1 and not node.is_halted() and not node.me.memory.main.exiting:
+        report_common_error(node, _report_dir)
+    leave(node, uncaught_error)
 
 
 def _forget_in_child() -> None:

@@ -68,6 +68,7 @@ class Facts:
     pace: Pace | None = None  # as that check has measured it
     timeouts: tuple[float, float] | None = None  # the longest that the script has set: on the world group, and any
     unasked: bool = False  # `ddp-guard run` has started this guard, in a script that need not know of it
+    backward_error: str = ""  # what cut short the latest backward, if DDP was to average its gradients
 
 
 @dataclass(frozen=True)

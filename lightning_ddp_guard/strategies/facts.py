@@ -11,6 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.compat.features import Feature
+from lightning_ddp_guard.compat.lightning.evaluation import is_users
 from lightning_ddp_guard.compat.torch import reducer
 from lightning_ddp_guard.compat.torch.execution import in_backward, uncompiled
 from lightning_ddp_guard.loop import Order, Proceed, Span, Subscriber, points_of
@@ -24,7 +25,7 @@ _MOST_NAMES, _LONGEST_TEXT = 8, 500
 
 
 class GradientRecorder(Subscriber):
-    """Records which parameters got no gradient in a backward, and a backward that bypassed DDP."""
+    """Records which parameters got no gradient in a backward, and a backward that failed or bypassed DDP."""
 
     order = Order.MONITOR
 
@@ -55,15 +56,32 @@ class GradientRecorder(Subscriber):
         needs_all = not model.static_graph and not model.find_unused_parameters
         if needs_all and hasattr(model, "reducer") and reducer.REDUCER.is_available(warn=self._trainer.is_global_zero):
             self._ddp = model
-        if not self._trainer.lightning_module.automatic_optimization:
+        if not self._trainer.lightning_module.automatic_optimization or _can_catch_backward(self._trainer):
             self._guard.patches.wrap(torch.autograd, "backward", uncompiled(self._run_backward))
 
     def _run_backward(self, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
         guard = self._guard
         is_plain = get_ident() == guard.thread and not self._in_lightnings_backward and not in_backward()
+        is_plain = is_plain and not self._trainer.lightning_module.automatic_optimization
         if is_plain and guard.facts.plain_backward is None and (site := self._callsites.origin(sys._getframe()).site):
             guard.note(plain_backward=Frame(*site, user=True))
-        return wrapped(*args, **kwargs)
+        if get_ident() != guard.thread or not self._in_lightnings_backward or in_backward():
+            return wrapped(*args, **kwargs)
+        if guard.facts.backward_error:
+            guard.note(backward_error="", no_gradient_at=None)
+        try:
+            return wrapped(*args, **kwargs)
+        except Exception as error:
+            if getattr(self._trainer.strategy.model, "require_backward_grad_sync", False):
+                moment = guard.counts.backwards, guard.reached
+                guard.note(backward_error=type(error).__name__, no_gradient_at=moment)
+            raise
+
+
+def _can_catch_backward(trainer: "pl.Trainer") -> bool:
+    """Whether a method of the user's runs around it, under automatic optimization."""
+    module, plugin = trainer.lightning_module, trainer.precision_plugin
+    return any(map(is_users, (module.backward, module.optimizer_step, plugin.backward)))
 
 
 class StartRecorder(Subscriber):

@@ -101,8 +101,8 @@ def test_a_death_is_explained_by_its_exit_status(error, status, summary, words):
     assert words in incident.advice
 
 
-def owing(number, at=(5, 1), **fields):
-    facts = Facts(no_gradient=("head.weight",), no_gradient_at=at)
+def owing(number, at=(5, 1), cut_by="", **fields):
+    facts = Facts(no_gradient=("head.weight",), no_gradient_at=at, backward_error=cut_by)
     return RankState(
         number, **{"status": "waiting", "stalled_for": 9, "reached": 2, "backwards": 5} | fields, facts=facts
     )
@@ -116,3 +116,11 @@ def test_a_missing_gradient_stops_the_job_only_if_another_rank_got_further_in_th
     assert diagnose([owing(0), owing(1)]) is None
     assert diagnose([owing(0, at=(7, 3), backwards=7, reached=4), owing(1)]) is None  # a host that runs ahead
     assert diagnose([reducing, owing(1, backwards=6)]) is None
+
+
+def test_an_error_in_backward_is_the_cause_whether_or_not_it_was_caught():
+    reducing = rank(0, GATHER, GATHER, GATHER, backwards=5)
+    caught = diagnose([reducing, owing(1, cut_by="KeyError")])
+    assert caught.summary == "the backward of rank 1 was cut short by KeyError, which was caught"
+    uncaught = diagnose([reducing, owing(1, cut_by="KeyError", status="failed", error="KeyError")])
+    assert uncaught.summary == "rank 1 raised KeyError"

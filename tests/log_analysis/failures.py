@@ -29,6 +29,11 @@ RAISED = {
         "RuntimeError: It looks like your LightningModule has parameters that were not used in producing the loss",
     ],
     "gradient-ready-twice": ["RuntimeError: Expected to mark a variable ready only once. This error is caused by"],
+    "flat-weights": [
+        "RuntimeError: 'weight' must be 2-D",
+        "RuntimeError: mat2 must be a matrix, got 1-D tensor",
+        "RuntimeError: size mismatch, got input (4), mat (4x8), vec (0)",
+    ],
     "models-differ": [
         "RuntimeError: DDP expects same model across all ranks, but Rank 1 has 8 params, while rank 0 has "
         "inconsistent 10 params.",

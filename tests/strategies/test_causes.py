@@ -1,13 +1,18 @@
 """Faults of training that a generic message would get wrong, on real ranks."""
 
+import contextlib
+import sys
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import BackboneFinetuning
+from torch.utils.checkpoint import checkpoint
 
 from lightning_ddp_guard import GuardedDDP, ValSyncCheck
 from tests import sharded
 from tests.harness import run_ranks, trainer
 from tests.models import Scripted, loader, marked_line
+from tests.strategies.test_nccl_timing import shorten
 
 slow = pytest.mark.slow
 
@@ -143,3 +148,123 @@ def test_an_exception_is_looked_up_in_the_table_of_failures():
     incident = run_ranks(fails).incident
     assert incident["ranks"][1]["failure"] == "device-assert"
     assert "CUDA_LAUNCH_BLOCKING=1" in incident["advice"]
+
+
+def run_out_of_memory(gradient):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+class Catches(Scripted):
+    """The backward of batch 2 fails halfway on `ranks`, and `catcher` names who catches that."""
+
+    def __init__(self, ranks, catcher):
+        super().__init__()
+        self.ranks, self.catcher, self.automatic_optimization = ranks, catcher, catcher != "step"
+
+    def training_step(self, batch, index):
+        hidden = self.net[0](batch[:, None])
+        if index == 2 and self.global_rank in self.ranks:
+            hidden.register_hook(run_out_of_memory)
+        loss = self.net[1:](hidden).mean()
+        if self.automatic_optimization:
+            return loss
+        with contextlib.suppress(torch.OutOfMemoryError):
+            self.manual_backward(loss)
+        return self.optimizers().step()
+
+    def backward(self, loss):
+        with contextlib.suppress(*[torch.OutOfMemoryError] * (self.catcher == "backward")):
+            loss.backward()
+
+
+def to_the_end(job, *args):
+    """As Python does for an error that nobody catches."""
+    try:
+        return job(*args)
+    except Exception as error:
+        sys.last_value = error
+        raise
+
+
+def catches(ranks, catcher, accumulated=1):
+    shorten(exit=1)
+    run = trainer(accumulate_grad_batches=accumulated)
+    run.fit(Catches(ranks, catcher), loader())
+    return run.global_step
+
+
+@slow
+@pytest.mark.parametrize(
+    ("ranks", "catcher", "kind", "words"),
+    [
+        ([1], "backward", "mismatch", "the backward of rank 1 was cut short by OutOfMemoryError, which was caught"),
+        ([1], "step", "mismatch", "the backward of rank 1 was cut short"),
+        ([0, 1], "backward", "rank_failed", "A backward was cut short by OutOfMemoryError"),
+        ([1], "nobody", "rank_failed", "rank 1 raised torch.OutOfMemoryError"),
+    ],
+)
+def test_an_error_that_is_caught_in_backward_is_no_unused_parameter(ranks, catcher, kind, words):
+    incident = run_ranks(to_the_end, catches, ranks, catcher).incident
+    assert (incident["kind"], incident["culprits"]) == (kind, ranks)
+    assert words in incident["summary"] + incident["advice"]
+    assert "find_unused_parameters" not in incident["advice"]
+
+
+@slow
+def test_a_backward_that_only_accumulates_may_be_cut_short():
+    assert run_ranks(catches, [1], "backward", 2).values == [3, 3]
+
+
+class Downloads(Scripted):
+    def prepare_data(self):
+        torch.distributed.barrier()  # here
+
+
+def downloads():
+    trainer().fit(Downloads(), loader())
+
+
+@slow
+def test_a_barrier_in_prepare_data_is_a_mismatch_unless_every_rank_runs_that_hook():
+    incident = run_ranks(downloads).incident
+    assert (incident["kind"], incident["culprits"]) == ("mismatch", [0])
+    assert incident["location"]["line"] == marked_line(Downloads.prepare_data)
+    assert run_ranks(downloads, nodes=2).values == [None, None]
+
+
+class Reentrant(Scripted):
+    def training_step(self, batch, index):
+        hidden = self.net[0](batch[:, None])
+        return sum(checkpoint(self.net[2], hidden, use_reentrant=True).mean() for _ in range(2))
+
+
+def reentrant():
+    trainer().fit(Reentrant(), loader())
+
+
+def samples_from_a_hook():
+    model = sharded.Blocks()
+    model.on_train_end = lambda: model.blocks[0][0].module(torch.ones(2, 4))
+    trainer(strategy=sharded.strategy("fsdp1")).fit(model, loader(4))
+
+
+@pytest.mark.parametrize(
+    ("job", "fix"),
+    [(reentrant, "use_reentrant=False"), pytest.param(samples_from_a_hook, "summon_full_params", marks=slow)],
+)
+def test_a_known_error_that_ends_every_rank_is_explained_once(job, fix):
+    outcome = run_ranks(to_the_end, job)
+    assert (outcome.incident["kind"], outcome.incident["culprits"]) == ("rank_failed", [0, 1]), outcome.output
+    assert (outcome.output.count(fix), outcome.errors) == (1, {0: "RuntimeError", 1: "RuntimeError"})
+
+
+def goes_on_and_fails_otherwise():
+    with contextlib.suppress(RuntimeError):
+        reentrant()
+    raise KeyError
+
+
+@slow
+def test_one_that_was_caught_is_not():
+    outcome = run_ranks(to_the_end, goes_on_and_fails_otherwise)
+    assert (outcome.incident, outcome.errors) == (None, {0: "KeyError", 1: "KeyError"})

@@ -166,7 +166,11 @@ class Loops:
 def has_own_hook(trainer: "pl.Trainer", name: str) -> bool:
     """Whether the module or a callback has one of that name that is not Lightning's."""
     hooks = (getattr(owner, name) for owner in (trainer.lightning_module, *trainer.callbacks))  # type: ignore[attr-defined]
-    return any(not getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)
+    return any(map(is_users, hooks))
+
+
+def is_users(method: object) -> bool:
+    return not str(getattr(method, "__module__", "")).startswith(("lightning.", "pytorch_lightning."))
 
 
 def _split(batch: Any, node: Any, loaders: list[Any]) -> Iterator[Any]:

@@ -104,6 +104,21 @@ KINDS = (
         messages=("Expected to mark a variable ready only once",),
     ),
     FailureKind(
+        "flat-weights",
+        "a layer ran on a weight that is flat or empty",
+        meaning="FSDP and ZeRO-3 keep the weights as flat shards outside the model's own forward. A call from a hook, "
+        "or of a part or a method such as generate(), goes past the wrapper that gathers them.",
+        fix="If the model is sharded, make the call in a step, or on every rank inside FSDP.summon_full_params() or "
+        "deepspeed.zero.GatheredParameters().",
+        messages=(
+            "RuntimeError: 'weight' must be 2-D",
+            "RuntimeError: weight should have at least three dimensions",
+            "RuntimeError: mat2 must be a matrix, got 1-D tensor",
+            "size mismatch, got input ({rows:number}), mat (…), vec ({size:number})",
+            "The tensor has a non-zero number of elements, but its data is not allocated yet",
+        ),
+    ),
+    FailureKind(
         "models-differ",
         "the ranks built different models",
         meaning="DDP compares the ranks' trainable parameters when it starts, and their number or shapes differ.",

@@ -20,6 +20,7 @@ _RULES = (
     departure.cut_off,
     mismatch.left_early,
     departure.backend_failed,
+    subgroups.call_in_prepare_data,
     subgroups.call_left_out,
     stall.over_limit,
 )

@@ -10,6 +10,7 @@ from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.diagnosis.failures import NAMED, Strength, recognise_exit
 from lightning_ddp_guard.diagnosis.pairing import ABORTED
 from lightning_ddp_guard.diagnosis.rules.evidence import ACTIVE, States, blame, has_busy_device, is_held_up, who
+from lightning_ddp_guard.diagnosis.rules.training import CAUGHT_IN_BACKWARD, UNUSED_PARAMETERS
 from lightning_ddp_guard.records import Incident, Kind, RankState, Stage, Status, wording
 
 # faulthandler's names for them, which a dead rank's ``error`` holds
@@ -44,8 +45,22 @@ def _failure(failed: States, states: States) -> Incident | None:
     advice = f"Fix that error: rank {failed[0].rank} prints its own traceback. The other ranks only waited for it."
     kind, has_deaths = NAMED.get(failed[0].failure), any(state.status == Status.DEAD for state in states)
     if kind and not (has_deaths and kind.strength >= Strength.SIGN):  # a link fails too when its peer dies
-        advice = f"{kind.meaning} {kind.fix}\nRank {failed[0].rank} prints its own traceback."
+        advice = f"{_known_cause(failed[0])}\nRank {failed[0].rank} prints its own traceback."
     return blame(Kind.RANK_FAILED, failed, states, summary, advice)
+
+
+def all_raised(states: States) -> Incident | None:
+    """All have raised an error of one kind from the table. It is an incident only once they are exiting with it."""
+    first = states[0]
+    if not first.failure or any(state.failure != first.failure or state.link_error for state in states):
+        return None
+    return blame(Kind.RANK_FAILED, states, states, f"{who(states)} raised {first.error}", _known_cause(first))
+
+
+def _known_cause(state: RankState) -> str:
+    if state.facts.backward_error and state.failure == UNUSED_PARAMETERS:
+        return f"A backward was cut short by {state.facts.backward_error}, which was caught. {CAUGHT_IN_BACKWARD}"
+    return f"{NAMED[state.failure].meaning} {NAMED[state.failure].fix}"
 
 
 def _wait_in_its_last_call(active: States, failed: States) -> bool:

@@ -50,6 +50,20 @@ def call_left_out(states: States) -> Incident | None:
     return None
 
 
+def call_in_prepare_data(states: States) -> Incident | None:
+    """Lightning runs that hook on only some ranks, and holds the others at a barrier in a group of its own."""
+    standing = [state for state in states if is_held_up(state) and state.stalled_for >= TIMING.gate_deadlock]
+    waits = [(state, state.last_call) for state in standing if state.last_call]
+    callers = [(state, call) for state, call in waits if state.hook == "prepare_data" and call.seq is not None]
+    held = [state for state, call in waits if call.op.startswith("monitored_barrier") and not call.site]
+    if not callers or not any(state.reached < callers[0][0].reached for state in held):
+        return None
+    culprits, call = [state for state, _ in callers], callers[0][1]
+    summary = f"{who(culprits)} called a collective in prepare_data, which the other ranks do not run"
+    advice = "Take it out, since Lightning makes the others wait for that hook anyway, or move the work to setup()."
+    return placed(blame(Kind.MISMATCH, culprits, states, summary, advice), call, call.site)
+
+
 def _as_its_device_sees_it(state: RankState) -> RankState:
     """Without the calls that the host has enqueued behind the one in which the device waits."""
     calls, reached, unreached = list(state.collectives), state.reached, state.unreached

@@ -12,6 +12,11 @@ from lightning_ddp_guard.diagnosis.rules.evidence import States, blame, is_held_
 from lightning_ddp_guard.records import Facts, Incident, Kind, RankState, Row, Stage, Status, group_by, plural
 
 _MOST_NAMED = 3
+UNUSED_PARAMETERS = "unused-parameters"  # in the table of failures: what DDP raises after any unfinished backward
+CAUGHT_IN_BACKWARD = (
+    "DDP averages the gradients during backward, so one that is cut short cannot be skipped. Let that error end the "
+    "job, or catch errors only in the forward and return None from training_step, which TrainSyncCheck allows."
+)
 
 
 def resumed_differently(states: States) -> Incident | None:
@@ -49,7 +54,7 @@ def _beginning(facts: Facts) -> str:
 
 
 def gradient_missing(states: States) -> Incident | None:
-    """A rank's backward left out some parameters, so it never joined an all_reduce that other ranks have started."""
+    """A rank's backward left out parameters or was cut short, so it never joined an all_reduce that others started."""
     culprits = [state for state in states if _unfinished_at(state) is not None]
     if not culprits:
         return None
@@ -68,6 +73,9 @@ def gradient_missing(states: States) -> Incident | None:
         "DDP waits for a gradient of every trainable parameter, so it could not average that step's. If a batch may "
         "leave parameters unused, pass find_unused_parameters=True to the strategy."
     )
+    if error := first.facts.backward_error:
+        alike = [state for state in culprits if state.facts.backward_error]
+        summary, advice = f"the backward of {who(alike)} was cut short by {error}, which was caught", CAUGHT_IN_BACKWARD
     incident = blame(Kind.MISMATCH, culprits, states, summary, advice)
     where = f"stage train, backward {first.backwards} of this fit"
     return replace(incident, stage=Stage.TRAIN, where=where, location=None, divergence=_unfinished_at(first))
@@ -75,7 +83,8 @@ def gradient_missing(states: States) -> Incident | None:
 
 def _unfinished_at(state: RankState) -> int | None:
     """The seq of the all_reduce that the rank's latest backward owes."""
-    if state.facts.no_gradient_at is None:
+    has_raised = state.status == Status.FAILED and not state.link_error and state.failure != UNUSED_PARAMETERS
+    if state.facts.no_gradient_at is None or (state.facts.backward_error and has_raised):  # so it was not caught
         return None
     backwards, reached = state.facts.no_gradient_at
     return reached if backwards == state.backwards else None
