@@ -36,6 +36,7 @@ class TrainingChecker(Subscriber):
     """Follows the epochs and batches of one ``fit``, and reports on them."""
 
     order = Order.TRAINING
+    _scope: Scope  # while it follows
 
     def __init__(self, scope: Scope, uneven: Uneven, batch_size_fn: BatchSizeFn | None, reporter: Reporter) -> None:
         trainer = scope.trainer
@@ -56,6 +57,7 @@ class TrainingChecker(Subscriber):
     def follow(self, scope: Scope, *, is_trial: bool) -> None:
         """A trial of ``lr_find`` is meant to diverge, and so is let."""
         scope.patches.set(self._steps, "on_step", self._on_step)
+        scope.patches.set(self, "_scope", scope)
         if not is_trial:
             self._non_finite.follow(scope)
             LostGradients(scope, self._reporter).follow(scope)
@@ -142,6 +144,8 @@ class TrainingChecker(Subscriber):
     def _run_batch(self, batches: UnevenFetcher) -> Span:
         watch = self._watch
         if watch.is_on:
+            if self._policy.lockstep is not None:
+                watch.see_waits(self._scope)
             watch.start_step()
         try:
             yield None if batches.step_fetches else Instead(batches)

@@ -1,8 +1,8 @@
 """Which ranks hold the others back? Judged from every rank's timings, in blocks of sampled steps. All of it is pure.
 
-Every rank's whole step takes as long as the slowest's, so only its *own* time counts: loading data, the forward and the
-backward. Hooks do not count, since that is where rank 0 logs. A rank is slow if it lags in nearly every block, which a
-straggler that moves, or a burst of noise, does not.
+Every rank's whole step takes as long as the slowest's, so only its *own* time counts: loading data, computing, and its
+hooks, other than rank 0's, where it logs and saves. A rank is slow if it lags in nearly every block, which a straggler
+that moves, or a burst of noise, does not.
 """
 
 import collections
@@ -20,40 +20,47 @@ _PERIOD_SECONDS = 1.0  # from one block to the next, where steps are short enoug
 WARM_UP_STEPS = 3  # from the end of a pause to the first timing
 _BLOCKS, _LAGGING_BLOCKS = 10, 9
 _LAG = 0.2  # of the time that a step would take without it
+_LEAST_LAG_SECONDS = 0.005  # of a step: a busy host's scheduler, or a line that rank 0 prints, may take less
 
 Seconds = NDArray[np.float64]
 
 
+class Part:
+    """The rows of a block's arrays."""
+
+    DATA, COMPUTE, HOOKS = range(3)
+
+
 class Block(NamedTuple):
-    """Sums over some steps. The arrays have one item for each rank."""
+    """Sums over some steps. The arrays have a row for each ``Part``, and a column for each rank."""
 
     steps: int
     seconds: float
-    data: Seconds
-    compute: Seconds
-    data_lag: Seconds  # beyond the usual rank's
-    compute_lag: Seconds
+    own: Seconds
+    lags: Seconds  # beyond the usual rank's
 
     @property
     def lagging(self) -> NDArray[np.bool_]:
-        lag = self.data_lag + self.compute_lag
-        return lag > _LAG * (self.seconds - lag)
+        lag: Seconds = self.lags.sum(0)
+        return (lag > _LAG * (self.seconds - lag)) & (lag > _LEAST_LAG_SECONDS * self.steps)
 
     def pace_of(self, rank: int) -> Pace:
-        step, data, compute = (float(each / self.steps) for each in (self.seconds, self.data[rank], self.compute[rank]))
-        return Pace(round(step, 6), round(data, 6), round(compute, 6))
+        data, compute, _ = self.own[:, rank]
+        return Pace(*(round(float(each / self.steps), 6) for each in (self.seconds, data, compute)))
 
 
 def block_of(steps: int, sums: Seconds) -> Block:
     """``sums`` has a row for each rank, and the columns of ``Timings``."""
     before, data, forward, backward, step = sums.T
-    # A forward may have waited, in a collective, for the rank that came to it last.
+    # A forward may have waited unseen, as in DDP's broadcast, for the rank that came to it last.
     own_forward = np.maximum(forward - (before.max() - before), 0)
-    forward_lag, backward_lag = own_forward - _usual(forward), backward - _usual(backward)
-    if backward_lag[0] <= _LAG * _usual(backward):  # rank 0 may be logging in its step; a slow device shows in both
-        forward_lag[0] = min(forward_lag[0], 0)
-    data_lag, compute_lag = np.maximum(data - _usual(data), 0), np.maximum(forward_lag + backward_lag, 0)
-    return Block(steps, float(step.max()), data, forward + backward, data_lag, compute_lag)
+    compute_lag = own_forward - _usual(forward) + backward - _usual(backward)
+    # A hook may have waited likewise, so it lags only by as much as the rank came later to the forward.
+    hooks, data_lag = before - data, np.maximum(data - _usual(data), 0)
+    hooks_lag = np.minimum(hooks - _usual(hooks), before - _usual(before))
+    hooks_lag[0] = 0
+    lags = np.maximum([data_lag, compute_lag, hooks_lag], 0)
+    return Block(steps, float(step.max()), np.array([data, forward + backward, hooks]), lags)
 
 
 def _usual(seconds: Seconds) -> float:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from lightning_ddp_guard.records import Finding, Incident, Kind, Location, Stage, align, group_by, name_ranks, plural
 from lightning_ddp_guard.records.wording import name_seconds
 from lightning_ddp_guard.syncing.rules import listing
-from lightning_ddp_guard.training.pace import Block
+from lightning_ddp_guard.training.pace import Block, Part
 
 _MOST_INDICES, _MOST_HOSTS = 64, 3
 
@@ -198,17 +198,26 @@ def _samples(indices: Sequence[Any]) -> str:
     return f": samples {', '.join(map(str, indices[:_MOST_INDICES]))}{more}"
 
 
+_SLOW_AT = {
+    Part.DATA: (
+        "loading data",
+        "Look at that host's disk and network, at its DataLoader workers, and at the files that it reads.",
+    ),
+    Part.COMPUTE: (
+        "computing",
+        "Look for a throttled or shared device, for larger batches, and for work in the step that only that rank does.",
+    ),
+    Part.HOOKS: ("its hooks and the optimizer", "Look for work that only that rank does, and at that host's load."),
+}
+
+
 def slow_rank(ranks: Sequence[int], total: Block, hosts: Sequence[str]) -> Finding:
     """``hosts`` has every rank's."""
-    worst = max(ranks, key=lambda rank: total.data_lag[rank] + total.compute_lag[rank])
-    lag = min(total.data_lag[worst] + total.compute_lag[worst], total.seconds)
+    worst = max(ranks, key=lambda rank: total.lags[:, rank].sum())
+    lag, part = min(total.lags[:, worst].sum(), total.seconds), int(total.lags[:, worst].argmax())
     on = list(dict.fromkeys(hosts[rank] for rank in ranks))
     where = ", ".join(on[:_MOST_HOSTS]) + (" and other hosts" if on[_MOST_HOSTS:] else "")
-    doing, own, excess = "computing", total.compute[worst], total.compute_lag[worst]
-    fix = "Look for a throttled or shared device, and for batches that are larger there than on the other ranks."
-    if total.data_lag[worst] >= total.compute_lag[worst]:
-        doing, own, excess = "loading data", total.data[worst], total.data_lag[worst]
-        fix = "Look at that host's disk and network, at its DataLoader workers, and at the files that it reads."
+    (doing, fix), own, excess = _SLOW_AT[part], total.own[part, worst], total.lags[part, worst]
 
     def a_step(seconds: float) -> str:
         return name_seconds(seconds / total.steps)

@@ -8,6 +8,7 @@ Each rank waits for the exchange on the host once. In a plain step that is after
 rank with no loss, in lockstep, and in a job that syncs values, where Lightning too would wait in the step.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -120,7 +121,7 @@ class Steps(Subscriber):
             weights.apply(result.closure_loss, step_exchange.on_device(StepColumn.WEIGHT), self._trainer.global_rank)
         if result.closure_loss.requires_grad:
             if self._watch.is_on:
-                result.closure_loss.register_hook(self._time_backward)
+                result.closure_loss.register_hook(self._watch.time_backward)
             if weights is None and not in_lockstep:
                 scale = step_exchange.against_the_mean(StepColumn.WEIGHT)
                 result.closure_loss.register_hook(lambda gradient: gradient * scale.to(gradient))
@@ -147,11 +148,6 @@ class Steps(Subscriber):
             self._weights.apply(result.closure_loss, counts, self._trainer.global_rank)
         return result
 
-    def _time_backward(self, _: Tensor) -> None:
-        self._watch.mark(Moment.BACKWARD)
-        ddp.after_own_backward(lambda: self._watch.mark(Moment.BACKWARD_END))
-        ddp.after_reduction(lambda: self._watch.mark(Moment.REDUCED))
-
     # Manual optimization
 
     def optimizing_manually(self) -> Span:
@@ -167,10 +163,13 @@ class Steps(Subscriber):
         self._finish_forward(StepOutcome.TRAINED, loss)
         self._end_step()
 
-    def note_manual_backward(self, loss: Tensor) -> None:
+    def manual_backward(self, loss: Tensor) -> Span:
         if self._values.in_step:
             self._losses.append(_scalar(loss))
             self._values.collective_follows |= self._values.logged > 0
+        is_timed = self._watch.is_on and loss.requires_grad
+        with loss.register_hook(self._watch.time_manual_backward) if is_timed else contextlib.nullcontext():
+            yield None
 
     # Both
 
@@ -270,8 +269,7 @@ class ManualBackwards(Subscriber):
         self._steps = steps
 
     def backward(self, loss: Tensor) -> Span:
-        self._steps.note_manual_backward(loss)
-        yield None
+        return self._steps.manual_backward(loss)
 
 
 def _scalar(loss: Tensor) -> Tensor:

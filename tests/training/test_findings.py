@@ -13,6 +13,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ddp_guard import GuardedDDP, TrainSyncCheck
+from lightning_ddp_guard.monitor.guard import Guard
+from tests import sharded
 from tests.cli.reports import ddp_guard
 from tests.harness import run_ranks
 from tests.training.jobs import Net, Stream, fit, own_stream
@@ -146,3 +148,47 @@ def test_a_slow_rank_is_named_and_a_moving_one_or_rank_zeros_logging_is_not(wher
         assert said.count(f"[ddp-guard:slow-rank] rank 1, on node1, holds the others back by {doing}") == 1
     else:
         assert said == ""
+
+
+class Lags(sharded.Blocks):
+    """Rank 1 is late to the collectives of its step, or in batch `stuck_in` never comes to them."""
+
+    def __init__(self, kind, stuck_in=None):
+        super().__init__()
+        self.automatic_optimization, self.gathers, self.stuck_in = kind != "manual", kind == "gather", stuck_in
+
+    def training_step(self, batch, index):
+        time.sleep(self.global_rank * (600 if index == self.stuck_in else 0.2))
+        loss = super().training_step(batch, index)
+        if self.gathers:
+            self.all_gather(loss.detach())
+        if self.automatic_optimization:
+            return loss
+        return self.manual_backward(loss)
+
+    def on_train_end(self):
+        self.pace = Guard.current().facts.pace
+
+
+def lags(kind):
+    model = Lags(kind)
+    fit(model, own_stream(20, 20), strategy=sharded.strategy(kind) if kind == "fsdp2" else GuardedDDP())
+    return model.pace
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["manual", "gather", "fsdp2"])
+def test_a_wait_inside_the_step_is_not_the_waiting_ranks_own_time(kind):
+    waiting, slow = run_ranks(lags, kind).values
+    assert waiting.compute < waiting.step - 0.1
+    assert slow.compute >= 0.2
+
+
+def is_stuck_while_timed():
+    fit(Lags("gather", stuck_in=2), own_stream(20, 20), strategy=GuardedDDP(stage_timeouts={"train": 3}))
+
+
+@pytest.mark.slow
+def test_a_rank_in_a_timed_wait_is_still_seen_to_wait():
+    incident = run_ranks(is_stuck_while_timed).incident
+    assert (incident["culprits"], incident["ranks"][0]["status"]) == ([1], "waiting")

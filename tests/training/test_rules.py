@@ -48,6 +48,8 @@ def on(ranks, **parts):
         (on([1], data=0.04), 2, [1], "loading data"),
         (on([0], data=0.04), 4, [0], "loading data"),
         (on([2], forward=0.05), 4, [2], "computing"),
+        (on([0], forward=0.05), 2, [0], "computing"),
+        (on([1], hooks=0.05), 4, [1], "its hooks and the optimizer"),
         (on([0], forward=0.02, backward=0.03), 4, [0], "computing"),
         (on(range(8, 16), data=0.05), 16, list(range(8, 16)), "loading data"),
         (lambda rank, step, _: {"data": 0.5} if rank == 3 and step % 5 == 0 else {}, 4, [3], "loading data"),
@@ -70,13 +72,12 @@ def test_ranks_that_lag_are_named_with_the_cause(delay, size, slow, doing, seed)
     [
         on([1], data=0.01),
         on([0], hooks=0.3),
-        on([0], forward=0.3),
         lambda rank, step, size: {"data": 0.2} if rank == step % size else {},
         lambda rank, step, size: {"forward": 0.2} if rank == step // 20 % size else {},
         lambda rank, step, _: {"backward": random.Random(f"{rank} {step}").expovariate(20)},
         lambda rank, step, _: {"data": 30} if (rank, step) == (1, 100) else {},
     ],
-    ids=["slight", "logging", "logging in the step", "alternating", "moving", "noise", "one stall"],
+    ids=["slight", "logging", "alternating", "moving", "noise", "one stall"],
 )
 def test_others_are_not(delay, size, seed):
     assert simulate(delay, size, seed=seed)[1] is None
@@ -91,8 +92,12 @@ def test_it_takes_both_fifty_steps_and_ten_seconds_and_gives_the_cost():
     assert "50% of its time" in finding.detail
 
 
+def test_a_lag_of_a_few_milliseconds_is_no_slow_rank():
+    assert simulate(on([0], forward=0.2), steps=5000, scale=0.02)[1] is None
+
+
 def test_most_short_steps_are_not_timed():
-    detector, steps = simulate(on([1], data=0.1), steps=5000, scale=0.02)
+    detector, steps = simulate(on([1], data=0.1), steps=5000, scale=0.06)
     assert detector.slow_ranks() == [1]
     assert detector.timed < steps / 5
 

@@ -17,8 +17,11 @@ from lightning_ddp_guard.compat.features import Feature, names_in
 from lightning_ddp_guard.compat.torch.groups import BACKENDS
 
 C10D_FILE = distributed_c10d.__file__
-# Of `uncompiled`, and of wrapt without its C part.
-WRAPPER_FILES = ("eval_frame.py", "torch/_compile.py", "compat/torch/execution.py", "wrapt/wrappers.py")
+# Of `uncompiled`, of `around_waits`, and of wrapt without its C part.
+WRAPPER_FILES = (
+    *("eval_frame.py", "torch/_compile.py", "compat/torch/execution.py"),
+    *("compat/torch/waits.py", "wrapt/wrappers.py"),
+)
 
 # Where libraries wait for a collective that they started earlier: a file's ending, and part of a function's name.
 _WAITS = (

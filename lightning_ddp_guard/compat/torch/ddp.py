@@ -76,11 +76,11 @@ def bypasses_reducer(model: DistributedDataParallel) -> bool:
     return bool(getattr(model, "_use_python_reducer", False) or getattr(model, "_delay_all_reduce_params", None))
 
 
-def after_own_backward(callback: Callable[[], None]) -> None:
+def after_own_backward(callback: Callable[[], Any]) -> None:
     """Call it as a backward begins. ``callback`` runs when that has ended, and before DDP waits for the other ranks."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def after_reduction(callback: Callable[[], None]) -> None:
+def after_reduction(callback: Callable[[], object]) -> None:
     """Call it as a backward begins. ``callback`` runs last of all, once DDP or FSDP has averaged the gradients."""
     after_own_backward(lambda: after_own_backward(callback))
