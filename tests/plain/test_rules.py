@@ -69,6 +69,7 @@ def test_the_default_limit_leaves_a_wait_the_timeout_that_the_script_gave_it():
 
 def test_a_rank_is_not_late_for_a_subgroup_that_goes_on_without_it():
     assert verdict(rank(0, age=3000), aside(1, 0.3)) is None
+    assert verdict(rank(0, age=3000), rank(1, age=3000, stalled_for=2, in_flight=1)) is None  # DDP's, on a device
 
 
 def test_a_pause_before_training_is_worth_a_warning_only_if_a_rank_waits():

@@ -62,7 +62,7 @@ def over_limit(states: States) -> Incident | None:
             return limit
         # A default limit stops only a job in which somebody waits for longer than the script's own timeouts allow.
         limits = ((waiter, max(limit, _own_timeout(waiter))) for waiter in waiters)
-        return min((limit for waiter, limit in limits if _has_waited(waiter, limit)), default=math.inf)
+        return min((limit for waiter, limit in limits if _has_waited(waiter, state, limit)), default=math.inf)
 
     return _stall(states, allowed)
 
@@ -78,9 +78,9 @@ def worth_a_warning(states: States, warn_after: float) -> Incident | None:
     def allowed(state: RankState, waiters: States) -> float:
         # Until it trains, a script that has not asked for the guard may be at work that shows no progress.
         may_be_at_work = state.facts.unasked and not state.backwards and not state.section
-        if state.stage == Stage.IDLE or (may_be_at_work and not any(_has_waited(each, warn_after) for each in waiters)):
+        if may_be_at_work and not any(_has_waited(waiter, state, warn_after) for waiter in waiters):
             return math.inf
-        return warn_after
+        return math.inf if state.stage == Stage.IDLE else warn_after
 
     return _stall(states, allowed)
 
@@ -95,9 +95,9 @@ def _own_timeout(waiter: RankState) -> float:
     return longest if _waits_aside(waiter) else world
 
 
-def _has_waited(waiter: RankState, seconds: float) -> bool:
+def _has_waited(waiter: RankState, late: RankState, seconds: float) -> bool:
     """A subgroup may go on step by step without the late rank, so there a moment's wait shows nothing."""
-    return not _waits_aside(waiter) or waiter.stalled_for > seconds
+    return waiter.reached > late.reached or waiter.stalled_for > seconds
 
 
 def _stall(states: States, allowed: Callable[[RankState, States], float]) -> Incident | None:
@@ -120,7 +120,8 @@ def _stall(states: States, allowed: Callable[[RankState, States], float]) -> Inc
             if (waited := min(waiter.stalled_for, settled)) > allowed(waiter, [waiter]) and not has_busy_device(waiter):
                 return _left_waiting(awaited or idle, waiter, waited, states)
     # One of each way of waiting, the longest, so that the work does not grow with the square of the ranks.
-    waiting = list({_waits_aside(each): each for each in sorted(waiting, key=lambda each: each.stalled_for)}.values())
+    waiting.sort(key=lambda state: state.stalled_for)
+    waiting = list({(_waits_aside(state), state.reached > least): state for state in waiting}.values())
     suspects = awaited or present
     late = [state for state in suspects if min(state.stalled_for, settled) > allowed(state, waiting)]
     if not late or (not awaited and len(late) < len(present)):
