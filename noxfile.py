@@ -56,11 +56,11 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def slow(session: nox.Session) -> None:
     """The tests that take long, and a slice of the fault campaign. Arguments after ``--`` go to pytest."""
-    install_project(session, *group("test", "streams", "notebook"))
+    install_project(session, *group("test", "streams", "hydra", "notebook"))
     install(session, "--no-deps", *group("litdata"))  # its torchvision does not import beside a CPU torch
     bounded = {"PIP_BUILD_CONSTRAINT": CONSTRAINTS.as_uri()}  # one test builds a wheel
     run_tests(session, "-m", "slow and not cluster and not deepspeed and not s3", *session.posargs, env=bounded)
-    session.run("python", "-m", "benchmarks.campaign", "--faults=16", "--healthy=8", "--cheap")
+    session.run("python", "-m", "benchmarks.campaign", "--faults=16", "--healthy=8", "--preemptions=4", "--cheap")
 
 
 @nox.session
@@ -69,7 +69,7 @@ def deepspeed(session: nox.Session) -> None:
     install_project(session, *group("build", "test"))
     install(session, "--no-build-isolation", *group("deepspeed"), env={"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"})
     session.run("python", "-c", "import deepspeed", env={"DS_ACCELERATOR": "cpu"})  # or every test would be skipped
-    files = ("tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py", "tests/resuming/test_finding.py")
+    files = ("tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py", "tests/resuming")
     chosen = ("-m", "deepspeed", *files, "tests/training/test_steps.py")
     run_tests(session, *chosen, *session.posargs, workers=3, env={"DS_ACCELERATOR": "cpu"})
 

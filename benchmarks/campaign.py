@@ -1,4 +1,4 @@
-"""A seeded campaign on real ranks: faults that must be named, and troubled but healthy runs that must be left alone.
+"""A seeded campaign on real ranks: faults to name, troubled but healthy runs to leave alone, and pre-emptions.
 
 The exit status is 1 if any run falls short. `--seed` and a run's number reproduce it: pass that number as `--first`.
 """
@@ -15,13 +15,14 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from benchmarks.campaign_job import BATCHES, DISTURBANCES, FAULTS, LIMIT_S, SIGNALS, STALLS, Plan, job
+from benchmarks.campaign_job import BATCHES, DISTURBANCES, FAULTS, LIMIT_S, PREEMPTIONS, SIGNALS, STALLS, Plan, job
 from tests.harness import Outcome, free_port, run_command, run_ranks
 
 REAL_LAUNCHERS = ("torchrun", "popen", "spawn", "fork")  # "popen" is Lightning's own
@@ -36,14 +37,15 @@ class Result(NamedTuple):
     shortfall: str | None
     delay: float | None = None  # seconds from the fault to its report
     rescued: bool = False
+    steps_lost: int | None = None  # to a pre-emption: trained twice
+    saving: float | None = None  # the seconds that its checkpoint took
 
 
-def draw(seed: int, number: int, healthy: bool, cheap: bool) -> Plan:
+def draw(seed: int, number: int, events: Collection[str], cheap: bool) -> Plan:
     """Every other run has a real launcher, and two in eight have NCCL's timing: one with each sort of launcher."""
-    rng = random.Random(f"{seed} {number} {healthy}")
+    rng = random.Random(f"{seed} {number} {events is not FAULTS}")
     is_real = number % 2 == 1 and not cheap
     launcher = rng.choice(REAL_LAUNCHERS if is_real else EXTERNAL)
-    events = DISTURBANCES if healthy else FAULTS
     unfit = NEED_EXTERNAL if is_real else ()
     # Stock hangs on a SIGTERM to every rank: the parent of spawn or fork waits for ranks that have ended, and
     # Lightning's launcher signals its children once more, whose handlers then make one broadcast too many.
@@ -51,7 +53,9 @@ def draw(seed: int, number: int, healthy: bool, cheap: bool) -> Plan:
         unfit += ("SIGTERM",)
     event = rng.choice([event for event in events if event not in unfit])
     ranks = 4 if "nodes" in launcher else rng.choice((2, 3, 3, 4, 5) if launcher == "external" else (2, 3))
-    stages = ("train", "validation") if event in SIGNALS else [s for s in STAGES if (event, s) != ("name", "predict")]
+    stages = [stage for stage in STAGES if (event, stage) != ("name", "predict")]
+    if event in (*SIGNALS, *PREEMPTIONS):
+        stages = ["train", "validation"]
     stage = rng.choice([stage for stage in stages if (event, stage) != ("ran out", "sanity")])
     batch = rng.randrange(1, 2 if stage == "sanity" else BATCHES - 1)
     return Plan(event, launcher, ranks, rng.randrange(ranks), stage, batch, rng.getrandbits(32), number % 8 < 2)
@@ -124,6 +128,24 @@ def score_healthy(plan: Plan, outcome: Outcome) -> str | None:
     return None if (outcome.codes, outcome.errors) == (expected, errors) else f"ended {outcome.codes} {outcome.errors}"
 
 
+def restart(plan: Plan, outcome: Outcome, folder: Path) -> Result:
+    """After a pre-emption. torchrun exits with 1 whatever its ranks did."""
+    saves = [event for event in outcome.events if event["event"] == "preempted"]
+    status = 1 if plan.launcher == "torchrun" or plan.launcher.startswith("external") else 143
+    if (
+        outcome.incident
+        or len(saves) != 1
+        or set(outcome.codes) != {status}
+        or set(outcome.errors.values()) - {"SIGTERMException"}
+    ):
+        return Result(f"ended {outcome.codes} {outcome.errors}, with the events {outcome.events}")
+    (folder / "restart").touch()
+    codes, steps = launch(plan, folder).codes, (folder / "steps").read_text().split()
+    is_right = set(codes) == {0} and steps == [str(step + 1) for step in range(BATCHES)]
+    shortfall = None if is_right else f"the restart ended {codes}, and the steps were {steps}"
+    return Result(shortfall, steps_lost=len(steps) - len(set(steps)), saving=saves[0]["seconds"])
+
+
 def play(plan: Plan) -> Result:
     burn = [sys.executable, "-c", "import time\nend = time.time() + 60\nwhile time.time() < end: pass"]
     hogs = [subprocess.Popen(burn) for _ in range(2 * (os.cpu_count() or 1) * (plan.event == "starvation"))]
@@ -133,6 +155,8 @@ def play(plan: Plan) -> Result:
             outcome = launch(plan, folder)  # it raises on a hang, a process left behind or a leak
             if not (folder / "event").exists():
                 return Result(f"the event never took place:\n{outcome.output[-2000:]}")
+            if plan.event in PREEMPTIONS:
+                return restart(plan, outcome, folder)
             if plan.event not in FAULTS:
                 return Result(score_healthy(plan, outcome))
             rescue, delay = next(folder.glob("reports/*/rescue.ckpt"), None), None
@@ -151,6 +175,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--healthy", type=int, default=200)
+    parser.add_argument("--preemptions", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first run")
     parser.add_argument("--parallel", type=int, default=2, help="runs at a time")
@@ -158,9 +183,10 @@ def main() -> None:
     args = parser.parse_args()
 
     failed = False
-    for healthy, count in ((False, args.faults), (True, args.healthy)):
+    for kind, events in {"faults": FAULTS, "healthy": DISTURBANCES, "preemptions": PREEMPTIONS}.items():
+        count = getattr(args, kind)
         numbers = range(args.first, args.first + count)
-        plans = [draw(args.seed, number, healthy, args.cheap) for number in numbers]
+        plans = [draw(args.seed, number, events, args.cheap) for number in numbers]
         results = []
         with ThreadPoolExecutor(args.parallel) as pool:
             for number, plan, result in zip(numbers, plans, pool.map(play, plans), strict=True):
@@ -169,7 +195,7 @@ def main() -> None:
                     print(f"run {number}, {plan}: {result.shortfall}", flush=True)
         wrong = sum(result.shortfall is not None for result in results)
         failed |= wrong > 0
-        print(f"{'healthy' if healthy else 'faults'}: {count - wrong} passed, {wrong} failed")
+        print(f"{kind}: {count - wrong} passed, {wrong} failed")
         for field in ("event", "launcher"):
             print(
                 "  " + ", ".join(f"{n} {name}" for name, n in Counter(getattr(p, field) for p in plans).most_common())
@@ -181,6 +207,9 @@ def main() -> None:
         delays = sorted(result.delay for plan, result in played if result.delay and plan.event not in STALLS)
         if delays:
             print(f"  provable fault to report: median {statistics.median(delays):.2f} s, longest {delays[-1]:.2f} s")
+        if saved := [result for result in results if result.saving is not None]:
+            seconds, lost = [result.saving for result in saved], sum(result.steps_lost for result in saved)
+            print(f"  {lost} steps lost; saved in a median of {statistics.median(seconds):.2f} s")
     sys.exit(failed)
 
 

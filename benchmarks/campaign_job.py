@@ -32,6 +32,7 @@ FAULTS = {
     **dict.fromkeys(STALLS, "stall"),
 }
 SIGNALS = {"Ctrl-C": signal.SIGINT, "SIGTERM": signal.SIGTERM, "requeue": signal.SIGUSR1}
+PREEMPTIONS = ("SIGTERM to one rank", "SIGTERM to all ranks")  # under resume=True, and followed by a restart
 DISTURBANCES = (*["slowness"] * 5, *["starvation"] * 2, "pause", "pause", "held GIL", *["async"] * 2, *SIGNALS)
 
 
@@ -64,11 +65,13 @@ class Model(LightningModule):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.plan, self.net = plan, torch.nn.Linear(1, 1)
+        self.is_restart = plan.event in PREEMPTIONS and Path("restart").exists()
 
     def step(self, stage: str, batch: torch.Tensor, index: int) -> torch.Tensor:
         plan = self.plan
-        now = (stage, index) == (plan.stage, plan.batch) and plan.event != "ran out"
-        event = plan.event if now and (self.global_rank == plan.rank or plan.event in SIGNALS) else None
+        now = (stage, index) == (plan.stage, plan.batch) and plan.event != "ran out" and not self.is_restart
+        strikes = self.global_rank == plan.rank or plan.event in (*SIGNALS, "SIGTERM to all ranks")
+        event = plan.event if now and strikes else None
         if event:
             Path("event").touch()
             self.disturb(event)
@@ -91,6 +94,8 @@ class Model(LightningModule):
             nccl_timing.device.synchronize()  # it is a thread, and would stop with earlier collectives in flight
         if event == "raise":
             raise ValueError("corrupt sample")
+        if event in PREEMPTIONS:
+            os.kill(os.getpid(), signal.SIGTERM)
         if event in SIGNALS:
             dist.barrier()
             time.sleep(random.Random(self.plan.seed + self.global_rank).random() / 2)
@@ -106,6 +111,11 @@ class Model(LightningModule):
 
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
         return self.step("train", batch, batch_idx)
+
+    def on_train_batch_end(self, *_: object) -> None:
+        if self.plan.event in PREEMPTIONS and self.global_rank == 0:
+            with open("steps", "a") as steps:
+                print(self.global_step, file=steps)
 
     def validation_step(self, batch: torch.Tensor, batch_idx: int) -> None:
         self.step("sanity" if self.trainer.sanity_checking else "validation", batch, batch_idx)
@@ -138,8 +148,9 @@ def job(plan: Plan) -> None:
     start = {"start_method": plan.launcher} if plan.launcher in ("fork", "spawn") else {}
     limits = dict.fromkeys(("train", "sanity", "validation", "test", "predict"), LIMIT_S)
     healthy = plan.event not in FAULTS
+    saving = {"rescue": True, "resume": plan.event in PREEMPTIONS}
     run = trainer(
-        strategy=GuardedDDP(stage_timeouts=limits, rescue=True, **start) if plan.guarded else DDPStrategy(**start),
+        strategy=GuardedDDP(stage_timeouts=limits, **saving, **start) if plan.guarded else DDPStrategy(**start),
         callbacks=[ValSyncCheck()] if healthy and plan.guarded and plan.seed % 2 else [],
         plugins=_as_under_slurm() if plan.event == "requeue" else [],
         **{} if plan.launcher.startswith("external") else {"devices": plan.ranks, "num_nodes": 1},

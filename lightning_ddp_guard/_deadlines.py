@@ -102,6 +102,10 @@ class Timing:
 
     # Resuming
     checkpoint_look: float = 60.0  # to see whether one checkpoint is whole
+    read_again: float = 1.0  # before the second try of a read, and twice that before the third
+    lease: float = 10.0  # between a living run's renewals
+    old_lease: float = 120.0  # after which a lease is not watched for a renewal. It allows for clocks that differ
+    meeting: float = 2.0  # that a pre-empted rank waits between two batches for the others, at the least
 
     # Anywhere
     output: float = 1.0  # for a pipe that nobody may be reading, or a source file on a network disk

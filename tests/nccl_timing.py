@@ -9,10 +9,11 @@ way.
 - A collective in a backward holds up nothing until that has ended, as if it ran on a stream of NCCL's own.
 - Reading a tensor waits for the device and lets go of the GIL, but on a side stream it does not wait. `torch.save` of
   floats that have not been copied to the host waits with the GIL held.
+- An optimizer's step is counted at once, but its tensors change only when the device gets to it.
 - An event completes when the device gets to it. Flight Recorder gives the enqueued and completed numbers.
 
-Arithmetic does not wait for the device, so gradients and reduced values may be wrong unless `device.host_runs_ahead` is
-turned off. There is no device placement, no timeout, and no send or recv.
+Other arithmetic does not wait for the device, so gradients and reduced values may be wrong unless
+`device.host_runs_ahead` is turned off. There is no device placement, no timeout, and no send or recv.
 """
 
 import collections
@@ -21,6 +22,7 @@ import ctypes
 import functools
 import json
 import queue
+import sys
 import threading
 import time
 import warnings
@@ -28,6 +30,7 @@ import zlib
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
 from lightning_ddp_guard.compat.torch import streams
@@ -174,7 +177,8 @@ def _barrier(tensor, group, *_):
 
 def _after_the_device(read):
     def call(*args, **kwargs):
-        if not getattr(_this_thread, "on_side_stream", False):
+        is_step_count = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.optim.")
+        if not is_step_count and not getattr(_this_thread, "on_side_stream", False):
             device.synchronize()
         return read(*args, **kwargs)
 
@@ -205,6 +209,30 @@ def _save(save, state, *args, **kwargs):
     return save(state, *args, **kwargs)
 
 
+def _on_device(optimizer):
+    """Its parameters and moments. Adam's count of steps lives on the host."""
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    moments = [value for state in optimizer.state.values() for name, value in state.items() if name != "step"]
+    return [each.data for each in (*parameters, *moments) if type(each) in (torch.Tensor, torch.nn.Parameter)]
+
+
+def _before_step(optimizer, *_):
+    _this_thread.before_step = [(each, each.clone()) for each in _on_device(optimizer)]
+
+
+def _hold_step(*_):
+    before, _this_thread.before_step = _this_thread.before_step, []
+    if device.completed < device.enqueued:
+        after = [(each, each.clone()) for each, _ in before]
+        _copy_all(before)
+        device.submit(functools.partial(_copy_all, after))
+
+
+def _copy_all(pairs):
+    for tensor, values in pairs:
+        tensor.copy_(values)
+
+
 def _flight_recorder(**options):
     assert options == {"includeCollectives": False}  # with them it would query CUDA events
     numbers = {"last_enqueued_collective": str(device.enqueued), "last_completed_collective": str(device.completed)}
@@ -224,6 +252,8 @@ def install():
     for name in ("cpu", "item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"):
         setattr(torch.Tensor, name, _after_the_device(getattr(torch.Tensor, name)))
     torch.save = functools.partial(_save, torch.save)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_hold_step)
     dist.ProcessGroup._get_sequence_number_for_group = lambda group: device.enqueued_in[group.group_name]
     streams.record_event, streams.side_stream = device.record_event, _side_stream
     _bindings._dump_nccl_trace_json = _flight_recorder

@@ -49,6 +49,23 @@ def test_an_unedited_script_ends_on_the_unbroken_runs_weights_after_a_kill(tmp_p
     assert "Back at step 15" in output
 
 
+def test_a_hydra_job_that_is_preempted_and_then_killed_ends_as_the_unbroken_one(tmp_path):
+    pytest.importorskip("hydra")
+
+    def ending(*arguments):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=2"]
+        command = [*torchrun, f"--master-port={free_port()}", EXAMPLES / "hydra_job.py", *arguments]
+        outcome = run_command(command, tmp_path, {"DDP_GUARD_REPORT_DIR": ""}, timeout=280)
+        assert outcome.codes == [0], outcome.output
+        return re.search("Weights .*", outcome.output)[0], outcome.output
+
+    resumed, output = ending()
+    assert "pre-empted by SIGTERM at step" in output and "rescue.ckpt (epoch 5, step 55)" in output, output
+    assert int(re.search(r"best epoch=(\d)", resumed)[1]) < 5  # so it was saved before the last restart
+    assert not list(tmp_path.glob("outputs/*/*/ddp_guard/resume"))
+    assert resumed == ending("faults=false")[0]
+
+
 def test_uneven_webdataset_shards_give_the_weights_of_one_process(tmp_path):
     pytest.importorskip("webdataset")
     outcome = run_command([sys.executable, EXAMPLES / "uneven_shards.py"], tmp_path)

@@ -1,8 +1,11 @@
 """The private names of multiprocessing, threading and the debuggers that the guard leans on."""
 
+import functools
 import multiprocessing
+import sys
 import threading
 from collections.abc import Callable, Iterable
+from typing import NoReturn
 
 from lightning_ddp_guard._errors import tolerating
 
@@ -24,6 +27,19 @@ def before_joining_threads(hook: Callable[[], None]) -> None:
     """Like ``atexit.register``, whose hooks run only once every thread that is no daemon has ended."""
     with tolerating(KeyError, RuntimeError, when="registering an exit hook"):
         vars(threading)["_register_atexit"](hook)
+
+
+def on_exit_with_error(hook: Callable[[], None]) -> None:
+    """For good. No exit hook is told the status, and Hydra and click answer an error with ``sys.exit(1)``."""
+    stock = sys.exit
+
+    @functools.wraps(stock)
+    def exit_(status: str | int | None = None, /) -> NoReturn:
+        if status:
+            hook()
+        stock(status)
+
+    sys.exit = exit_
 
 
 def is_in_debugger(stack: Iterable[tuple[str, int, str]]) -> bool:

@@ -87,10 +87,19 @@ class Subscriber:
         """It happens whether or not there is a path."""
         yield None
 
+    @_at(*names_in("Trainer._checkpoint_connector", "restore_model", "restore_datamodule"))
+    def restoring_script(self) -> Span:
+        """The module, or the datamodule, is handed its part of the checkpoint."""
+        yield None
+
     @_at("Trainer._checkpoint_connector.resume_end")
     def ending_load(self) -> Span:
         """It makes a barrier."""
         yield None
+
+    @_at("{tree}.callbacks.lr_finder:LearningRateFinder.lr_find")
+    def find_learning_rate(self, proceed: Proceed, owner: Any) -> Any:
+        """It runs the fit loop, from a hook."""
 
     @_at("Trainer._run_stage")
     def running_loops(self) -> Span:
@@ -107,6 +116,12 @@ class Subscriber:
 
     @_at("{tree}.loops.fit_loop:has_len_all_ranks")
     def check_training_length(self, proceed: Proceed, loader: Any, strategy: Any, may_be_empty: bool) -> Any: ...
+
+    @_at(f"{_FIT}.skip")
+    def skips_fit(self, proceed: Proceed) -> Any: ...
+
+    @_at(f"{_FIT}.done")
+    def is_fit_done(self, proceed: Proceed) -> Any: ...
 
     @_at(f"{_FIT}.on_run_start")
     def starting_training(self) -> Span:
@@ -135,6 +150,11 @@ class Subscriber:
     def broadcast_sigterm(self, proceed: Proceed) -> Any:
         """Lightning has it from 2.5.2."""
 
+    @_at("Trainer.precision_plugin.convert_input")
+    def receiving_batch(self, batch: Any) -> Span:
+        """In any loop, as the loader gave it."""
+        yield None
+
     @_at("Trainer.precision_plugin.convert_input", "Trainer.lightning_module._on_before_batch_transfer")
     def prepare_batch(self, proceed: Proceed, batch: Any) -> Any: ...
 
@@ -161,6 +181,9 @@ class Subscriber:
     def backward(self, loss: Tensor) -> Span:
         yield None
 
+    def backward_ends(self) -> None:
+        """Before the callbacks' ``on_after_backward``, from which on the rank cannot write a rescue."""
+
     @_at("Trainer.precision_plugin._after_closure")
     def finish_gradients(self, proceed: Proceed, module: Any, optimizer: Any) -> Any:
         """``on_before_optimizer_step`` and the clipping. Next, the optimizer applies the gradients."""
@@ -186,6 +209,11 @@ class Subscriber:
 
     def before_monitoring_callbacks(self) -> None:
         """Between the module's ``on_train_epoch_end`` and that of checkpoints and early stopping."""
+
+    @_at(f"{_FIT}.on_run_end")
+    def ending_training(self) -> Span:
+        """It calls ``on_train_end``."""
+        yield None
 
     # Evaluation
 
@@ -289,6 +317,10 @@ class Subscriber:
     def writing_checkpoint(self, checkpoint: dict[str, Any], path: Any) -> Span:
         yield None
 
+    @_at("Trainer.strategy.remove_checkpoint")
+    def removing_checkpoint(self, path: Any) -> Span:
+        yield None
+
     # Signals. Lightning keeps the handlers that it finds, so these must be subscribed to before the loops run.
 
     @_at("Trainer._signal_connector._sigterm_notifier_fn")
@@ -297,10 +329,10 @@ class Subscriber:
         yield None
 
     @_at(*SIGNAL_HANDLERS, SIGNAL_FLAG)
-    def handle_signal(self, proceed: Proceed) -> Any: ...
+    def handle_signal(self, proceed: Proceed, number: int) -> Any: ...
 
 
-NOTICES = ("before_monitoring_callbacks",)  # the events that are neither spans nor slots
+NOTICES = ("backward_ends", "before_monitoring_callbacks")  # the events that are neither spans nor slots
 
 
 def events_of(kind: type[Subscriber]) -> list[str]:

@@ -60,6 +60,7 @@ class LoopPosition:
         self.is_stepping = False  # from the end of a backward to the end of the optimizer's step
         self.in_new_epoch = False  # no batch of this epoch has been counted yet
         self.owes_validation = False  # the training batch is over, and its validation is not
+        self.is_data_restored = False  # `resume=True` has taken the loaders back to a checkpoint's place
         self._trainer, self._fit_loop = trainer, trainer.fit_loop
 
     @functools.cached_property

@@ -1,20 +1,26 @@
 """Copies of what a batch changes before its optimizer step, and a resume point must therefore keep.
 
-Those are the random generators, the buffers and the callbacks' states, as data that ``weights_only=True`` accepts.
+Those are the random generators, the buffers, the callbacks' states and the epoch's totals.
 """
 
 import copy
+import itertools
+import math
+import operator
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from msgspec import Struct, structs
 from torch import Tensor, nn
 
 from lightning_ddp_guard._errors import log, tolerating
-from lightning_ddp_guard.compat.torch import streams
+from lightning_ddp_guard.compat.lightning.hooks import is_users, overrides
+from lightning_ddp_guard.compat.lightning.results import Results
+from lightning_ddp_guard.compat.torch import metrics
 from lightning_ddp_guard.compat.torch.data import wrapped_sampler
 from lightning_ddp_guard.compat.torch.weights import saved_buffers
 from lightning_ddp_guard.records import group_by
@@ -23,7 +29,8 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 _MOST_BUFFER_BYTES = 1 << 22  # the smallest come first: running statistics are small, and large buffers constant
-_LARGEST_CALLBACK_STATE = 1024  # in elements of its tensors
+_MOST_ITEMS, _MOST_ELEMENTS = 128, 1024  # of a callback's state: in its containers, and in its tensors and arrays
+_KEPT = (list, int, float, Tensor)  # the attributes in which a script adds things up
 
 _Group = dict[str, tuple[nn.Module, str]]  # of one dtype and device, by name: the owner and the attribute
 States = dict[str, Any]  # of the generators
@@ -85,35 +92,33 @@ def torch_seed(states: States) -> bytes:
     return b"".join(states[name].numpy().tobytes() for name in ("torch", "gpu") if name in states)
 
 
-class BufferCopy(NamedTuple):
-    """The buffers at one moment, on their device: a flat tensor for each dtype."""
-
-    flat: list[Tensor]
-    made: streams.Event | None = None  # until the device gets there, the tensors hold nothing
-
-    @property
-    def is_ready(self) -> bool:
-        return self.made is None or self.made.query()
-
-
 class Buffers:
     """The buffers that checkpoints hold, such as batch norm's. A copy is one kernel for each dtype, and no wait."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self._groups: list[_Group] | None = None
+        self._owners: list[Mapping[str, Any]] = []  # for each buffer: its module's table, and its name there
+        self._names: list[str] = []
+        self._addresses: list[int] = []
+        self._views: list[list[Tensor]] = []  # flat ones, which take far longer to make than to copy
 
-    @torch.no_grad()
-    def take(self) -> BufferCopy:
+    def take(self) -> list[Tensor]:
+        """A flat tensor for each dtype, on its device."""
         if self._groups == []:
-            return BufferCopy([])
+            return []
         try:
-            flat = [torch.cat([getattr(*slot).flatten() for slot in group.values()]) for group in self._found()]
-            return BufferCopy(flat, streams.record_event(self._device) if flat else None)
-        except (RuntimeError, AttributeError):
+            self._found()
+            buffers = list(map(operator.getitem, self._owners, self._names))
+            addresses = list(map(Tensor.data_ptr, buffers))
+            if addresses != self._addresses:
+                self._views = [[getattr(*slot).detach().flatten() for slot in each.values()] for each in self._found()]
+                self._addresses = addresses if all(map(Tensor.is_contiguous, buffers)) else []
+            return list(map(torch.cat, self._views))
+        except (RuntimeError, KeyError, TypeError):
             log.debug("The model has moved or dropped a buffer", exc_info=True)
             self._groups = []
-            return BufferCopy([])
+            return []
 
     def by_name(self, taken: list[Tensor]) -> dict[str, Tensor]:
         named: dict[str, Tensor] = {}
@@ -142,6 +147,8 @@ class Buffers:
                     kept.append((buffer, slot))
             alike = group_by(kept, lambda each: (each[0].dtype, each[0].device))
             self._groups = [dict(slot for _, slot in group) for group in alike.values()]
+            slots = [slot for group in self._groups for slot in group.values()]
+            self._owners, self._names = [owner._buffers for owner, _ in slots], [name for _, name in slots]
         return self._groups
 
 
@@ -150,12 +157,12 @@ class CallbackStates:
 
     def __init__(self, trainer: "pl.Trainer") -> None:
         self._trainer = trainer
-        self._left_out: set[str] = set()
+        self.left_out: set[str] = set()
 
     def take(self) -> dict[str, Any]:
         states = {}
         for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
-            if callback in self._trainer.checkpoint_callbacks or callback.state_key in self._left_out:
+            if callback in self._trainer.checkpoint_callbacks or callback.state_key in self.left_out:
                 continue
             try:
                 state = callback.state_dict() or {}
@@ -164,7 +171,7 @@ class CallbackStates:
                 log.debug("A callback's state cannot be copied", exc_info=True)
                 state = None
             if state is None:
-                self._left_out.add(callback.state_key)
+                self.left_out.add(callback.state_key)
             elif state:
                 states[callback.state_key] = state
         return states
@@ -176,6 +183,71 @@ class CallbackStates:
 
 
 def _copy_if_small(state: dict[str, Any]) -> dict[str, Any] | None:
-    sizes: list[int] = []
-    apply_to_collection(state, Tensor, lambda tensor: sizes.append(tensor.numel()))
-    return copy.deepcopy(state) if sum(sizes) <= _LARGEST_CALLBACK_STATE else None
+    items, elements, unseen = 0, 0, [state]
+    while unseen and items <= _MOST_ITEMS:
+        value: Any = unseen.pop()
+        if isinstance(value, Tensor | np.ndarray):
+            elements += math.prod(value.shape)
+        elif isinstance(value, Collection) and not isinstance(value, str):
+            items += len(value)
+            unseen += itertools.islice(value.values() if isinstance(value, Mapping) else value, _MOST_ITEMS)
+    return copy.deepcopy(state) if items <= _MOST_ITEMS and elements <= _MOST_ELEMENTS else None
+
+
+class Grown(NamedTuple):
+    """A list as it was when it had that length."""
+
+    items: list[Any]
+    length: int
+
+
+class Totals(Struct, frozen=True):
+    """At one moment. It refers to the script's own tensors and lists, and copies only what changes in place."""
+
+    logged: dict[str, list[Tensor]] = {}
+    metrics: dict[str, dict[str, Any]] = {}
+    attributes: dict[tuple[str, str], Any] = {}  # by the owner's name and their own
+
+    def frozen(self) -> "Totals":
+        """For hooks that may clear the lists."""
+        copies = {
+            name: Grown(each.items[:], each.length) for name, each in self.attributes.items() if type(each) is Grown
+        }
+        return structs.replace(self, attributes=self.attributes | copies)
+
+
+class EpochTotals:
+    """What an epoch's steps add up for its end: logged averages, torchmetrics states, and the script's own lists."""
+
+    def __init__(self, trainer: "pl.Trainer") -> None:
+        self.results = Results(trainer, training=True)
+        self.metrics: dict[str, Any] = {}
+        self.owners: dict[str, dict[str, Any]] = {}  # the attributes of those who have an on_train_epoch_end
+        self.at_start: dict[tuple[str, str], Any] = {}
+        self._trainer = trainer
+
+    def start_epoch(self) -> None:
+        module = self._trainer.lightning_module
+        callbacks = {each.state_key: each for each in self._trainer.callbacks if is_users(each)}  # type: ignore[attr-defined]
+        owners = {"": module, **callbacks}
+        self.metrics = metrics.metrics_in(module)
+        self.owners = {name: vars(owner) for name, owner in owners.items() if overrides(owner, "on_train_epoch_end")}
+        self.at_start = self.take().attributes
+
+    def take(self) -> Totals:
+        """It waits for no device."""
+        states, attributes = {}, {}
+        for name, metric in self.metrics.items():
+            if metric.update_called:
+                states[name] = {key: _kept(state) for key, state in metrics.progress_of(metric).items()}
+        for owner, values in self.owners.items():
+            for name, value in values.items():
+                if type(value) in _KEPT:
+                    attributes[owner, name] = Grown(value, len(value)) if type(value) is list else value
+        return Totals(self.results.running_totals(), states, attributes)
+
+
+def _kept(state: Any) -> Any:
+    if isinstance(state, list):
+        return Grown(state, len(state))
+    return state.detach().clone() if isinstance(state, Tensor) else state

@@ -3,8 +3,9 @@
 A callback could not do this: it runs beside the other callbacks and not around them, and sees no fetch of a batch.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -89,6 +90,9 @@ class HookCalls:
         elif kwargs.get("monitoring_callbacks"):
             for listener in self.listeners["before_monitoring_callbacks"]:
                 listener()
+        elif hook == "on_after_backward" and of_callbacks:
+            for listener in self.listeners["backward_ends"]:
+                listener()
         if tracker is None or hook in _UNNOTED:
             return wrapped(*args, **kwargs)
 
@@ -119,6 +123,17 @@ class Tracker(Subscriber):
 
     def start_teardown(self) -> None:
         self._enter(Stage.TEARDOWN)
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """The block is the stage ``checkpoint``."""
+        outer, hook = self._position.stage, self._position.hook
+        self._enter(Stage.CHECKPOINT, hook)
+        try:
+            yield
+        finally:
+            self._position.stage = outer  # after an error the guard keeps the stage in which it arose
+        self.guard.enter(outer, hook)
 
     def starting_to_fetch(self) -> Span:
         return self.fetching(counts=False)
@@ -168,7 +183,7 @@ class Tracker(Subscriber):
 
     def _wrap_save_checkpoint(self) -> None:
         """With a plain function: users keep this method on objects that get pickled, which a wrapt proxy cannot be."""
-        guard, position, save = self.guard, self._position, type(self._trainer).save_checkpoint
+        guard, saving, save = self.guard, self.saving, type(self._trainer).save_checkpoint
 
         @functools.wraps(save)
         def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
@@ -176,14 +191,8 @@ class Tracker(Subscriber):
                 return save(*args, **kwargs)
             if guard.at_gate:  # called from a signal handler, which the other ranks run at other points
                 guard.interrupt()
-            outer, hook = position.stage, position.hook
-            self._enter(Stage.CHECKPOINT, hook)
-            try:
-                result = save(*args, **kwargs)
-            finally:
-                position.stage = outer  # after an error the guard keeps the stage in which it arose
-            guard.enter(outer, hook)
-            return result
+            with saving():
+                return save(*args, **kwargs)
 
         guard.patches.set(type(self._trainer), "save_checkpoint", save_checkpoint)
 

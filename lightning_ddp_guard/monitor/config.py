@@ -11,10 +11,12 @@ from lightning_ddp_guard.monitor.collectives.callsites import Callsites
 
 
 class SupportsRescue(Protocol):
+    passes_collectives: bool  # whether it can save from behind one that never ends
+
     def is_wanted(self) -> bool:
         """Whether there is training to lose. The watchdog asks."""
 
-    def save(self, run: str) -> str:
+    def save(self, run: str, *, are_all_at_gates: bool) -> str:
         """Write a checkpoint into the folder of that run, and say in a sentence where it is.
 
         It raises an error that says why not. It runs on a thread of its own.

@@ -83,7 +83,7 @@ class Guard:
         self._watchdog = Watchdog(node, self._recorder, config, self._trap)
         # These run in every training step, so they are bound here, and cost no further call.
         self.move, self.is_halted = self._position.move, node.is_halted
-        self.has_busy_device = node.has_busy_device
+        self.has_busy_device, self.is_preempted = node.has_busy_device, node.is_preempted
         self.start_backward, self.end_backward = self._recorder.start_backward, self._recorder.end_backward
         self.collective = self._recorder.collective  # for a backend that is no ProcessGroup, as in a simulation
         self._open()
@@ -258,6 +258,16 @@ class Guard:
 
     def _await_done(self, seconds: float) -> bool:
         return any(self._watchdog.done for _ in polling(seconds))
+
+    def preempt(self) -> bool:
+        """A signal asks the job to save and end, and all ranks are told. Returns False if it may answer a fault."""
+        node = self._node
+        is_well = not (node.is_halted() or node.has_lost_a_peer() or node.has_stood_down())
+        if self.thread is None or self._main.state != CallState.OPEN or not is_well:
+            return False
+        node.me.memory.watchdog.preempted = node.generation
+        self._watchdog.wake()
+        return True
 
     def interrupt(self) -> bool:
         """A signal asks the job to end. Returns whether the guard stands aside: it does unless a fault came first."""

@@ -31,6 +31,7 @@ class EventKind(Name):
     STALL_CLEARED = "stall-cleared"
     INCIDENT = "incident"
     RESUMED = "resumed"
+    PREEMPTED = "preempted"
 
 
 class Kind(StoredName):

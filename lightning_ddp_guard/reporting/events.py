@@ -91,6 +91,14 @@ def of_resume(checkpoint: str, summary: str) -> JobEvent:
     return JobEvent(EventKind.RESUMED, summary, f"ddp-guard: {summary}", {"checkpoint": checkpoint})
 
 
+def of_preemption(step: int, checkpoint: str, failure: str, seconds: float) -> JobEvent:
+    """``checkpoint`` is empty if none was needed, or there was a ``failure``."""
+    outcome = f"Training state saved in {seconds:.1f} s: {checkpoint}" if checkpoint else "No step is unsaved."
+    summary = f"pre-empted by SIGTERM at step {step}. " + (f"No checkpoint: {failure}." if failure else outcome)
+    details = {"step": step, "checkpoint": checkpoint, "seconds": round(seconds, 2)}
+    return JobEvent(EventKind.PREEMPTED, summary, f"ddp-guard: {summary}", details)
+
+
 def _of_verdict(kind: EventKind, verdict: Incident, message: str) -> JobEvent:
     details = {"kind": verdict.kind, "stage": verdict.stage, "ranks": verdict.culprits, "location": verdict.location}
     return JobEvent(kind, verdict.summary, message, details, verdict)

@@ -1,6 +1,16 @@
 """``resume=True``: a restarted job finds its last sound checkpoint, and goes on as if it had never stopped.
 
-Which checkpoint: ``job`` says what makes two runs the same job, ``index`` lists that job's checkpoints, ``files``
-looks whether one is whole, and ``choice`` picks. Where in it: ``points`` notes each place from which training could go
-on, and ``restoring`` returns there. ``resumer`` ties them to one ``fit``.
+``resumer`` ties the parts to one ``fit``.
+
+Which checkpoint
+    ``job`` says what makes two runs the same job, and ``index`` lists that job's checkpoints. ``launches`` leads a
+    restart to the index, ``lease`` marks a living run, and ``ending`` removes a finished one. ``files`` looks whether
+    a checkpoint is whole, ``choice`` picks one, and ``finding`` has the ranks do so together.
+Where in it
+    ``points`` notes each place from which training could go on, with the state of the ``loaders`` and the epoch's
+    ``totals``. ``saving`` adds that to a checkpoint as ``saved`` lays it out, and ``restoring`` returns there.
+    ``rows`` and ``stock_callbacks`` carry over what Lightning's loggers and callbacks would forget.
+When the guard saves
+    ``writer`` writes a checkpoint of the guard's own: for a ``rescue`` after a fault, at a ``preemption``, and when
+    training ends.
 """

@@ -1,20 +1,36 @@
 """Which checkpoint the ranks resume from, and the words for it. Every rank comes to the same choice."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
 from lightning_ddp_guard.records import name_ranks
-from lightning_ddp_guard.resuming.files import Condition
+from lightning_ddp_guard.resuming.files import Condition, Contents
 from lightning_ddp_guard.resuming.index import IndexEntry, ListedCheckpoint
 
 Inspect = Callable[[ListedCheckpoint], Mapping[int, Condition]]  # by the first rank of each node
+
+_MOST_NAMED = 3
 
 
 class Choice(Struct, frozen=True):
     entry: ListedCheckpoint | None
     warnings: list[str]  # of further ones that were passed over
     is_split: bool  # one of those is whole, and only some nodes can see it
+
+
+def differences(mine: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    """The parts of the set-up that two attempts both know, and disagree on."""
+    return [name for name in mine if theirs.get(name, mine[name]) != mine[name]]
+
+
+def name_differences(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED])
+
+
+def own_attempts(attempts: Iterable[IndexEntry], setup: Mapping[str, str], living: Collection[str]) -> list[IndexEntry]:
+    """Those whose work this attempt may take. ``living`` has the origins of the runs that are still going on."""
+    return [each for each in attempts if each.origin not in living and not differences(setup, each.setup)]
 
 
 def choose(attempts: Iterable[IndexEntry], inspect: Inspect) -> Choice:
@@ -38,16 +54,30 @@ def choose(attempts: Iterable[IndexEntry], inspect: Inspect) -> Choice:
     return Choice(None, list(warnings.values()), is_split)
 
 
-def why_afresh(traits: Mapping[str, str], own: Sequence[IndexEntry], all_jobs: Sequence[IndexEntry]) -> str:
-    """With the nearest other job, in case the user takes it for this one."""
-    if own:
+def prefers_lightnings(lightnings: Contents, own: ListedCheckpoint | None) -> bool:
+    """Whether the checkpoint that Lightning has found is taken. It is, unless the index has one that is as good."""
+    if lightnings.condition is not Condition.SOUND:
+        return False
+    return own is None or (lightnings.step > own.progress[0] and not lightnings.has_nan)
+
+
+def why_afresh(
+    me: IndexEntry, same_job: Sequence[IndexEntry], living: Collection[str], others: Callable[[], list[IndexEntry]]
+) -> str:
+    """With the nearest run that was passed over, in case the user takes it for this one."""
+    with_work = [each for each in same_job if each.entries]
+    if alike := [each for each in with_work if not differences(me.setup, each.setup)]:
+        if any(each.origin in living for each in alike):
+            return "another run of this job is still going on, and its checkpoints are its own"
         return "this job's earlier run left no sound checkpoint"
-    differences = [
-        sorted(trait for trait in {*traits, *attempt.traits} if traits.get(trait) != attempt.traits.get(trait))
-        for attempt in all_jobs
-        if attempt.entries
+    if not with_work and own_attempts(same_job, me.setup, living):
+        return "this job's earlier run left no sound checkpoint"
+    gaps = [differences(me.setup, each.setup) for each in with_work] or [
+        sorted(trait for trait in {*me.traits, *each.traits} if me.traits.get(trait) != each.traits.get(trait))
+        for each in others()
+        if each.entries
     ]
-    if not differences:
+    if not gaps:
         return "this job has no unfinished run"
-    nearest = ", ".join(min(differences, key=len)[:3])
+    nearest = name_differences(min(gaps, key=len))
     return f"this job has no unfinished run. Another job in the same folder has, and differs in {nearest}"

@@ -1,7 +1,8 @@
 """The ranks look for their job's unfinished run together, before Lightning loads anything."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from msgspec import Struct
 
@@ -10,17 +11,29 @@ from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
 from lightning_ddp_guard.diagnosis.rules import place_of
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.records import Incident, Kind, Stage, decode
-from lightning_ddp_guard.reporting import events, remote
+from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, RESCUE_FILE
 from lightning_ddp_guard.reporting.publishing import shown
 from lightning_ddp_guard.reporting.terminal import say
-from lightning_ddp_guard.resuming import files
-from lightning_ddp_guard.resuming.choice import choose, why_afresh
+from lightning_ddp_guard.resuming import choice, files, lease
+from lightning_ddp_guard.resuming.files import Condition, Contents
 from lightning_ddp_guard.resuming.index import FOLDER, CheckpointIndex, IndexEntry, ListedCheckpoint
 from lightning_ddp_guard.syncing.exchange import exchange
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
+
+T = TypeVar("T")
+
+
+class Found(Struct, frozen=True):
+    """Where a ``fit`` starts. With no ``path`` it starts afresh."""
+
+    path: str | None = None  # for Lightning to load
+    source: str = ""  # the same, before any download
+    how: str = ""  # completes "resuming from PATH"
+    writer: IndexEntry | None = None  # the attempt that listed the checkpoint, if one did
+    earlier: list[IndexEntry] = []  # the attempts that are finished when this one is
 
 
 class CheckpointFinder(Struct, frozen=True):
@@ -29,72 +42,120 @@ class CheckpointFinder(Struct, frozen=True):
     guard: Guard
     trainer: "pl.Trainer"
     index: CheckpointIndex
-    traits: dict[str, str]
-    report_dir: str
+    me: IndexEntry
 
-    def path_to_resume(self, lightnings: str | None) -> str | None:
-        """``lightnings`` is what Lightning has found by itself: for ``"last"``, or after SLURM's requeue."""
-        found = self._from_each_node("the index", self._read_index).values()
-        attempts = [attempt for some, _, _ in found for attempt in some]
-        choice = choose(attempts, lambda entry: self._from_each_node("a checkpoint", lambda: files.condition_of(entry)))
-        if choice.entry is None and choice.is_split:
-            summary = "only some nodes can see this job's checkpoint"
-            ranks = list(range(self.trainer.world_size))
-            self.guard.stop(Incident(Kind.STARTUP, ranks, Stage.STARTUP, summary, "\n".join(choice.warnings)))
+    def find(self, lightnings: str | None, *, is_asked_for: bool) -> Found:
+        """``lightnings`` is what Lightning has found by itself: for ``"last"``, or unasked after SLURM's requeue."""
+        attempts, failures = self._read_index()
+        living = self._living_origins(attempts)
+        own = choice.own_attempts(attempts, self.me.setup, living)
+        chosen = choice.choose(own, lambda entry: self._on_each_node(entry.path, lambda: files.condition_of(entry)))
+        others = {each.path for attempt in attempts if attempt not in own for each in attempt.entries}
+        contents = self._contents_of(lightnings)
+        if not is_asked_for and contents.is_claimed and (not contents.is_own or lightnings in others):
+            contents = Contents(Condition.ABSENT)
+        takes_lightnings = choice.prefers_lightnings(contents, chosen.entry)
+        if chosen.entry is None and not takes_lightnings:
+            self._refuse_to_start_afresh(
+                failures, chosen, lightnings if contents.condition is Condition.DAMAGED else ""
+            )
         if self.trainer.is_global_zero:
-            for text in dict.fromkeys([*(failure for _, failure, _ in found if failure), *choice.warnings]):
+            for text in [*failures, *chosen.warnings]:
                 warn_user(f"ddp-guard: {text}")
-        if faults := [fault for _, _, fault in found if fault]:
-            self.guard.note(last_fault=max(faults)[1:])
-        if entry := choice.entry:
-            step, epoch, *_ = entry.progress
-            why = "the furthest sound checkpoint of this job's unfinished run"
-            self._emit_resumed(entry.path, f"(epoch {epoch}, step {step}), {why}")
-            return self._loadable(entry)
-        if all(self._from_each_node("the last checkpoint", lambda: _is_unclaimed(lightnings)).values()):
-            self._emit_resumed(str(lightnings), "as Lightning would: it was saved without resume=True")
-            return lightnings
+        self._note_last_fault(own)
+        if takes_lightnings:
+            return Found(lightnings, str(lightnings), "as Lightning would", earlier=own)
+        if chosen.entry is not None:
+            return self._listed(chosen.entry, own)
         if self.trainer.is_global_zero:
-            why = why_afresh(self.traits, attempts, self.index.entries("*")[0])
+            why = choice.why_afresh(self.me, attempts, living, self.index.entries_of_other_jobs)
             say(f"ddp-guard: starting afresh: {why}.{self._hint()}")
-        return None
+        return Found(earlier=own)
 
-    def _from_each_node(self, what: str, look: Any) -> dict[int, Any]:
-        mine = (look(),) if self.trainer.local_rank == 0 else ()
+    def stop(self, summary: str, advice: str) -> NoReturn:
+        self.guard.stop(Incident(Kind.STARTUP, list(range(self.trainer.world_size)), Stage.STARTUP, summary, advice))
+
+    def _refuse_to_start_afresh(self, failures: list[str], chosen: choice.Choice, damaged: str | None) -> None:
+        if failures:
+            self._stop_on_unreadable("this job's checkpoint index", "\n".join(failures))
+        if chosen.is_split:
+            self.stop("only some nodes can see this job's checkpoint", "\n".join(chosen.warnings))
+        if damaged:
+            advice = "Its save was cut short, and the job has no other. Pass an earlier one as ckpt_path, or remove it."
+            self.stop(f"{shown(damaged)} is truncated, or its parts are from different steps", advice)
+
+    def _stop_on_unreadable(self, what: str, cause: str) -> NoReturn:
+        advice = (
+            f"{cause}\nA fresh start might lose the job's work. Start it again once that can be read, or is removed."
+        )
+        self.stop(f"{what} cannot be read", advice)
+
+    def _on_each_node(self, what: str, look: Callable[[], T]) -> dict[int, T]:
+        """By the node's first rank. An OSError on any stops the job."""
+        seen, failure = [], ""
+        try:
+            seen = [look()] if self.trainer.local_rank == 0 else []
+        except OSError as error:
+            failure = f"On the node of rank {self.trainer.global_rank}: {type(error).__name__}: {error}"
         self.guard.note_progress()
-        return {rank: theirs[0] for rank, theirs in enumerate(exchange(f"the look at {what}", mine)) if theirs}
+        everyone = exchange("the look for a checkpoint", (seen, failure))
+        if failures := [failure for _, failure in everyone if failure]:
+            self._stop_on_unreadable(shown(what), failures[0])
+        return {rank: theirs[0] for rank, (theirs, _) in enumerate(everyone) if theirs}
 
-    def _read_index(self) -> tuple[list[IndexEntry], str, tuple[float, str, str] | None]:
-        """With the time, run and place of the latest attempt's fault."""
-        attempts, failure = self.index.entries()
-        if latest := max(attempts, key=lambda attempt: attempt.started, default=None):
-            for root in dict.fromkeys([remote.local_twin(self.report_dir), self.report_dir]):
-                with tolerating(OSError, ValueError, when="reading the last incident, if there was one"):
-                    text = remote.request(os.path.join(root, latest.run, INCIDENT_FILE), lambda fs, at: fs.cat_file(at))
-                    return attempts, failure, (latest.started, latest.run, place_of(decode(Incident, text)))
-        return attempts, failure, None
+    def _read_index(self) -> tuple[list[IndexEntry], list[str]]:
+        found = self._on_each_node(self.index.report_dir, self.index.entries).values()
+        attempts = [each for some, _ in found for each in some if each.attempt != self.me.attempt]
+        return attempts, list(dict.fromkeys(failure for _, failure in found if failure))
 
-    def _loadable(self, entry: ListedCheckpoint) -> str:
-        if not remote.is_url(entry.path) or kind_of(type(self.trainer.strategy)) is StrategyKind.DDP:
-            return entry.path
-        local = self.index.download_folder()
-        self._from_each_node("the download", lambda: files.download(entry.path, local, entry.sizes))
-        return local
+    def _living_origins(self, attempts: list[IndexEntry]) -> set[str]:
+        def look() -> set[str]:
+            with tolerating(OSError, when="reading the leases on a server that is down, which `entries` has said"):
+                return lease.living_among(self.index, {each.attempt for each in attempts})
+            return set()
+
+        living = exchange("the leases", look() if self.trainer.is_global_zero else set())[0]
+        return {each.origin for each in attempts if each.attempt in living}
+
+    def _contents_of(self, path: str | None) -> Contents:
+        """As rank 0 sees them. Whether the other nodes can is Lightning's affair, as it is without the guard."""
+        if not exchange("Lightning's checkpoint", path)[0]:
+            return Contents(Condition.ABSENT)
+        return self._on_each_node(str(path), lambda: files.contents_of(str(path), self.index.job))[0]
+
+    def _listed(self, entry: ListedCheckpoint, own: list[IndexEntry]) -> Found:
+        writer = next(attempt for attempt in own if entry in attempt.entries)
+        earlier = [each for each in own if each.origin == writer.origin or not each.entries]
+        step, epoch, *_ = entry.progress
+        how = f"(epoch {epoch}, step {step}), the furthest sound checkpoint of this job's unfinished run"
+        path = entry.path
+        if remote.is_url(path) and kind_of(type(self.trainer.strategy)) is not StrategyKind.DDP:
+            path = self.index.local_path(f"{self.me.attempt}.downloaded")
+            self._on_each_node(entry.path, lambda: files.download(entry.path, path, entry.sizes))
+        return Found(path, entry.path, how, writer, earlier)
+
+    def _note_last_fault(self, own: list[IndexEntry]) -> None:
+        """So that an incident can say that it is a repeat."""
+        if latest := max(own, key=lambda attempt: attempt.started, default=None):
+            report_dir = latest.report_dir or self.index.report_dir
+            places = self._on_each_node(report_dir, lambda: _place_of_fault(report_dir, latest.run)).values()
+            self.guard.note(last_fault=(latest.run, max(places)) if any(places) else None)
 
     def _hint(self) -> str:
         """A rescue from before ``resume=True`` was set says nothing of its job."""
         with tolerating(OSError, when="looking for a rescue that no index lists"):
-            runs = remote.request(self.report_dir, lambda fs, at: fs.ls(at, detail=False))
+            runs = remote.request(self.me.report_dir, lambda fs, at: fs.ls(at, detail=False))
             others = (FOLDER, "telemetry", self.guard.run)
             latest = max(os.path.basename(run) for run in ["", *runs] if not run.endswith(others))
-            if files.is_unclaimed(path := os.path.join(self.report_dir, latest, RESCUE_FILE)):
+            contents = files.contents_of(path := os.path.join(self.me.report_dir, latest, RESCUE_FILE), self.index.job)
+            if contents.condition is Condition.SOUND and not contents.is_claimed:
                 return f" {shown(path)} was saved without resume=True: to go on from it, pass it as ckpt_path."
         return ""
 
-    def _emit_resumed(self, path: str, how: str) -> None:
-        if self.trainer.is_global_zero:
-            events.emit(events.of_resume(path, f"resuming from {shown(path)} {how}."), self.guard.run_folder)
 
-
-def _is_unclaimed(path: str | None) -> bool:
-    return path is not None and files.is_unclaimed(str(path))
+def _place_of_fault(report_dir: str, run: str) -> str:
+    for root in dict.fromkeys([remote.local_twin(report_dir), report_dir]):
+        with tolerating(OSError, ValueError, when="reading the last incident, if there was one"):
+            text = remote.request(os.path.join(root, run, INCIDENT_FILE), lambda fs, at: fs.cat_file(at))
+            return place_of(decode(Incident, text))
+    return ""

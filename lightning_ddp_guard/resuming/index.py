@@ -1,8 +1,15 @@
-"""The checkpoint index of an unfinished job: ``<report_dir>/resume/<job>/``. A job that finishes removes it.
+"""The checkpoint index of an unfinished job: ``<report_dir>/resume/<job>/``.
 
-Each process that writes checkpoints keeps one entry in it, so no two write the same file. Beside the entries lie the
-states that ranks left when they could not put them into the checkpoint. Where ``report_dir`` is remote, what did not
-reach it is kept in its local twin, and both are read.
+Every file's name begins with the *attempt* that wrote it, a token for one ``fit`` of one launch, so no two processes
+write the same file. An attempt that resumes another keeps its *origin*, and the attempts of one origin make a *run*.
+
+    <attempt>-<rank>.json   the checkpoints that this process wrote
+    <attempt>-<rank>.pt     the states that it could not put into a checkpoint
+    <attempt>.lease         there while the attempt lives
+    <attempt>.rows          what its loggers were given
+    <attempt>.ckpt          the state at the end of training, if no other checkpoint has it
+
+Where ``report_dir`` is remote, what did not reach it is kept in its local twin, and both are read.
 """
 
 import functools
@@ -10,20 +17,24 @@ import io
 import math
 import os
 import time
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from lightning_ddp_guard._deadlines import TIMING, Task, within
-from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.records import decode, encode
 from lightning_ddp_guard.reporting import remote
-from lightning_ddp_guard.reporting.folder import replacing
+from lightning_ddp_guard.reporting.folder import RESCUE_FILE, replacing
+
+T = TypeVar("T")
 
 FOLDER = "resume"
-_MOST_CHECKPOINTS = 64  # an entry keeps the latest
+ABSENT = (FileNotFoundError, NotADirectoryError)  # every other error leaves open whether a file is there
+_READS = 3
 
 
 class ListedCheckpoint(Struct, frozen=True):
@@ -36,87 +47,161 @@ class ListedCheckpoint(Struct, frozen=True):
     written: float = field(default_factory=time.time)
 
 
-class IndexEntry(Struct, frozen=True):
+class IndexEntry(Struct):
     """The checkpoints that one process wrote in one attempt at the job."""
 
     run: str  # the folder that holds this attempt's incident, if it had one
     traits: dict[str, str]
     entries: list[ListedCheckpoint] = []
     started: float = field(default_factory=time.time)
+    attempt: str = ""
+    origin: str = ""
+    setup: dict[str, str] = {}  # the digests that are known only once the run has been set up
+    report_dir: str = ""  # of `run`
     format: int = 1
+
+    @property
+    def rescues(self) -> list[ListedCheckpoint]:
+        return [each for each in self.entries if each.path.endswith(f"/{self.run}/{RESCUE_FILE}")]
 
 
 class CheckpointIndex:
     """Reads and writes the index of one job. Every method may raise OSError, and none waits long for a disk."""
 
     def __init__(self, report_dir: str, job: str) -> None:
-        self.job, self._report_dir = job, report_dir
-        self._roots = list(dict.fromkeys([report_dir, remote.local_twin(report_dir)]))
-        self._upload: Task[None] | None = None
+        self.job, self.report_dir = job, report_dir
+        self._roots = list(dict.fromkeys([remote.local_twin(report_dir), report_dir]))
+        self._uploads: dict[str, Task[None]] = {}  # the latest, by the file's name
 
-    def entries(self, job: str = "") -> tuple[list[IndexEntry], str]:
-        """Those of this job or, for ``*``, of all; and what went wrong if some could not be read."""
+    def local_path(self, name: str) -> str:
+        return self._path(self._roots[0], name)
+
+    def entries(self) -> tuple[list[IndexEntry], str]:
+        """Those of this job, and what went wrong if some could not be read."""
         attempts, failure = [], ""
         for root in self._roots:
             try:
-                texts = remote.request(os.path.join(root, FOLDER), functools.partial(_read_entries, job or self.job))
+                texts = read_patiently(self._path(root, ""), _read_entries)
             except OSError as error:
-                texts, failure = [], f"{root} could not be read: {error}"
-            for text in texts:
-                with tolerating(ValueError, when="reading an entry of the index"):
-                    attempts.append(decode(IndexEntry, text))
+                texts, failure = {}, f"{self._path(root, '')} could not be read: {error}"
+            for name, text in texts.items():
+                try:
+                    attempts.append(structs.replace(decode(IndexEntry, text), attempt=_attempt_of(name)))
+                except ValueError as error:
+                    failure = f"{self._path(root, name)} is damaged: {error}"
         return attempts, failure
 
-    def write_entry(self, name: str, attempt: IndexEntry) -> None:
-        del attempt.entries[:-_MOST_CHECKPOINTS]
-        self._write(f"{name}.json", encode(attempt).encode())
+    def entries_of_other_jobs(self) -> list[IndexEntry]:
+        """As many as can be read."""
+        attempts = []
+        with tolerating(OSError, when="listing the other jobs"):
+            for job in remote.request(os.path.join(self.report_dir, FOLDER), _names_in):
+                attempts += CheckpointIndex(self.report_dir, job).entries()[0] if job != self.job else []
+        return attempts
 
-    def write_states(self, name: str, states: dict[str, Any]) -> None:
+    def write_entry(self, rank: int, entry: IndexEntry) -> None:
+        self.write(f"{entry.attempt}-{rank}.json", encode(entry).encode())
+
+    def write_states(self, attempt: str, rank: int, states: dict[str, Any]) -> None:
         stream = io.BytesIO()
         torch.save(states, stream)
-        self._write(f"{name}.pt", stream.getvalue())
+        self.write(f"{attempt}-{rank}.pt", stream.getvalue())
 
-    def read_states(self, name: str) -> dict[str, Any]:
+    def read_states(self, attempt: str, rank: int) -> dict[str, Any]:
         """Empty if there are none. Like a checkpoint loaded with ``weights_only``, they can hold no code."""
-        for root in reversed(self._roots):
-            with tolerating(Exception, when="reading a rank's states, which it may not have left"):
-                data = remote.request(self._path(root, f"{name}.pt"), lambda files, path: files.cat_file(path))
-                return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+        with tolerating(Exception, when="reading a rank's states, which it may not have left"):
+            data = io.BytesIO(self.read(f"{attempt}-{rank}.pt"))
+            return dict(torch.load(data, map_location="cpu", weights_only=True))
         return {}
 
-    def download_folder(self) -> str:
-        """A local place for a remote checkpoint, which goes with the index."""
-        return self._path(self._roots[-1], "downloaded.ckpt")
+    def read(self, name: str) -> bytes:
+        """Empty if there is no such file."""
+        for root in self._roots:
+            with tolerating(*ABSENT, when=f"looking for {name}"):
+                return bytes(read_patiently(self._path(root, name), lambda files, path: files.cat_file(path)))
+        return b""
 
-    def remove(self) -> None:
-        for root in reversed(self._roots):
-            with tolerating(FileNotFoundError, when="removing the index, as another node may be doing"):
-                remote.request(self._path(root, ""), lambda files, path: files.rm(path, recursive=True))
-            with tolerating(OSError, when="removing folders that may not be empty"):
-                os.rmdir(os.path.join(root, FOLDER))
-                os.rmdir(root)
-
-    def _write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes) -> None:
         def write_locally() -> None:
-            with replacing(self._path(self._roots[-1], name)) as scratch:
+            with replacing(self.local_path(name)) as scratch:
                 Path(scratch).write_bytes(data)
 
         within(TIMING.write, write_locally)
-        if not remote.is_url(self._report_dir):
+        self.upload(name, lambda: data)
+
+    def upload(self, name: str, data: Callable[[], bytes]) -> None:
+        """Where the index is remote. A server that has stopped answering holds up one write, and not every one."""
+        if not remote.is_url(self.report_dir):
             return
-        # A server that has stopped answering holds up one checkpoint, and not every one.
-        if self._upload is None or self._upload.finished():
-            self._upload = Task(lambda: remote.write_bytes(self._path(self._report_dir, name), data, math.inf), "index")
-            self._upload.finished(wait=TIMING.write)
-        if not self._upload.finished():
+        upload, url = self._uploads.get(name), self._path(self.report_dir, name)
+        if upload is None or upload.finished():
+            upload = self._uploads[name] = Task(lambda: remote.write_bytes(url, data(), math.inf), "index")
+            upload.finished(wait=TIMING.write)
+        if not upload.finished():
             raise TimeoutError("the server does not answer")
-        self._upload.result()
+        upload.result()
+
+    def remove(self, names: Collection[str], *, only_locally: bool = False) -> bool:
+        """Remove the files with those names, or of those attempts. Returns whether the index is now empty."""
+        is_empty = True
+        for root in self._roots[:1] if only_locally else self._roots:
+            is_empty &= remote.request(self._path(root, ""), functools.partial(_remove, names), TIMING.checkpoint_look)
+            with tolerating(OSError, when="removing folders that may not be empty"):
+                for folder in (self._path(root, ""), os.path.join(root, FOLDER), root):
+                    os.rmdir(folder)
+        return is_empty
 
     def _path(self, root: str, name: str) -> str:
         return os.path.join(root, FOLDER, self.job, name)
 
 
-def _read_entries(job: str, files: Any, folder: str) -> list[bytes]:
-    """Not by a glob, since the user's folder may have brackets in its name."""
-    paths = files.find(folder if job == "*" else f"{folder}/{job}")
-    return [files.cat_file(path) for path in paths if path.endswith(".json")]
+def read_patiently(path: str, read: Callable[[Any, str], T], seconds: float = TIMING.remote) -> T:
+    """``remote.request``, made again after any error that leaves open whether the file is there."""
+    for tries in range(1, _READS):
+        try:
+            return remote.request(path, read, seconds)
+        except ABSENT:
+            raise
+        except OSError:
+            log.debug("A read of %s failed, and is made again", path, exc_info=True)
+            time.sleep(tries * TIMING.read_again)
+    return remote.request(path, read, seconds)
+
+
+def remove_tree(files: Any, path: str) -> None:
+    """fsspec's own ``rm`` would take brackets in the user's folder for a pattern."""
+    for file in files.find(path):
+        with tolerating(FileNotFoundError, when="removing a file, as another node may be doing"):
+            files.rm_file(file)
+    for folder, _, _ in os.walk(path, topdown=False):  # an object store has none
+        os.rmdir(folder)
+
+
+def _attempt_of(name: str) -> str:
+    return name.partition(".")[0].partition("-")[0]
+
+
+def _names_in(files: Any, folder: str) -> list[str]:
+    """``ls`` raises what goes wrong, where ``find`` would call the folder empty."""
+    try:
+        return [os.path.basename(path.rstrip("/")) for path in files.ls(folder, detail=False)]
+    except ABSENT:
+        return []
+
+
+def _read_entries(files: Any, folder: str) -> dict[str, bytes]:
+    texts = {}
+    for name in _names_in(files, folder):
+        with tolerating(*ABSENT, when="reading an entry, whose run may just have finished"):
+            if name.endswith(".json"):
+                texts[name] = files.cat_file(f"{folder}/{name}")
+    return texts
+
+
+def _remove(names: Collection[str], files: Any, folder: str) -> bool:
+    """The entries go first: a run that is half removed must not look resumable."""
+    found = sorted(_names_in(files, folder), key=lambda name: not name.endswith(".json"))
+    doomed = [name for name in found if name in names or _attempt_of(name) in names]
+    for name in doomed:
+        remove_tree(files, f"{folder}/{name}")
+    return len(doomed) == len(found)

@@ -1,28 +1,28 @@
-"""The rescue checkpoint. A rank writes it on a thread of its own, while its main thread is held or blocked."""
+"""The rescue checkpoint. A rank writes it on a thread of its own, while its main thread is held or blocked.
+
+When a peer is lost in a training step, a GPU's stream waits for good in that step's collective. Under ``resume=True``
+the host waits there too, before the optimizer's step. So the host and the device are both still at the last resume
+point, and a side stream can copy the state from behind the blocked one.
+"""
 
 import contextlib
 import math
 import os
-import socket
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._deadlines import TIMING, now, polling, within
-from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.compat.features import Feature
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.torch import streams
 from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch, on_host
-from lightning_ddp_guard.compat.torch.sharding import blocks_of
-from lightning_ddp_guard.compat.torch.weights import first_unsound
 from lightning_ddp_guard.loop import LoopPosition, Order, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.monitor.guard import Guard
-from lightning_ddp_guard.records import Stage
-from lightning_ddp_guard.reporting import remote
-from lightning_ddp_guard.reporting.folder import RESCUE_FILE, replacing
-from lightning_ddp_guard.reporting.publishing import shown
+from lightning_ddp_guard.reporting.folder import RESCUE_FILE
+from lightning_ddp_guard.resuming.files import PARTIAL
+from lightning_ddp_guard.resuming.points import ResumePointRecorder
 from lightning_ddp_guard.resuming.resumer import Resumer
-from lightning_ddp_guard.resuming.swapped_weights import SwappedWeights
-from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.resuming.writer import AllRanks, CheckpointWriter, SideGroup, Team
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -35,106 +35,79 @@ class Rescue(Subscriber):
     """
 
     order = Order.RESUMING
+    _guard: Guard
+    _writer: CheckpointWriter
+    _recorder: ResumePointRecorder | None = None  # under resume=True
 
     def __init__(self, trainer: "pl.Trainer", report_dir: str, limit: float) -> None:
+        self.passes_collectives = False  # whether it can save from behind one that never ends
         self._trainer, self._report_dir, self._limit = trainer, report_dir, limit
-        self._followed: tuple[Guard, LoopPosition] | None = None
-        self._resumer: Resumer | None = None
-        self._swapped: SwappedWeights | None = None  # during the validation after a training batch
+        self._device = trainer.strategy.root_device
 
     def follow(self, guard: Guard, scope: Scope, resumer: Resumer | None) -> None:
         """As soon as the guard has started."""
-        self._followed, self._resumer = (guard, scope.position), resumer
+        scope.patches.set(self, "_guard", guard)
+        scope.patches.set(self, "_writer", resumer.writer if resumer else CheckpointWriter(scope, None))
         scope.subscribe(self)
-        scope.callback(setattr, self, "_followed", None)
+        if resumer is not None:
+            scope.patches.set(self, "_recorder", resumer.saver.recorder)
+            self.passes_collectives = self._can_pass_collectives()
+        if self.passes_collectives and streams.record_event(self._device) is not None:
+            scope.subscribe(_WaitForGradients(scope.position, self._device))
 
-    def evaluating(self, owner: Any) -> Span:
-        if self._followed and self._followed[1].stage is Stage.TRAIN:
-            with tolerating(RuntimeError, when="sampling the weights"):
-                self._swapped = SwappedWeights(self._trainer)
-        yield None
-        self._swapped = None  # not after an error, which a rescue may follow
-
-    def starting_pass(self) -> Span:
-        yield None
-        if self._swapped is not None:
-            self._swapped.batches_begin()
+    def _can_pass_collectives(self) -> bool:
+        return True
 
     def is_wanted(self) -> bool:
         return bool(self._trainer.global_step > 0)
 
-    def save(self, run: str) -> str:
+    def save(self, run: str, *, are_all_at_gates: bool) -> str:
         deadline = now() + 0.9 * self._limit  # so that there is time to say where the local copy is
-        twin = remote.local_twin(self._report_dir)
-        state, local = self._resumable_state(), os.path.join(twin, run, RESCUE_FILE)
-        self._write(state, local)
-        self._list(state, local)
-        if not remote.is_url(self._report_dir):
-            return self._end(f"Training state saved: {shown(local)}")
-        url = os.path.join(self._report_dir, run, RESCUE_FILE)
-        if failure := self._upload(local, url, deadline - now()):
-            where = f"{shown(local)} on {socket.gethostname()}"
-            return self._end(f"Training state saved: {where}. It did not reach {url}: {failure}.")
-        self._list(state, url)
-        if self._speaks_for_node():
-            remote.discard(local, twin)
-        return self._end(f"Training state saved: {url}")
-
-    def _resumable_state(self) -> dict[str, Any]:
-        assert self._followed is not None
-        trainer, (guard, position) = self._trainer, self._followed
-        # The job is halted: a step that is under way may finish, and no other can begin.
-        if not any(guard.counts.can_rescue for _ in polling(TIMING.optimizer_step)):
-            raise RuntimeError(f"rank {trainer.global_rank} is in the middle of an optimizer step")
-        if self._resumer is not None and self._resumer.is_restoring:
-            raise RuntimeError(f"the run had not got beyond {trainer.ckpt_path}")
-        streams.use_in_thread(trainer.strategy.root_device)
+        streams.use_in_thread(self._device)
         try:
-            device = DeviceWatch(trainer.strategy.root_device, guard.has_busy_device)
-            device.await_idle()
-            state = self._state(device)
+            team, state = self._take_state(are_all_at_gates)
         except Blocked as error:
-            raise RuntimeError(f"rank {trainer.global_rank} was the best placed to write one, but {error}") from None
-        if position.owes_validation:
-            checkpoint.resume_before_validation(state)
-        else:
-            checkpoint.resume_before_batch(state, position.in_new_epoch)
-        return state
+            raise RuntimeError(
+                f"rank {self._trainer.global_rank} was the best placed to write one, but {error}"
+            ) from None
+        where = self._writer.store(state, team, self._report_dir, os.path.join(run, RESCUE_FILE), deadline)
+        return f"Training state saved: {where}"
 
-    def _state(self, device: DeviceWatch) -> dict[str, Any]:
-        """With its tensors on the host."""
-        if self._swapped is not None:
-            self._swapped.restore()
-        state = checkpoint.dump(self._trainer)
+    def _take_state(self, are_all_at_gates: bool) -> tuple[Team, dict[str, Any]]:
+        team, watch = Team(), self._await_main_thread()
+        point = self._recorder and self._recorder.settled_point()
+        if point and point.reached is not None:
+            with self._behind_stream(watch):
+                return team, self._writer.take_state(team, on_host)
+        watch.await_idle()
         # The main thread may yet reach backward, and enqueue an all_reduce in front of the copies.
-        moved: dict[str, Any] = within(math.inf, lambda: on_host(state), meanwhile=device.count_in_flight)
-        weights = checkpoint.trained_weights(moved)
-        names = (name for name, _ in self._trainer.lightning_module.named_parameters())
-        _refuse(first_unsound({name: weights[name] for name in names if name in weights}))
-        return moved
+        return team, self._writer.take_state(
+            team, lambda state: within(math.inf, lambda: on_host(state), meanwhile=watch.count_in_flight)
+        )
 
-    def _write(self, state: dict[str, Any], path: str) -> None:
-        with replacing(path) as scratch:
-            checkpoint.write(self._trainer, state, scratch)
+    def _await_main_thread(self) -> DeviceWatch:
+        """The job is halted: a step that is under way may finish, and no other can begin."""
+        trainer = self._trainer
+        if not any(self._guard.counts.can_rescue for _ in polling(TIMING.optimizer_step)):
+            raise RuntimeError(f"rank {trainer.global_rank} is in the middle of an optimizer step")
+        if self._recorder is not None and self._recorder.is_paused:
+            raise RuntimeError(f"the run had not got beyond {trainer.ckpt_path or 'its start'}")
+        return DeviceWatch(self._device, self._guard.has_busy_device)
 
-    def _upload(self, local: str, url: str, seconds: float) -> str:
-        """What went wrong, if anything."""
-        try:
-            if self._speaks_for_node():
-                remote.upload(local, url, seconds)
-        except OSError as error:
-            return str(error)[:200]
-        return ""
-
-    def _list(self, state: dict[str, Any], path: str) -> None:
-        if self._resumer is not None and self._speaks_for_node():
-            self._resumer.list_checkpoint(state, path)
-
-    def _speaks_for_node(self) -> bool:
-        return True
-
-    def _end(self, outcome: str) -> str:
-        return outcome
+    @contextlib.contextmanager
+    def _behind_stream(self, watch: DeviceWatch) -> Iterator[None]:
+        """In the block, copies do not wait for the device. It is shown to be at one step before them and after."""
+        assert self._recorder is not None
+        point = self._recorder.settled_point()
+        if point is None:
+            watch.await_idle()
+        else:
+            watch.await_event(point.reached)
+        step = self._trainer.global_step
+        with streams.side_stream(self._device):
+            yield
+        if self._trainer.global_step != step:
+            raise RuntimeError(f"rank {self._trainer.global_rank} took a step while its state was copied")
 
 
 class JointRescue(Rescue):
@@ -144,49 +117,40 @@ class JointRescue(Rescue):
 
     def writing_checkpoint(self, checkpoint: dict[str, Any], path: Any) -> Span:
         yield None
-        if Guard.current():  # and not the rescue's own thread
+        if not str(path).endswith(PARTIAL):
             self._last_saved = path
 
     def last_checkpoint(self) -> str:
         last = self._last_saved or self._trainer.ckpt_path
         return f"The last checkpoint is {last}" if last else "This run has saved no checkpoint."
 
-    def _state(self, device: DeviceWatch) -> dict[str, Any]:
-        if blocks := blocks_of(self._trainer.strategy.model):
-            blocks.reset()  # the main thread may be held in the middle of a forward
-        if self._swapped is not None:
-            self._swapped.restore()
-        _refuse(self._first_of_all(first_unsound(dict(self._trainer.lightning_module.named_parameters()))))
-        return checkpoint.dump(self._trainer)
+    def _can_pass_collectives(self) -> bool:
+        return checkpoint.has_local_shards(self._trainer)
 
-    def _write(self, state: dict[str, Any], path: str) -> None:
-        strategy = self._trainer.strategy
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        strategy.save_checkpoint(state, unfinished := f"{path}.partial")
-        strategy.barrier()
-        if strategy.local_rank == 0:  # type: ignore[attr-defined]
-            with contextlib.suppress(FileNotFoundError):  # no error: another node shares the disk, or wrote alone
-                os.rename(unfinished, path)
-        strategy.barrier()
-
-    def _upload(self, local: str, url: str, seconds: float) -> str:
-        return self._first_of_all(super()._upload(local, url, seconds)) or ""
-
-    def _speaks_for_node(self) -> bool:
-        return bool(self._trainer.local_rank == 0)
-
-    def _end(self, outcome: str) -> str:
-        """The first rank to return speaks for all, and the job then ends."""
-        self._trainer.strategy.barrier()
-        return outcome
-
-    def _first_of_all(self, mine: str | None) -> str | None:
-        return next(filter(None, exchange("the rescue", mine)), None)
+    def _take_state(self, are_all_at_gates: bool) -> tuple[Team, dict[str, Any]]:
+        if are_all_at_gates:
+            self._await_main_thread().await_idle()
+            return (team := AllRanks()), self._writer.take_state(team, None)
+        team = SideGroup()
+        with contextlib.ExitStack() as stack:
+            team.each(lambda: stack.enter_context(self._behind_stream(self._await_main_thread())))
+            if len(steps := set(team.gather(self._trainer.global_step))) > 1:
+                raise RuntimeError(f"the ranks are at different steps, from {min(steps)} to {max(steps)}")
+            return team, self._writer.take_state(team, on_host)
 
 
-RESCUE = Feature("no rescue checkpoint is written", (*points_of(JointRescue), *checkpoint.DUMPING))
+class _WaitForGradients(Subscriber):
+    """Keeps the host from an optimizer step that a device, blocked in the gradients' collective, will never take."""
+
+    order = Order.RESUMING
+
+    def __init__(self, position: LoopPosition, device: Any) -> None:
+        self._position, self._device = position, device
+
+    def backward_ends(self) -> None:
+        is_due = not (self._position.is_stepping or self._position.is_accumulating)
+        if is_due and (event := streams.record_event(self._device)):
+            event.synchronize()
 
 
-def _refuse(unsound: str | None) -> None:
-    if unsound is not None:
-        raise RuntimeError(f"the parameter {unsound} is already NaN or infinite")
+RESCUE = Feature("no rescue checkpoint is written", (*points_of(JointRescue, CheckpointWriter), *checkpoint.DUMPING))

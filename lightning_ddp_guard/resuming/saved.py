@@ -26,13 +26,17 @@ class ResumeState(Struct, frozen=True):
     moment: str
     world_size: int
     writer: int  # the rank whose buffers these are
-    ranks: dict[int, dict[str, Any]]  # `ResumePoint.own_state`: of all ranks, or of the writer alone
+    ranks: dict[int, dict[str, Any]]  # `ResumePointRecorder.own_state`: of all ranks, or of the writer alone
     alike: list[str]  # the parts of that state in which all ranks were the same when `fit` began
     buffers: dict[str, Any] = {}
     callbacks: dict[str, Any] = {}
+    callbacks_ahead: list[str] = []  # too large to copy, so their states have the batches that will be run again
     metrics: dict[str, Any] = {}
     gradient_order: list[str] = []
+    masks: dict[str, Any] = {}  # of pruned parameters
+    searches: dict[str, Any] = {}  # for a learning rate
     should_stop: bool = False
+    has_stopped: bool = False  # the hooks have ended an epoch that was cut short
     is_sound: bool = True
     format: int = 1
 
@@ -55,20 +59,27 @@ def target_of(
 
     ``left`` reads the states that this rank left.
     """
-    target = ResumeTarget(
-        Counters(**saved.counts), BatchPhase(saved.phase), saved.moment, {}, saved.buffers, saved.metrics
-    )
+    counts, phase = Counters(**saved.counts), BatchPhase(saved.phase)
+    target = ResumeTarget(counts, phase, saved.moment, {}, saved.buffers, saved.metrics, saved.has_stopped)
+    lost = [
+        f"the state of {name}, which is too large to be taken back by a few batches" for name in saved.callbacks_ahead
+    ]
     if world_size != saved.world_size:
-        counts = target.counts
         scaled = {name: getattr(counts, name) * saved.world_size // world_size for name in ("batches", "fetched")}
-        return structs.replace(target, counts=counts._replace(**scaled)), []
-    own, lost = saved.ranks.get(rank) or _nearest(left(), target), []
-    from_writer = f"were lost, and are taken from rank {saved.writer}"
+        sizes = f"there are {world_size} ranks, and were {saved.world_size}"
+        lost.append(f"the batches and the random generators, since {sizes}")
+        return structs.replace(target, counts=counts._replace(**scaled)), lost
+    writers, from_writer = saved.ranks[saved.writer], f"were lost, and are taken from rank {saved.writer}"
+    own = dict(saved.ranks.get(rank) or _nearest(left(), target) or {})
     if not own:  # A dead rank left nothing. If it began as the writer did, it has most likely gone on alike.
-        own = {part: saved.ranks[saved.writer][part] for part in saved.alike}
+        own = {part: writers[part] for part in saved.alike}
         lost.append(f"the random generators of {{}}, which {from_writer if 'generators' in own else 'were lost'}")
+    if "totals" not in own and any(part["dict"] for name, part in writers.get("totals", {}).items() if name != "lost"):
+        own["totals"] = writers["totals"]
+        lost.append(f"this epoch's running averages of {{}}, which {from_writer}")
     if saved.buffers and not own.get("buffers") and rank == 0 != saved.writer:  # DDP gives all ranks those of rank 0
         lost.append(f"the buffers of {{}}, which {from_writer}")
+    own.setdefault("place", (counts.epoch, counts.fetched, counts.fetched))  # unless it says otherwise
     return structs.replace(target, own=own, buffers=own.get("buffers") or saved.buffers), lost
 
 
@@ -78,7 +89,8 @@ def _nearest(left: dict[str, Any], target: ResumeTarget) -> Any:
         return left[target.moment]
     own = left.get(after_batches(target.counts))
     if own and target.counts.batches == 0:  # it had not started this epoch
-        return {"epoch": {"hooks": own["generators"]}, "last loaders": own["loaders"], "buffers": own.get("buffers")}
+        parts = {part: own[part] for part in ("loaders", "place", "buffers", "totals") if part in own}
+        return {"epoch": {"hooks": own["generators"]}, "place": (target.counts.epoch - 1, 0, 0), **parts}
     return own
 
 

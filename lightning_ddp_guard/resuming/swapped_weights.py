@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.compat.lightning.hooks import overrides
 from lightning_ddp_guard.compat.torch.weights import Sampler, are_equal
 
 if TYPE_CHECKING:
@@ -51,14 +52,6 @@ class SwappedWeights:
         trainer, module = self._trainer, self._trainer.lightning_module
         for owner in (*trainer.callbacks, module):  # type: ignore[attr-defined]
             arguments = () if owner is module else (trainer, module)
-            if any(_overrides(owner, hook) for hook in _OPENING):
-                closing = (getattr(owner, hook) for hook in _CLOSING if _overrides(owner, hook))
+            if any(overrides(owner, hook) for hook in _OPENING):
+                closing = (getattr(owner, hook) for hook in _CLOSING if overrides(owner, hook))
                 yield from (functools.partial(hook, *arguments) for hook in closing)
-
-
-def _overrides(owner: object, hook: str) -> bool:
-    return hook in vars(owner) or any(hook in vars(cls) for cls in type(owner).__mro__ if not _is_base(cls))
-
-
-def _is_base(cls: type) -> bool:
-    return cls.__module__.endswith((".callbacks.callback", ".core.hooks"))

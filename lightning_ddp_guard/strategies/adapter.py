@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.lightning import strategy as private
-from lightning_ddp_guard.compat.lightning.trainer import constructor_arguments
+from lightning_ddp_guard.compat.lightning.trainer import constructor_arguments, is_normal_exit
 from lightning_ddp_guard.monitor.limits import backstop
 from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.reporting.folder import report_dir
+from lightning_ddp_guard.resuming import ending
+from lightning_ddp_guard.resuming.preemption import EXIT_STATUS
 from lightning_ddp_guard.strategies.call import calls, run_guarded
 from lightning_ddp_guard.strategies.offline import OfflineMode
 from lightning_ddp_guard.strategies.startup import StartupChecks
@@ -105,7 +107,17 @@ def _launch(adapter: Adapter, launcher: Any, function: Callable[..., Any], /, *a
         if trainer.state.fn == "fit" and adapter.settings.resume and not checkpoint.is_tuning(trainer):
             fit = folder
     guarded = functools.partial(run_guarded, adapter._strategy, _finished_fits[fit], function)
-    with raising_their_incident(launcher, folder):
-        result = type(launcher).launch(launcher, guarded, *args, **kwargs)
+    try:
+        with raising_their_incident(launcher, folder):
+            result = type(launcher).launch(launcher, guarded, *args, **kwargs)
+    except BaseException as error:
+        ending.note_outcome(has_failed=not is_normal_exit(error))
+        if fit is not None and getattr(error, "exit_code", None) == EXIT_STATUS:  # of a rank under spawn or fork
+            raise SystemExit(EXIT_STATUS) from None
+        raise
     _finished_fits[fit] += 1
-    return result
+    ending.note_outcome(has_failed=False)
+    if not isinstance(result, ending.TrainedRun):
+        return result
+    ending.finish_with_script(result)
+    return None

@@ -3,7 +3,7 @@
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +35,7 @@ calls: dict[int, "TrainerCall"] = {}
 class TrainerCall:
     """The guard of one Trainer call, and those who follow its loops for it."""
 
-    ckpt_path: object = None  # as the user gave it
+    arguments: Mapping[str, Any]  # Lightning soon replaces "last" by a path, which then looks like the user's choice
     earlier_fits: int = 0
     trainer: "pl.Trainer | None" = None
     guard: Guard | None = None
@@ -75,8 +75,7 @@ class TrainerCall:
         except Exception as error:
             self.guard.stand_down(error)
         if resumes:
-            finds = self.ckpt_path == "last" or (self.ckpt_path is None and not checkpoint.has_own_path(trainer))
-            self.resumer = Resumer(self.guard, scope, report_dir, root, finds=finds, earlier_fits=self.earlier_fits)
+            self.resumer = Resumer(self.guard, scope, report_dir, root, self.arguments, self.earlier_fits)
         if rescue is not None:
             rescue.follow(self.guard, scope, self.resumer)
 
@@ -117,11 +116,13 @@ class _Signals(Subscriber):
     def __init__(self, guard: Guard, call: TrainerCall) -> None:
         self._guard, self._call = guard, call
 
-    def handle_signal(self, proceed: Proceed) -> None:
-        if self._call.resumer is not None:
-            self._call.resumer.got_signal = True
+    def handle_signal(self, proceed: Proceed, number: int) -> None:
+        if resumer := self._call.resumer:
+            resumer.saver.got_signal = True
+            if resumer.preemption.take_signal(number):
+                return
         if self._guard.thread is None or self._guard.interrupt():
-            proceed()
+            proceed(number)
 
 
 _SIGNALS = Feature("a pre-empted job may look like a fault", SIGNAL_HANDLERS)
@@ -139,10 +140,13 @@ def _delay_launchers_kill(guard: Guard, trainer: "pl.Trainer") -> None:
 
 
 def run_guarded(strategy: object, earlier_fits: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run the body of a Trainer call, and close its guard however it ends."""
+    """Run the body of a Trainer call, and close its guard however it ends.
+
+    A ``fit`` has no result of its own. Under ``resume=True`` it gives a ``TrainedRun``, for the script's process.
+    """
     if id(strategy) in calls or os.name != "posix":
         return function(*args, **kwargs)
-    calls[id(strategy)] = call = TrainerCall(_ckpt_path(function, args, kwargs), earlier_fits)
+    calls[id(strategy)] = call = TrainerCall(_arguments(function, args, kwargs), earlier_fits)
     try:
         result = function(*args, **kwargs)
     except BaseException as error:
@@ -152,16 +156,15 @@ def run_guarded(strategy: object, earlier_fits: int, function: Callable[..., Any
             raise error.with_traceback(None) from None
         raise
     _close(strategy, None)
-    if call.resumer is not None:
-        call.resumer.finish()
-    return result
+    return result if call.resumer is None else call.resumer.trained_run()
 
 
-def _ckpt_path(function: Callable[..., Any], args: Any, kwargs: Any) -> object:
-    """Lightning soon replaces ``"last"`` by a path, which then looks like one that the user chose."""
+def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """Those that concern the checkpoint."""
     with tolerating(TypeError, ValueError, when="reading the arguments of a Trainer call"):
-        return inspect.signature(function).bind(*args, **kwargs).arguments.get("ckpt_path")
-    return None
+        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        return {name: arguments[name] for name in ("ckpt_path", "weights_only") if name in arguments}
+    return {}
 
 
 def _close(strategy: object, error: BaseException | None) -> None:

@@ -7,8 +7,9 @@ import numpy as np
 
 from lightning_ddp_guard._errors import GuardWarning, tolerating, warn_user
 from lightning_ddp_guard.compat.lightning import evaluation
+from lightning_ddp_guard.compat.lightning.hooks import restores_own_state
 from lightning_ddp_guard.compat.torch import ddp
-from lightning_ddp_guard.compat.torch.data import RecentIndices
+from lightning_ddp_guard.compat.torch.data import RecentIndices, have_states
 from lightning_ddp_guard.data import training_audit as audit
 from lightning_ddp_guard.data.order import OrderAudit
 from lightning_ddp_guard.loop import Instead, Order, Scope, Span, Subscriber, points_of
@@ -88,7 +89,9 @@ class TrainingChecker(Subscriber):
         self._start_counting()
         was_resumed = self._is_first_epoch and self._position.batches_begun > 0  # later, that is the last epoch's count
         self._steps.batches, self._is_first_epoch = batches, False
-        if not was_resumed and not trainer.overfit_batches:  # type: ignore[attr-defined]
+        if was_resumed:
+            self._check_resumed_data()
+        elif not trainer.overfit_batches:  # type: ignore[attr-defined]
             self._order.start_epoch(trainer.current_epoch, self._position.loaders)
         try:
             yield None
@@ -115,6 +118,15 @@ class TrainingChecker(Subscriber):
         self._reporter.findings(Stage.TRAIN, [*rules.after_epoch(counts), *self._order.findings()])
         if batches.outlasting and not self._position.batches_begun and trainer.max_epochs == -1:
             trainer.should_stop = True  # a rank has no data, so no epoch would ever take a step
+
+    def _check_resumed_data(self) -> None:
+        """Lightning counts on from a checkpoint's batch, but starts the loaders again."""
+        trainer, position = self._trainer, self._position
+        is_restored = position.is_data_restored or have_states(position.loaders) or restores_own_state(trainer)
+        is_over = position.is_last_batch or position.batches_begun >= trainer.num_training_batches
+        if trainer.ckpt_path and not is_over and not is_restored:
+            finding = rules.data_starts_again(trainer.current_epoch, position.batches_begun)
+            self._reporter.findings(Stage.TRAIN, [finding])
 
     def ending_epoch(self) -> Span:
         trainer, guard = self._trainer, Guard.current()

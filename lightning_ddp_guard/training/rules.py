@@ -41,6 +41,16 @@ def after_epoch(counts: EpochCounts) -> Iterator[Finding]:
         yield from rule(counts)
 
 
+def data_starts_again(epoch: int, batch: int) -> Finding:
+    return Finding(
+        "duplicate-samples",
+        f"epoch {epoch} resumes at batch {batch}, but its loader starts again. Pass resume=True to the strategy",
+        "That restores the place in the data. Without it, unless the script does so itself, the epoch trains on its "
+        f"first {_batches(batch)} twice and never gets to its last.",
+        certain=False,
+    )
+
+
 def _by_rank(title: str, numbers: Sequence[int]) -> str:
     groups = group_by(range(len(numbers)), numbers.__getitem__)
     return listing(align([("", title), *((name_ranks(ranks), f"{n:{len(title)}}") for n, ranks in groups.items())]))

@@ -183,7 +183,9 @@ def signalled(number, ranks):
 def test_a_sigterm_that_only_sets_a_flag_on_one_rank_ends_all_after_the_same_step():
     outcome = run_ranks(signalled, signal.SIGTERM, [1])
     assert outcome.values == [("exited", 3)] * 2
-    assert guard_lines(outcome.output) == ["ddp-guard: starting afresh: this job has no unfinished run."]
+    start, end = guard_lines(outcome.output)
+    assert start == "ddp-guard: starting afresh: this job has no unfinished run."
+    assert end.startswith("ddp-guard: pre-empted by SIGTERM at step 3. Training state saved")
 
 
 def test_a_requeue_that_lets_fit_return_leaves_the_run_unfinished(tmp_path):

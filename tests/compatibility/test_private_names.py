@@ -36,6 +36,7 @@ OPTIONAL = {
     *("_model_averager", "_start_method", "_ddp_kwargs", "_ddp_params_and_buffers_to_ignore", "_forward_redirection"),
     *("_resuming_from_checkpoint", "_loaded_from_state_dict", "_iterator", "_TunerExitException"),
     "_val_check_time_interval",
+    *("_original_layers", "_save_distributed_checkpoint"),
     # `ddp-guard run` and `guard()` have their own check of these.
     *("_AcceleratorConnector", "_init_strategy", "_call_and_handle_interrupt"),
     *("_trainer", "_metric_attributes"),  # a change of these is no trace of the script's
@@ -144,7 +145,10 @@ def fit_without_each(part):
             warnings.simplefilter("always")
             with hidden(*features.owner_of(name, sample.strategy if name.startswith("Strategy") else sample)):
                 steps = fit("checkpoints/step=1.ckpt").global_step
-        results[name] = steps, [str(each.message) for each in caught if each.category is GuardWarning], listing[name]
+        lines = [str(each.message) for each in caught if each.category is GuardWarning]
+        if any("resume=True does nothing" in line or "stages are neither" in line for line in lines):
+            lines = [line for line in lines if "its loader starts again" not in line]  # as it then does
+        results[name] = steps, lines, listing[name]
     return results
 
 

@@ -22,7 +22,7 @@ class Owner:
 
 class Checkpoint:
     def __init__(self, save):
-        self.save = save
+        self.save, self.passes_collectives = lambda run, **_: save(run), False
 
     def is_wanted(self):
         return True

@@ -41,8 +41,8 @@ def test_rank_zero_leaves_its_buffers_from_behind_a_blocked_device(unbroken, tmp
     broken = run_ranks(fit, RunsAheadInTheFaultsStep(Fault("raise", "backward", batch=2)), folder=tmp_path)
     assert broken.incident["rescue"].startswith("Training state saved"), broken.output
     (left,) = tmp_path.glob("reports/resume/*/*-0.pt")
-    has_buffers = {moment: bool(state["buffers"]) for moment, state in torch.load(left).items()}
-    assert (has_buffers["1 2 0"], has_buffers["1 3 0"]) == (True, False)  # the second copy waits behind the all_reduce
+    *_, (moment, latest) = torch.load(left).items()
+    assert moment == "1 2 0" and latest["buffers"]  # the host has waited before the next step
 
     resumed = run_ranks(fit, Strikes(None), folder=tmp_path)
     assert [resumed.returned[rank] for rank in (0, 1)] == unbroken

@@ -1,16 +1,20 @@
 """Which checkpoint is taken, and what makes two runs the same job."""
 
 import argparse
+import contextlib
+import dataclasses
 import functools
 import random
 from types import SimpleNamespace
 
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.resuming import files, job
-from lightning_ddp_guard.resuming.choice import choose, why_afresh
-from lightning_ddp_guard.resuming.files import Condition
+from lightning_ddp_guard.resuming.choice import choose, prefers_lightnings, why_afresh
+from lightning_ddp_guard.resuming.files import Condition, Contents
 from lightning_ddp_guard.resuming.index import CheckpointIndex, IndexEntry, ListedCheckpoint
 from tests.resuming.jobs import Net
 
@@ -35,31 +39,84 @@ def test_the_furthest_checkpoint_that_every_node_has_whole_is_taken(seed):
 def test_a_file_is_sound_only_if_it_is_whole_and_holds_the_token(tmp_path):
     path = tmp_path / "[a] b.ckpt"
     entry = ListedCheckpoint(str(path), f"{files.TOKEN_PREFIX}1", (1, 0, 0, 0))
+    assert files.condition_of(entry) is files.contents_of(str(path), "mine").condition is Condition.ABSENT
+    ours = {"job": "mine", "token": f"{files.TOKEN_PREFIX}2", "is_sound": False}
+    torch.save({"global_step": 70000, "hyper_parameters": {"job": "theirs"}, "ddp_guard": ours}, path)
     assert files.condition_of(entry) is Condition.ABSENT
-    torch.save({"token": f"{files.TOKEN_PREFIX}2"}, path)
-    assert (files.condition_of(entry), files.is_unclaimed(str(path))) == (Condition.ABSENT, False)
-    torch.save({}, path)
-    assert files.is_unclaimed(str(path))
+    assert files.contents_of(str(path), "mine") == Contents(Condition.SOUND, 70000, True, True, has_nan=True)
+    torch.save({"global_step": 3, "hyper_parameters": {"job": "theirs"}}, path)
+    assert files.contents_of(str(path), "mine") == Contents(Condition.SOUND, 3)
     torch.save({"token": entry.token, "weights": torch.zeros(999)}, path)
     assert files.condition_of(entry) is Condition.SOUND
     whole = path.read_bytes()
     for length in (0, 10, len(whole) // 2, len(whole) - 1):
         path.write_bytes(whole[:length])
-        assert (files.condition_of(entry), files.is_unclaimed(str(path))) == (Condition.DAMAGED, False)
+        assert files.condition_of(entry) is files.contents_of(str(path), "mine").condition is Condition.DAMAGED
+    path.write_text("a format of the user's own")
+    assert files.contents_of(str(path), "mine") == Contents(Condition.SOUND)
 
 
-def test_a_damaged_page_costs_only_itself_and_a_finished_job_leaves_nothing(tmp_path):
-    index, attempt = CheckpointIndex(str(tmp_path / "[reports]"), "job"), IndexEntry("run", {"a": "b"})
-    index.write_entry("good", attempt)
-    (tmp_path / "[reports]/resume/job/bad.json").write_text("{")
-    assert index.entries() == index.entries("*") == ([attempt], "")
-    index.remove()
+def test_a_folder_is_damaged_from_the_start_of_its_rewriting_to_the_end(tmp_path):
+    torch.save({}, tmp_path / "layer_0_expert_0_model_states.pt")
+    torch.save({"token": f"{files.TOKEN_PREFIX}1"}, tmp_path / "mp_rank_00_model_states.pt")
+    entry = ListedCheckpoint(str(tmp_path), f"{files.TOKEN_PREFIX}1", (1, 0, 0, 0), files.sizes_in(str(tmp_path)))
+    with files.marked_unfinished(str(tmp_path)):
+        assert files.condition_of(entry) is files.contents_of(str(tmp_path), "mine").condition is Condition.DAMAGED
+    assert files.condition_of(entry) is Condition.SOUND
+
+
+@pytest.mark.parametrize("method", ["info", "_open", "seek"])
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_read_that_fails_is_made_again_and_never_passes_for_a_missing_file(method, failures, tmp_path, monkeypatch):
+    torch.save({"token": "t", "weights": torch.zeros(9)}, path := tmp_path / "a.ckpt")
+    owner = LocalFileOpener if method == "seek" else LocalFileSystem
+    stock, left = getattr(owner, method), [ConnectionError("503")] * failures
+
+    def flaky(*args, **kwargs):
+        if left:
+            raise left.pop()
+        return stock(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, flaky)
+    monkeypatch.setattr("lightning_ddp_guard.resuming.index.TIMING", dataclasses.replace(TIMING, read_again=0))
+    with pytest.raises(OSError, match="503") if failures == 3 else contextlib.nullcontext():
+        assert files.condition_of(ListedCheckpoint(str(path), "t", ())) is Condition.SOUND
+
+
+@pytest.mark.parametrize(
+    ("lightnings", "own_step", "is_taken"),
+    [
+        (Contents(Condition.SOUND, 5), None, True),
+        (Contents(Condition.SOUND, 5), 4, True),
+        (Contents(Condition.SOUND, 5), 5, False),
+        (Contents(Condition.SOUND), 99, True),
+        (Contents(Condition.SOUND, 5, has_nan=True), 4, False),
+        (Contents(Condition.SOUND, 5, has_nan=True), None, True),
+        (Contents(Condition.DAMAGED), None, False),
+    ],
+)
+def test_lightnings_choice_stands_unless_the_index_has_one_as_good(lightnings, own_step, is_taken):
+    assert prefers_lightnings(lightnings, own_step and ListedCheckpoint("", "", (own_step,))) is is_taken
+
+
+def test_a_damaged_entry_is_reported_and_a_finished_run_removes_only_its_own_files(tmp_path):
+    index, mine = CheckpointIndex(str(tmp_path / "[reports]"), "job"), IndexEntry("run", {"a": "b"}, attempt="aa")
+    index.write_entry(0, mine)
+    index.write("aa.ckpt/shard", b"")
+    index.write("aab-0.json", b"{")
+    entries, failure = index.entries()
+    assert entries == [mine] and "aab-0.json is damaged" in failure
+    assert CheckpointIndex(index.report_dir, "other").entries_of_other_jobs() == [mine]
+    assert not index.remove(["aa"])
+    assert [path.name for path in tmp_path.rglob("*.*")] == ["aab-0.json"]
+    assert index.remove(["aab"])
     assert list(tmp_path.iterdir()) == []
 
 
 def traits(model, earlier_fits=0, **arguments):
     defaults = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "precision": "32", "limit_train_batches": 1.0}
-    return job.describe(SimpleNamespace(lightning_module=model, datamodule=None, **defaults | arguments), earlier_fits)
+    run = SimpleNamespace(lightning_module=model, datamodule=None, default_root_dir=".", **defaults | arguments)
+    return job.describe(run, earlier_fits)[0]
 
 
 class Configured(Net):
@@ -77,7 +134,7 @@ def test_a_job_is_the_same_whatever_its_objects_addresses_and_differs_by_any_arg
     assert traits(Configured(config(1))) == traits(Configured(config(1))) != traits(Configured(config(2)))
     assert first not in (traits(Net(), 1), traits(Net(), precision="16-mixed"))
     other = IndexEntry("run", traits(Net(lr=1)), [ListedCheckpoint("", "", ())])
-    assert why_afresh(first, [], [other]).endswith("differs in the model's lr")
+    assert why_afresh(IndexEntry("run", first), [], (), lambda: [other]).endswith("differs in the model's lr")
     monkeypatch.setattr("sys.argv", ["train.py", "--token=secret"])
     assert first != traits(Net())
     assert "secret" not in str(traits(Net()))

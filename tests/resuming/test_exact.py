@@ -77,14 +77,15 @@ def test_workers_skip_too_and_one_line_says_what_may_differ(epoch, tmp_path):
 def test_a_dead_ranks_generator_is_said_to_be_lost(tmp_path):
     run_ranks(jobs.fit, Fault("kill", "batch start", batch=3), folder=tmp_path)
     outcome = run_ranks(jobs.fit, folder=tmp_path)
-    assert "unbroken run: the random generators of rank 1, which were lost." in outcome.output, outcome.output
+    assert "unbroken run: the random generators of rank 1, which were lost;" in outcome.output, outcome.output
+    assert "running averages of rank 1, which were lost, and are taken from rank 0." in outcome.output
     assert outcome.returned[0][0][1:] == unbroken(2)[0][1:]
 
 
 @slow
 def test_another_number_of_ranks_goes_on_and_says_so(tmp_path):
-    run_ranks(jobs.fit, Fault("raise", "batch start", batch=3), folder=tmp_path)
-    outcome = run_ranks(jobs.fit, ranks=3, folder=tmp_path)
+    run_ranks(jobs.call, {"data": "stream"}, Fault("raise", "batch start", batch=3), folder=tmp_path)
+    outcome = run_ranks(jobs.call, {"data": "stream"}, ranks=3, folder=tmp_path)
     assert "since there are 3 ranks, and were 2" in outcome.output
     assert outcome.codes == [0, 0, 0]
 

@@ -125,7 +125,7 @@ def sharded_fit(kind, fault):
     ("kind", "fault", "path"),
     [
         ("fsdp2", "validation", "rescue.ckpt"),
-        ("fsdp2", "train", "epoch=1-step=6.ckpt"),
+        ("fsdp2", "train", "rescue.ckpt"),
         ("fsdp1", "validation", "rescue.ckpt"),
         pytest.param("zero3", "train", "epoch=1-step=6.ckpt", marks=sharded.deepspeed),
     ],

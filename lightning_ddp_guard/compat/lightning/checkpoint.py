@@ -1,15 +1,21 @@
 """The private side of Lightning's checkpoints: the one that it has loaded, and one that needs no collective."""
 
+import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from lightning_ddp_guard.compat.features import names_in
+from lightning_ddp_guard.compat.lightning.trees import lightning_module
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
 DUMPING = ("Trainer._checkpoint_connector.dump_checkpoint", "Trainer.fit_loop.epoch_loop.val_loop.batch_progress")
 LOADING = (
-    *names_in("Trainer._checkpoint_connector", "_loaded_checkpoint", "_user_managed"),
+    *names_in("Trainer._checkpoint_connector", "_loaded_checkpoint", "_user_managed", "_restore_modules_and_callbacks"),
+    "Trainer.fit_loop._data_source.instance",
     "Trainer._logger_connector._callback_metrics",
     "{tree}.callbacks:LearningRateFinder._early_exit",
 )
@@ -37,6 +43,38 @@ def is_tuning(trainer: "pl.Trainer") -> bool:
     """The Tuner runs inside a ``fit`` of its own."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     return any(getattr(callback, "_early_exit", False) for callback in callbacks)
+
+
+def training_source(trainer: "pl.Trainer") -> tuple[list[Any], object]:
+    """The loaders that ``fit`` was given; or else none, and the module or datamodule that will make them."""
+    source: Any = trainer.fit_loop._data_source.instance
+    if source is None or hasattr(source, "train_dataloader"):
+        return [], source
+    if isinstance(source, dict | list | tuple):
+        source = lightning_module(trainer, "utilities").CombinedLoader(source)
+    return list(getattr(source, "flattened", [source])), None
+
+
+def load_again(
+    trainer: "pl.Trainer", path: str | None, arguments: Mapping[str, Any], *, with_training_state: bool
+) -> None:
+    """Repeat what ``fit`` has done so far to load ``path``. ``arguments`` are those of ``fit``."""
+    connector = trainer._checkpoint_connector
+    connector._loaded_checkpoint = {}
+    connector._restore_modules_and_callbacks(
+        path, *([arguments["weights_only"]] if "weights_only" in arguments else [])
+    )
+    if with_training_state:
+        connector.restore_training_state()
+        connector.resume_end()
+
+
+def use_own_hyperparameters(trainer: "pl.Trainer", checkpoint: dict[str, Any]) -> None:
+    """In place of those that the checkpoint has."""
+    for owner in (trainer.lightning_module, trainer.datamodule):  # type: ignore[attr-defined]
+        if owner is not None:
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = owner.hparams
+            checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_TYPE, None)
 
 
 def take_loader_states(checkpoint: dict[str, Any]) -> None:
@@ -71,6 +109,21 @@ def write(trainer: "pl.Trainer", checkpoint: dict[str, Any], path: str) -> None:
     if type(writer).__name__ == "AsyncCheckpointIO":  # it would return before the file exists
         writer = writer.checkpoint_io
     writer.save_checkpoint(checkpoint, path)
+
+
+def has_local_shards(trainer: "pl.Trainer") -> bool:
+    """Whether a rank makes its part of a checkpoint with no collective, as under ModelParallelStrategy's default."""
+    return bool(getattr(trainer.strategy, "_save_distributed_checkpoint", False))
+
+
+def write_shards(checkpoint: dict[str, Any], path: str, group: Any) -> None:
+    """As that strategy does, but with the ranks meeting in ``group``."""
+    from torch.distributed.checkpoint.state_dict_saver import save  # slow to import
+
+    optimizers = {f"optimizer_{number}": state for number, state in enumerate(checkpoint.pop("optimizer_states"))}
+    save({"state_dict": checkpoint.pop("state_dict"), **optimizers}, checkpoint_id=path, process_group=group)
+    if group.rank() == 0:
+        torch.save(checkpoint, os.path.join(path, "meta.pt"))
 
 
 def trained_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:

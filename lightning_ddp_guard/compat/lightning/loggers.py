@@ -3,6 +3,8 @@
 The attributes differ from release to release, so none is required: one that is missing costs a line of advice.
 """
 
+from typing import Any
+
 import msgspec
 
 
@@ -33,3 +35,18 @@ def inspect_logger(logger: object) -> LoggerFacts | None:
     if "MLFlowLogger" in names:
         return LoggerFacts("MLFlowLogger", server=str(fields.get("_tracking_uri") or ""))
     return LoggerFacts("LitLogger", online=True) if "LitLogger" in names else None
+
+
+def file_loggers(trainer: Any) -> list[Any]:
+    """Those whose rows are in a folder that a restart may empty or replace."""
+    return [
+        each
+        for each in trainer.loggers
+        if {"CSVLogger", "TensorBoardLogger"} & {c.__name__ for c in type(each).__mro__}
+    ]
+
+
+def has_rows(logger: object) -> bool:
+    """Whether it is a CSVLogger that has been given some."""
+    writer = getattr(logger, "_experiment", None)
+    return bool(getattr(writer, "metrics", None) or getattr(writer, "metrics_keys", None))

@@ -45,6 +45,7 @@ REPAIR = (
     + names_in("Trainer._logger_connector", "_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
     + names_in(f"{_IN}_Sync", "no_op", "_fn")
 )
+TOTALS = (*AUDIT, f"{_IN}_ResultCollection.dataloader_idx")  # what `resume=True` needs
 
 
 class LogCall(Struct, frozen=True):
@@ -92,7 +93,7 @@ class Results:
     """What one loop has logged on this rank, by Lightning's own keys."""
 
     def __init__(self, trainer: "pl.Trainer", *, training: bool) -> None:
-        self.training = training
+        self.training, self._trainer = training, trainer
         self._module, self._connector = lightning_module(trainer, _MODULE), trainer._logger_connector
         base = lightning_module(trainer, "core.module").LightningModule
         self._log, self._log_dict = inspect.unwrap(base.log), inspect.unwrap(base.log_dict)
@@ -156,6 +157,30 @@ class Results:
         if hasattr(entry, "cumulated_batch_size"):
             return [entry.value, entry.cumulated_batch_size]
         return [entry.value]
+
+    def running_totals(self) -> dict[str, list[Tensor]]:
+        """Of the entries with an epoch value. Lightning replaces their tensors in each step, and never changes one."""
+        totals = {}
+        for key, entry in self.collection.items():
+            if entry.meta.on_epoch and not entry.has_reset and entry.meta.sync.group is None:
+                totals[key] = self.total(key, last_step=False) if entry.is_tensor else []
+        return totals
+
+    def set_running_total(self, key: str, total: list[Tensor]) -> None:
+        entry = self.collection[key]
+        if entry.is_tensor and len(total) == len(self.total(key, last_step=False)):
+            vars(entry).update(zip(("value", "cumulated_batch_size"), total, strict=False))
+
+    def add_entry(self, key: str, call: LogCall) -> None:
+        """As ``self.log`` would have made it."""
+        showing, model = {field: getattr(call, field) for field in _SHOWING}, self._trainer.lightning_module
+        reduce = getattr(torch, call.reduction)
+        meta = self._module._Metadata(call.hook, reduce_fx=reduce, metric_attribute=call.attribute, **showing)
+        should = call.sync_dist or (False if call.declines_sync else _UNSAID)
+        meta.sync = self._module._Sync(self._trainer.strategy.reduce, should, call.rank_zero_only)
+        self.collection[key] = entry = self._module._ResultMetric(meta, is_tensor=call.attribute is None)
+        if call.attribute is not None:
+            entry.value = model.get_submodule(call.attribute)
 
     def step_value(self, key: str) -> Tensor:
         """The entry's own copy of what was logged last, which loggers and callbacks will get."""

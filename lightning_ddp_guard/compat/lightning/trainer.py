@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard._patching import Patches, Wrapper
 from lightning_ddp_guard.compat.features import Feature, names_in
-from lightning_ddp_guard.compat.lightning.trees import FABRICS, TREES, tree_of
+from lightning_ddp_guard.compat.lightning.trees import FABRICS, TREES, lightning_module, tree_of
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -75,6 +75,23 @@ def wrap_every_trainer(patches: Patches, tree: str, *, choose: Wrapper, call: Wr
 
 def a_child_failed(observer: Any) -> bool:
     return any(child.poll() for child in observer._child_processes)
+
+
+def stop_watching_children(trainer: "pl.Trainer") -> None:
+    """Lightning's launcher would kill rank 0, whatever it is doing, on seeing a child exit with an error."""
+    getattr(trainer.strategy.launcher, "procs", []).clear()
+
+
+def requeues_on(trainer: "pl.Trainer", number: int) -> bool:
+    """Whether Lightning answers that signal by saving, and asking SLURM to start the job again."""
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    return bool(getattr(environment, "auto_requeue", False) and getattr(environment, "requeue_signal", None) == number)
+
+
+def sigterm_exit(trainer: "pl.Trainer", status: int) -> SystemExit:
+    error: SystemExit = lightning_module(trainer, "utilities.exceptions").SIGTERMException()
+    error.code = status
+    return error
 
 
 def is_sigterm_exit(error: BaseException | None) -> bool:

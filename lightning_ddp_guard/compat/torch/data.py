@@ -44,6 +44,11 @@ def shards_like_torch(sampler: DistributedSampler[Any]) -> bool:
     return author is DistributedSampler or _is_lightnings_wrapper(author)
 
 
+def have_states(loaders: list[Any]) -> bool:
+    """Whether each can save and load its own place."""
+    return all(hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict") for loader in loaders)
+
+
 def wrapped_sampler(sampler: Any) -> object:
     """The user's own sampler, where Lightning has put a distributed one around it."""
     if _is_lightnings_wrapper(type(sampler)):

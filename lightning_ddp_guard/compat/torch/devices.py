@@ -75,6 +75,14 @@ class DeviceWatch:
                 return
         raise Blocked(f"its device is still busy after {format_duration(TIMING.busy_device)}")
 
+    def await_event(self, event: streams.Event | None) -> None:
+        """Wait for the work before it, whatever has been enqueued since. Raises Blocked."""
+        for _ in polling(TIMING.busy_device):
+            if event is None or event.query():
+                return
+            self.count_in_flight()
+        raise Blocked(f"its device is still busy after {format_duration(TIMING.busy_device)}")
+
     def count_in_flight(self) -> int:
         """For calling again and again. Raises Blocked once the collectives have stood still for a while."""
         in_flight, completed = queue() or Queue(0, 0)

@@ -34,6 +34,15 @@ def metrics_in(module: torch.nn.Module) -> dict[str, Metric]:
     return {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
 
 
+def progress_of(metric: Metric) -> dict[str, Any]:
+    """Its own states, and its count of updates."""
+    return {name: vars(metric)[name] for name in (*metric._defaults, "_update_count") if name in vars(metric)}
+
+
+def set_progress(metric: Metric, progress: Mapping[str, Any]) -> None:
+    vars(metric).update(progress, _computed=None)
+
+
 def syncs_over_all_ranks(metric: Metric) -> bool:
     """Whether ``compute()`` makes torchmetrics' plain sync, in the metric or in those that it is made of."""
     parts = metrics_in(metric).values()

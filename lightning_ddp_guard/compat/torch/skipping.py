@@ -27,6 +27,7 @@ class Skip:
 
     def __init__(self, patches: Patches, loader: Any, batches: int) -> None:
         self._sampler, self._batches = loader._index_sampler, batches
+        self.first: object = None  # of the indices that it has handed out
         self._indices: Iterator[Any] = iter(())
         patches.intercept(loader, "_index_sampler", lambda _: self)
         if loader._iterator is not None:
@@ -46,4 +47,6 @@ class Skip:
 
     def _after_skipping(self, indices: Iterator[Any]) -> Iterator[Any]:
         self.now()
+        for self.first in itertools.islice(indices, 1):
+            yield self.first
         yield from indices

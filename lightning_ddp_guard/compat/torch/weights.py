@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_ddp_guard.compat.torch.pruning import masks_of
+
 _MOST_SAMPLED, _ELEMENTS = 64, 16
 
 
@@ -39,6 +41,41 @@ def are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
     return repr([piece.cpu().tolist() for piece in first]) == repr([piece.cpu().tolist() for piece in second])
 
 
+class WeightWatch:
+    """Tells from a sample whether a model's weights, or its pruning masks, have changed since it was made."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._sampler = model, Sampler(model.parameters())
+        self._sample, self._masks = self._sampler.take(), masks_of(model)
+
+    def has_changed(self) -> bool:
+        is_pruned = any(mask is not self._masks.get(name) for name, mask in masks_of(self._model).items())
+        return is_pruned or not are_equal(self._sampler.take(), self._sample)
+
+
+class WeightCopy:
+    """This rank's part of a model's parameters and saved buffers, on the host."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._copies = {name: piece.detach().to("cpu", copy=True) for name, piece in self._pieces().items()}
+
+    def originals(self) -> list[Tensor]:
+        return list(self._pieces().values())
+
+    @torch.no_grad()
+    def put_back(self) -> None:
+        for name, piece in self._pieces().items():
+            if name in self._copies and self._copies[name].shape == piece.shape:
+                piece.copy_(self._copies[name])
+
+    def _pieces(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = dict(self._model.named_parameters())
+        for prefix, owner in self._model.named_modules():
+            tensors |= {f"{prefix}.{name}": buffer for name, buffer in saved_buffers(owner).items()}
+        return {name: piece for name, tensor in tensors.items() if _is_dense(piece := _own_part(tensor))}
+
+
 def saved_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
     """The module's own buffers that checkpoints hold. ``state_dict`` would run hooks, and FSDP's are collectives."""
     unsaved = module._non_persistent_buffers_set
@@ -50,11 +87,14 @@ def _own_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor))
 
 
-def is_dense_float(tensor: Any) -> bool:
+def _is_dense(tensor: Any) -> bool:
     """Quantized and lazy parameters are of other classes, and FSDP frees the storage of some."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
-    is_float = is_plain and tensor.is_floating_point() and tensor.element_size() > 1
-    return bool(is_float and tensor.numel() and tensor.untyped_storage().size())
+    return bool(is_plain and tensor.numel() and tensor.untyped_storage().size())
+
+
+def is_dense_float(tensor: Any) -> bool:
+    return _is_dense(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -16,6 +16,7 @@ from lightning_ddp_guard.store.connections import Connections
 T = TypeVar("T")
 
 _HALTING, _STOOD_DOWN = operator.attrgetter("halting"), operator.attrgetter("stood_down")
+_PREEMPTED = operator.attrgetter("preempted")
 
 
 class LocalRank(NamedTuple):
@@ -86,6 +87,10 @@ class Node:
     def is_halted(self) -> bool:
         """Whether the job is being stopped. It is asked before every hook and every collective."""
         return any(map(_HALTING, self.watchdogs))
+
+    def is_preempted(self) -> bool:
+        """Whether some rank has been asked, in this guarded call, to save and end."""
+        return self.generation in map(_PREEMPTED, self.watchdogs)
 
     def has_stood_down(self) -> bool:
         """Whether some rank's guard cannot work. The others would take that rank for frozen, so none goes on."""

@@ -92,6 +92,7 @@ class WatchdogFields(ctypes.Structure):
     debugged: bool  # the main thread is stopped in a debugger
     terminated: bool  # the rank is ending of a SIGTERM that no fault came before
     stood_down: bool  # the guard cannot work, so the job goes on without it. The main thread may set it too
+    preempted: int  # the generation in which it heard of a pre-emption. The main thread may set it too
     released: int  # gates below this seq open although not all ranks met there
     passed_unseen: int  # the same, where every rank has entered the call: a line that keeps doing so is not gated
     no_store: bool  # the store is lost, so gates compare this node alone

@@ -16,6 +16,7 @@ class Stop(msgspec.Struct, frozen=True):
     reporter: int
     rescuer: int | None
     is_joint: bool = False  # every rank takes part in the rescue
+    are_all_at_gates: bool = False  # so the job's own process groups can serve for it
 
 
 class End(msgspec.Struct, frozen=True):

@@ -10,7 +10,7 @@ from msgspec import structs
 from lightning_ddp_guard._deadlines import TIMING, NoThread, Task
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard._errors import log, tolerating
-from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer, refuse_joint_rescue
+from lightning_ddp_guard.diagnosis.rules.rescuer import are_all_at_gates, choose_rescuer, refuse_joint_rescue
 from lightning_ddp_guard.monitor.config import Config, SupportsJointRescue
 from lightning_ddp_guard.monitor.node import UNSET, Liveness, Node, Topic, processes
 from lightning_ddp_guard.monitor.shutdown import stacks
@@ -146,13 +146,14 @@ class Shutdown:
         assert self.verdict is not None
         rescue, rescuer, refusal = self._config.rescue, None, ""
         if isinstance(rescue, SupportsJointRescue) and rescue.is_wanted():
-            refusal = refuse_joint_rescue(self.verdict)
+            refusal = refuse_joint_rescue(self.verdict, rescue.passes_collectives)
             rescuer, refusal = (None, f"{refusal} {rescue.last_checkpoint()}") if refusal else (0, "")
         elif rescue is not None and rescue.is_wanted():
-            rescuer, refusal = choose_rescuer(self.verdict)
+            rescuer, refusal = choose_rescuer(self.verdict, rescue.passes_collectives)
         stamped = publishing.stamp(dataclasses.replace(self.verdict, rescue=refusal), self._node.run)
         self.verdict = publishing.with_source(stamped)
-        self._claim = Stop(abridged(self.verdict), self._node.me.rank, rescuer, self.is_joint and rescuer is not None)
+        is_joint, at_gates = self.is_joint and rescuer is not None, are_all_at_gates(self.verdict)
+        self._claim = Stop(abridged(self.verdict), self._node.me.rank, rescuer, is_joint, at_gates)
         if exchange := self._exchange():
             exchange.post(Topic.STOP, self._claim)
 
@@ -198,7 +199,10 @@ class Shutdown:
         try:
             if self._config.rescue is None:
                 raise RuntimeError(f"rank {self._node.me.rank} has no rescue")
-            self._rescue_outcome = self._config.rescue.save(self._node.run)
+            assert self._stop is not None
+            self._rescue_outcome = self._config.rescue.save(
+                self._node.run, are_all_at_gates=self._stop.are_all_at_gates
+            )
         except Exception as error:
             log.debug("The rescue failed", exc_info=True)
             self._rescue_outcome = _no_rescue((str(error) or type(error).__name__)[:300])

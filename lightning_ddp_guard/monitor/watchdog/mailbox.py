@@ -12,6 +12,7 @@ from lightning_ddp_guard.records import RankState, Status, decode, encode
 from lightning_ddp_guard.store.client import StoreClient
 
 _KEY = "mailbox"
+PREEMPTED = "preempted"  # the topic that has the generation in which some rank was pre-empted
 STOOD_DOWN = "stood down"  # the topic by which a rank whose guard cannot work tells the other nodes
 
 

@@ -54,6 +54,7 @@ class Watchdog:
         self._detector = fault_detector.FaultDetector(node, liveness, self._states, config.settings, run_folder)
         self._snapshots = snapshots.Snapshots(node, liveness, self._states, config.report_dir)
         self.shutdown = Shutdown(node, liveness, config, self._leaders_exchange)
+        self._has_spread_preemption = False
         self._relay: Relay | None = None
         self._exchange: Exchange | None = None
         self._task: Task[None] | None = None
@@ -166,6 +167,7 @@ class Watchdog:
     def _tick(self) -> None:
         shutdown = self.shutdown
         self._heartbeat.beat()
+        self._spread_preemption()
         shutdown.is_signalled = self._trap.has_fired()
         shutdown.advance(self._all_have_ended())
         if shutdown.is_signalled and shutdown.phase is StopPhase.STANDING_ASIDE:
@@ -180,6 +182,17 @@ class Watchdog:
                 shutdown.advance()
         if shutdown.phase is StopPhase.RELEASED:
             self.done = True
+
+    def _spread_preemption(self) -> None:
+        """A launcher need not signal every node, so the leaders pass the news on through the mailbox."""
+        node, exchange = self._node, self._exchange
+        if exchange is None or self._has_spread_preemption:
+            return
+        if exchange.notices.get(mailbox.PREEMPTED) == str(node.generation):
+            node.me.memory.watchdog.preempted, self._has_spread_preemption = node.generation, True
+        elif node.is_preempted():
+            exchange.post(mailbox.PREEMPTED, node.generation, overwrite=True)
+            self._has_spread_preemption = True
 
     def _all_have_ended(self) -> bool:
         """Whether no verdict is to come. After a backend error one always is, on whoever went first."""
