@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _MOST_BUFFER_BYTES = 1 << 22  # the smallest come first: running statistics are small, and large buffers constant
 _MOST_ITEMS, _MOST_ELEMENTS = 128, 1024  # of a callback's state: in its containers, and in its tensors and arrays
-_KEPT = (list, int, float, Tensor)  # the attributes in which a script adds things up
+_LARGEST_METRIC_STATE = 1 << 20  # in bytes, since it is copied in every step
 
 _Group = dict[str, tuple[nn.Module, str]]  # of one dtype and device, by name: the owner and the attribute
 States = dict[str, Any]  # of the generators
@@ -201,6 +201,13 @@ class Grown(NamedTuple):
     length: int
 
 
+class _Listed(NamedTuple):
+    """A list, without a reference to it."""
+
+    address: int
+    length: int
+
+
 class Totals(Struct, frozen=True):
     """At one moment. It refers to the script's own tensors and lists, and copies only what changes in place."""
 
@@ -232,22 +239,41 @@ class EpochTotals:
         owners = {"": module, **callbacks}
         self.metrics = metrics.metrics_in(module)
         self.owners = {name: vars(owner) for name, owner in owners.items() if overrides(owner, "on_train_epoch_end")}
-        self.at_start = self.take().attributes
+        self.at_start = {
+            (owner, name): _Listed(id(value), len(value)) if type(value) is list else value
+            for owner, values in self.owners.items()
+            for name, value in values.items()
+            if type(value) in (list, int, float) or (type(value) is Tensor and not value.ndim)
+        }
+
+    def is_blank(self, name: tuple[str, str]) -> bool:
+        """Whether the attribute began the epoch as a number or an empty list."""
+        value = self.at_start.get(name)
+        return value is not None and not (type(value) is _Listed and value.length)
 
     def take(self) -> Totals:
-        """It waits for no device."""
-        states, attributes = {}, {}
+        """It waits for no device, and keeps nothing large alive that the script would have let go of."""
+        states: dict[str, dict[str, Any]] = {}
+        attributes: dict[tuple[str, str], Any] = {}
         for name, metric in self.metrics.items():
             if metric.update_called:
                 states[name] = {key: _kept(state) for key, state in metrics.progress_of(metric).items()}
-        for owner, values in self.owners.items():
-            for name, value in values.items():
-                if type(value) in _KEPT:
-                    attributes[owner, name] = Grown(value, len(value)) if type(value) is list else value
+        for (owner, name), before in self.at_start.items():
+            value = self.owners[owner].get(name)
+            if type(value) is list and type(before) is _Listed and before.address == id(value):
+                if len(value) != before.length:
+                    attributes[owner, name] = Grown(value, len(value))
+            elif type(value) is Tensor and not value.ndim:
+                attributes[owner, name] = value.detach()
+            elif type(value) in (int, float) and value is not before:
+                attributes[owner, name] = value
         return Totals(self.results.running_totals(), states, attributes)
 
 
 def _kept(state: Any) -> Any:
+    """What is too large becomes something that no checkpoint takes, so that it is reported as lost."""
     if isinstance(state, list):
         return Grown(state, len(state))
-    return state.detach().clone() if isinstance(state, Tensor) else state
+    if isinstance(state, Tensor):
+        return state.detach().clone() if state.nbytes <= _LARGEST_METRIC_STATE else NotImplemented
+    return state

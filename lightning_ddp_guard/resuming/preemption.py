@@ -11,7 +11,6 @@ import signal
 from typing import Any, NoReturn
 
 from lightning_ddp_guard._deadlines import TIMING, now, polling
-from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat.lightning import trainer as private
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.loop import Order, Scope, Span, Subscriber
@@ -19,9 +18,10 @@ from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.reporting import events
 from lightning_ddp_guard.reporting.folder import RESCUE_FILE
 from lightning_ddp_guard.reporting.terminal import say
+from lightning_ddp_guard.resuming import job
 from lightning_ddp_guard.resuming.index import FOLDER
 from lightning_ddp_guard.resuming.saving import Saver
-from lightning_ddp_guard.resuming.writer import AllRanks, CheckpointWriter
+from lightning_ddp_guard.resuming.writer import AllRanks, CheckpointWriter, NotSaved
 from lightning_ddp_guard.store.client import StoreClient
 
 EXIT_STATUS = 128 + signal.SIGTERM
@@ -81,16 +81,8 @@ class Preemption(Subscriber):
         if not self._position.hook:
             if any(self._team.gather(self._guard.is_preempted())):
                 self._exit()
-            index = self._saver.index
-            try:
-                self._save(index.report_dir, os.path.join(FOLDER, index.job, f"{self._saver.entry.attempt}.ckpt"))
-            except GuardError:
-                raise
-            except RuntimeError as error:
-                if self._trainer.is_global_zero:
-                    say(
-                        f"ddp-guard: warning: a restart would train again what no checkpoint holds: {str(error)[:300]}."
-                    )
+            if not job.is_hosted():
+                self._save_last_step()
         yield None
 
     # Meeting and saving
@@ -122,14 +114,15 @@ class Preemption(Subscriber):
         self._position.end_on_sigterm()
         raise private.sigterm_exit(self._trainer, EXIT_STATUS)
 
+    def _save_last_step(self) -> None:
+        index = self._saver.index
+        _, failure = self._save(index.report_dir, os.path.join(FOLDER, index.job, f"{self._saver.entry.attempt}.ckpt"))
+        if failure and self._trainer.is_global_zero:
+            say(f"ddp-guard: warning: a restart would train again what no checkpoint holds: {failure}.")
+
     def _save_and_tell(self) -> None:
-        began, where, failure = now(), "", ""
-        try:
-            where = self._save(self._saver.entry.report_dir, os.path.join(self._guard.run, RESCUE_FILE))
-        except GuardError:
-            raise
-        except RuntimeError as error:
-            failure = str(error)[:300]
+        began = now()
+        where, failure = self._save(self._saver.entry.report_dir, os.path.join(self._guard.run, RESCUE_FILE))
         if self._trainer.is_global_zero:
             event = events.of_preemption(self._trainer.global_step, where, failure, now() - began)
             events.emit(event, self._guard.run_folder)
@@ -137,13 +130,16 @@ class Preemption(Subscriber):
         private.stop_watching_children(self._trainer)
         self._team.gather(None)  # a launcher kills every rank once one has exited
 
-    def _save(self, report_dir: str, name: str) -> str:
-        """Returns where it is, or nothing if there was no need. Raises RuntimeError, on all ranks alike."""
+    def _save(self, report_dir: str, name: str) -> tuple[str, str]:
+        """Returns where it is and, on all ranks alike, what went wrong. Both are empty if there was no need."""
         trainer, team = self._trainer, self._team
         is_needed = trainer.is_global_zero and trainer.global_step > 0 and not self._saver.has_saved_this_step()
         if not any(team.gather(is_needed)):
-            return ""
+            return "", ""
         assert self._hooks.tracker is not None
         with self._hooks.tracker.saving():
-            state = self._writer.take_state(team, None)
-            return self._writer.store(state, team, report_dir, name, now() + TIMING.rescue)
+            try:
+                state = self._writer.take_state(team, None)
+                return self._writer.store(state, team, report_dir, name, now() + TIMING.rescue), ""
+            except NotSaved as error:
+                return "", str(error)[:300]

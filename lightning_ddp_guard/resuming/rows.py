@@ -77,11 +77,12 @@ class LoggerRows(Subscriber):
                 if not are_kept[number]:
                     self._loggers[number].log_metrics(metrics, step)
 
-    def _log(self, number: int, proceed: Proceed, metrics: Any, step: int | None = None) -> None:
+    def _log(self, number: int, proceed: Proceed, /, *args: Any, **kwargs: Any) -> None:
         if self._recorder.is_paused and self._position.in_new_epoch:  # the hooks that start the epoch run again
             return
-        proceed(metrics, step)
-        self._write([number, self._recorder.progress_of_row(), step, dict(metrics)])
+        proceed(*args, **kwargs)
+        row = dict(zip(("metrics", "step"), args, strict=False)) | kwargs
+        self._write([number, self._recorder.progress_of_row(), row.get("step"), dict(row.get("metrics", {}))])
         if not self._position.owes_validation:  # a validation step that writes is taken to keep its outputs
             self._flush()
 

@@ -40,10 +40,9 @@ class CarriedTotals:
         logged = self._unlogged | {key: (calls[key], total) for key, total in totals.logged.items()}
         attributes = dict(self._earlier)
         for name, value in totals.attributes.items():
-            before = self._present.at_start.get(name)
-            if type(value) is Grown and (type(before) is not Grown or value.length != before.length):
+            if type(value) is Grown:
                 attributes[name] = [*attributes.get(name, ()), *value.items[: value.length]]
-            elif type(value) is not Grown and (value is not before or type(value) is Tensor):
+            else:
                 attributes.setdefault(name, value)
         parts: dict[str, dict[Any, Any]] = {"logged": logged, "metrics": totals.metrics, "attributes": attributes}
         return {**{part: packer.pack_each(values) for part, values in parts.items()}, "lost": packer.lost}
@@ -56,9 +55,10 @@ class CarriedTotals:
         )
         for name in states.keys() & self._present.metrics.keys():
             metrics.set_progress(self._present.metrics[name], states[name])
-        self._earlier = {name: value for name, value in attributes.items() if self._is_blank(name)}
+        # A list that is not blank has been restored by the script itself.
+        self._earlier = {name: value for name, value in attributes.items() if self._present.is_blank(name)}
         scope.on_log(self._results, self._note)
-        return not any(type(name) is str or self._is_blank(name) for name in state["lost"])
+        return not any(type(name) is str or self._present.is_blank(name) for name in state["lost"])
 
     @contextlib.contextmanager
     def ending(self, *, has_trained: bool) -> Iterator[None]:
@@ -72,11 +72,6 @@ class CarriedTotals:
                 if type(value) is list or not has_trained:
                     loans.enter_context(_lent(self._present.owners[owner], name, value))
             yield
-
-    def _is_blank(self, name: tuple[str, str]) -> bool:
-        """A list that the script has restored by itself is not."""
-        value = self._present.at_start.get(name)
-        return value is not None and not (type(value) is Grown and value.length)
 
     def _note(self, key: str) -> bool:
         if key in self._unlogged:

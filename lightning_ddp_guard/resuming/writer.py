@@ -28,6 +28,10 @@ from lightning_ddp_guard.syncing.exchange import exchange
 T = TypeVar("T")
 
 
+class NotSaved(RuntimeError):
+    """Every rank that took part raises it, with the same cause."""
+
+
 class Team:
     """The ranks that write together. This one is a rank by itself."""
 
@@ -35,7 +39,7 @@ class Team:
         return [mine]
 
     def each(self, work: Callable[[], object], *, takes_part: bool = True) -> None:
-        """Every rank that takes part does the work. If it fails on any, all raise RuntimeError with the cause."""
+        """Every rank that takes part does the work. If it fails on any, all raise NotSaved."""
         failure = ""
         try:
             if takes_part:
@@ -46,7 +50,7 @@ class Team:
             log.debug("A part of saving failed", exc_info=True)
             failure = str(error) or type(error).__name__
         if first := next(filter(None, self.gather(failure)), None):
-            raise RuntimeError(first)
+            raise NotSaved(first)
 
 
 class AllRanks(Team):
@@ -90,7 +94,7 @@ class CheckpointWriter(Subscriber):
             self._swapped.batches_begin()
 
     def take_state(self, team: Team, to_host: Callable[[dict[str, Any]], dict[str, Any]] | None) -> dict[str, Any]:
-        """``to_host`` moves the state there, where it is then checked. Raises RuntimeError if it is not sound."""
+        """``to_host`` moves the state there, where it is then checked. Raises NotSaved if it is not sound."""
         state: dict[str, Any] = {}
         team.each(self._settle_weights)
         team.each(lambda: state.update(checkpoint.dump(self._trainer)))
@@ -99,7 +103,7 @@ class CheckpointWriter(Subscriber):
             state = to_host(state)
             weights = {name: each for name, each in checkpoint.trained_weights(state).items() if name in weights}
         if unsound := next(filter(None, team.gather(first_unsound(weights))), None):
-            raise RuntimeError(f"the parameter {unsound} is already NaN or infinite")
+            raise NotSaved(f"the parameter {unsound} is already NaN or infinite")
         if self._position.owes_validation:
             checkpoint.resume_before_validation(state)
         else:
@@ -115,7 +119,7 @@ class CheckpointWriter(Subscriber):
             raise RuntimeError("a hook has changed the weights, and a resumed run would call it again")
 
     def store(self, state: dict[str, Any], team: Team, report_dir: str, name: str, deadline: float) -> str:
-        """Write and list it as ``name`` under ``report_dir``. Returns where it is, or raises RuntimeError."""
+        """Write and list it as ``name`` under ``report_dir``. Returns where it is, or raises NotSaved."""
         twin, rank = remote.local_twin(report_dir), self._trainer.global_rank
         local, url = os.path.join(twin, name), os.path.join(report_dir, name)
         speaks = not isinstance(team, AllRanks) or (self._trainer.local_rank if self.is_sharded else rank) == 0
@@ -128,7 +132,7 @@ class CheckpointWriter(Subscriber):
             return shown(local)
         try:
             team.each(lambda: remote.upload(local, url, deadline - now()), takes_part=speaks)
-        except RuntimeError as error:
+        except NotSaved as error:
             return f"{shown(local)} on {socket.gethostname()}. It did not reach {url}: {str(error)[:200]}."
         team.each(lambda: self._list(state, url), takes_part=speaks)
         team.each(lambda: remote.discard(local, twin), takes_part=speaks)
@@ -146,7 +150,7 @@ class CheckpointWriter(Subscriber):
         team.each(lambda: os.makedirs(os.path.dirname(path), exist_ok=True))
         try:
             team.each(write)
-        except RuntimeError:
+        except NotSaved:
             remote.discard(unfinished, path)
             raise
 

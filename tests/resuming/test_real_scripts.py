@@ -5,6 +5,7 @@ import csv
 import os
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import LearningRateFinder, LearningRateMonitor, ModelCheckpoint, ModelPruning
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
-from torchmetrics import CatMetric, MeanMetric
+from torchmetrics import CatMetric, ConfusionMatrix, MeanMetric
 
 from lightning_ddp_guard import GuardedDDP, TrainSyncCheck, ValSyncCheck
 from tests.harness import run_ranks, trainer
@@ -277,3 +278,59 @@ def test_after_a_plain_checkpoint_the_data_goes_on_or_a_finding_says_how(resume,
     is_exact = resume or steps == 4
     assert outcome.values == [is_exact] * 2
     assert bool(re.search(r"duplicate-samples\] epoch 0 resumes at batch 3.*resume=True", outcome.output)) != is_exact
+
+
+def keeps_tensors_for_a_step():
+    class Keeps(Model):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.features, self.scores, self.large = (
+                torch.zeros(9),
+                [],
+                [],
+                ConfusionMatrix("multiclass", num_classes=400),
+            )
+
+        def training_step(self, batch, index):
+            alive.append(sum(each() is not None for each in made))
+            self.hidden, self.features = torch.ones(9), [torch.ones(9)] * index
+            self.large.update(torch.zeros(1).long(), torch.zeros(1).long())
+            made[:] = [each for each in made if each() is not None] + [
+                weakref.ref(each) for each in (self.hidden, *self.features[:1])
+            ]
+            return super().training_step(batch, index)
+
+        def validation_step(self, batch):
+            self.scores.append(torch.ones(9))
+            made.append(weakref.ref(self.scores[-1]))
+
+        def on_validation_epoch_end(self):
+            self.scores = []
+
+        def on_train_epoch_end(self):
+            pass
+
+    made, alive = [], []
+    scripts.fit(Keeps, val_check_interval=2)
+    return max(alive)
+
+
+@slow
+def test_a_resume_point_keeps_no_tensor_alive_that_the_script_has_replaced():
+    assert run_ranks(keeps_tensors_for_a_step).values == [2, 2]
+
+
+def cannot_save():
+    class Unsaved(Model):
+        def on_save_checkpoint(self, checkpoint):
+            if self.global_rank == 1:
+                raise OSError("no space left")
+
+    return len(scripts.fit(Unsaved)[0].steps)
+
+
+@slow
+def test_a_job_ends_well_though_its_last_step_cannot_be_saved():
+    outcome = run_ranks(cannot_save)
+    assert outcome.values == [12, 12]
+    assert outcome.output.count("a restart would train again what no checkpoint holds: no space left.") == 1
