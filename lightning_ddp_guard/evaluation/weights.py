@@ -35,7 +35,8 @@ class EvaluatedWeights(Subscriber):
         own = self._before[trainer.global_rank].frozen
         for name in own.keys() & {name for other in self._before for name in differing(first.frozen, other.frozen)}:
             layer = trainer.lightning_module.get_submodule(name.rpartition(".")[0])
-            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hook
+            # A module with children may run without that parameter, and a scripted one takes no hook.
+            if not [*layer.children()] and not isinstance(layer, torch.jit.ScriptModule):
                 hook = functools.partial(_ran, self.sums, name, own[name])
                 self._hooks.enter_context(layer.register_forward_pre_hook(hook))
 

@@ -175,8 +175,8 @@ class TrainingChecker(Subscriber):
             watch.pause -= 1
             watch.is_on = not watch.pause
         # A stop here, between two steps, can save the training state.
-        if self._non_finite.in_a_row:
-            self._non_finite.stop_if_too_many()
+        if self._non_finite.unreported:
+            self._non_finite.report()
         if self._has_new_pace:
             self._check_pace()
         if self._step_count == audit.STEPS:

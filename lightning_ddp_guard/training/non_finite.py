@@ -22,7 +22,7 @@ from lightning_ddp_guard.compat.torch.data import RecentIndices
 from lightning_ddp_guard.compat.torch.weights import first_unsound, is_dense_float
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.monitor.guard import Guard
-from lightning_ddp_guard.records import Stage
+from lightning_ddp_guard.records import Finding, Stage
 from lightning_ddp_guard.syncing.exchange import exchange
 from lightning_ddp_guard.syncing.reporter import Reporter
 from lightning_ddp_guard.training import rules
@@ -40,7 +40,8 @@ class NonFiniteSteps(Subscriber):
 
     def __init__(self, scope: Scope, steps: Steps, indices: RecentIndices, reporter: Reporter) -> None:
         trainer, kind = scope.trainer, kind_of(type(scope.trainer.strategy))
-        self.in_a_row = 0  # how many of the latest optimizer steps were not finite
+        self.unreported: list[Finding] = []
+        self._in_a_row = 0  # how many of the latest optimizer steps were not finite
         self._trainer, self._position, self._steps, self._reporter = trainer, scope.position, steps, reporter
         self._device, self._indices = trainer.strategy.root_device, indices
         self._skipping = scope.enter_context(gradients.StepSkipping())
@@ -58,7 +59,7 @@ class NonFiniteSteps(Subscriber):
         trainer, self._is_following = self._trainer, True
         if self._has_scaler:
             return
-        if self._reporter.strict:
+        if self._reporter.strict and trainer.lightning_module.automatic_optimization:
             scope.patches.set(self._steps, "before_backward", self._stop_at_bad_loss)
         if _SCREENING.is_available(trainer, warn=trainer.is_global_zero):
             scope.subscribe(self)
@@ -68,7 +69,7 @@ class NonFiniteSteps(Subscriber):
         yield None
         if self._awaited and not self._steps.were_gradients_finite:
             self._note_bad_gradients(*self._awaited)
-            self.stop_if_too_many()
+            self.report()
 
     def finish_gradients(self, proceed: Proceed, module: Any, optimizer: Any) -> None:
         proceed(module, optimizer)
@@ -87,7 +88,7 @@ class NonFiniteSteps(Subscriber):
         if self._is_deepspeed:
             self._skipping.in_deepspeed(optimizer)
         elif not are_finite:
-            gradients.drop(optimizer)
+            self._skipping.on_host(optimizer)
 
     def after_batch(self, table: Table) -> None:
         """A collective if some rank's loss was not finite."""
@@ -97,7 +98,7 @@ class NonFiniteSteps(Subscriber):
         self._are_finite = self._awaited = None
         self._skipping.undo()
         if awaited and table[:, StepColumn.FINITE].all():
-            self.in_a_row, self._first_of_row = 0, None
+            self._in_a_row, self._first_of_row = 0, None
         elif awaited:
             self._note_bad_gradients(*awaited)
         if self._is_deepspeed and not self._position.is_accumulating:
@@ -109,17 +110,19 @@ class NonFiniteSteps(Subscriber):
             self._conclude(self._bad, was_left_out=are_finite is not None and not are_finite)
             self._bad = None
         elif are_finite is not None and not self._has_scaler:
-            self._steps.were_gradients_finite = are_finite
+            self._steps.were_gradients_finite = are_finite.float()
             self._awaited = trainer.current_epoch, trainer.fit_loop.batch_idx
 
-    def stop_if_too_many(self) -> None:
-        """Call it between two batches, where a rescue can save the training state."""
-        if self.in_a_row >= MOST_IN_A_ROW:
-            self._reporter.stop(rules.never_finite(self.in_a_row, self._first_of_row, self._trainer.world_size))
+    def report(self) -> None:
+        """It may stop the job, so call it between two batches, where a rescue can save the training state."""
+        findings, self.unreported = self.unreported, []
+        self._reporter.findings(Stage.TRAIN, findings)
+        if self._in_a_row >= MOST_IN_A_ROW:
+            self._reporter.stop(rules.never_finite(self._in_a_row, self._first_of_row, self._trainer.world_size))
 
     def _note_bad_gradients(self, epoch: int, batch: int) -> None:
-        self.in_a_row += 1
-        self._reporter.findings(Stage.TRAIN, [rules.non_finite_gradients(epoch, batch, self._reporter.strict)])
+        self._in_a_row += 1
+        self.unreported.append(rules.non_finite_gradients(epoch, batch, self._reporter.strict))
 
     def _bad_losses(self, table: Table) -> BadLosses | None:
         """A collective, if there are any. A loss with no weight is often 0 / 0, and does not count."""
@@ -152,10 +155,10 @@ class NonFiniteSteps(Subscriber):
                 fate = Fate.SKIPPED if module.automatic_optimization or self._is_deepspeed else Fate.ZEROED
                 spoilt = spoilt or _mend_buffers(module)
         if spoilt or fate in (Fate.SKIPPED, Fate.ZEROED):
-            self.in_a_row, self._first_of_row = self.in_a_row + 1, self._first_of_row or bad
+            self._in_a_row, self._first_of_row = self._in_a_row + 1, self._first_of_row or bad
         elif module.automatic_optimization:  # under manual optimization the step may be yet to come
-            self.in_a_row, self._first_of_row = 0, None
-        self._reporter.findings(Stage.TRAIN, [rules.non_finite_loss(bad, fate, spoilt, strict=self._reporter.strict)])
+            self._in_a_row, self._first_of_row = 0, None
+        self.unreported.append(rules.non_finite_loss(bad, fate, spoilt, strict=self._reporter.strict))
 
 
 _SCREENING = Feature("non-finite gradients reach the weights", (*points_of(NonFiniteSteps), *gradients.NAMES))

@@ -151,7 +151,7 @@ def test_an_exception_is_looked_up_in_the_table_of_failures():
 
 
 def run_out_of_memory(gradient):
-    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+    raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
 
 class Catches(Scripted):
@@ -168,12 +168,12 @@ class Catches(Scripted):
         loss = self.net[1:](hidden).mean()
         if self.automatic_optimization:
             return loss
-        with contextlib.suppress(torch.OutOfMemoryError):
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
             self.manual_backward(loss)
         return self.optimizers().step()
 
     def backward(self, loss):
-        with contextlib.suppress(*[torch.OutOfMemoryError] * (self.catcher == "backward")):
+        with contextlib.suppress(*[torch.cuda.OutOfMemoryError] * (self.catcher == "backward")):
             loss.backward()
 
 
@@ -200,7 +200,7 @@ def catches(ranks, catcher, accumulated=1):
         ([1], "backward", "mismatch", "the backward of rank 1 was cut short by OutOfMemoryError, which was caught"),
         ([1], "step", "mismatch", "the backward of rank 1 was cut short"),
         ([0, 1], "backward", "rank_failed", "A backward was cut short by OutOfMemoryError"),
-        ([1], "nobody", "rank_failed", "rank 1 raised torch.OutOfMemoryError"),
+        ([1], "nobody", "rank_failed", "OutOfMemoryError: CUDA out of memory"),
     ],
 )
 def test_an_error_that_is_caught_in_backward_is_no_unused_parameter(ranks, catcher, kind, words):

@@ -74,6 +74,9 @@ class Model(LightningModule):
         for parameter in self.parameters() if self.mends else ():
             parameter.grad.nan_to_num_(0.25)
 
+    def on_train_batch_end(self, *_):
+        assert all(parameter.grad is not None for parameter in self.parameters())
+
     def configure_optimizers(self):
         return self.kind(self.parameters(), lr=0.05, weight_decay=0.1, **self.options)
 
@@ -159,6 +162,19 @@ def test_ten_in_a_row_stop_the_job_with_a_sound_rescue(fault, culprits, steps, t
     outcome = run_ranks(nine_and_then_ten, fault, folder=tmp_path)
     assert (outcome.incident["kind"], outcome.incident["culprits"]) == ("finding", culprits), outcome.output
     assert "10 optimizer steps in a row" in outcome.incident["summary"]
+    rescue = torch.load(next(tmp_path.glob("reports/*/rescue.ckpt")))
+    assert (rescue["global_step"], first_unsound(rescue["state_dict"])) == (steps, None)
+
+
+def strictly(fault, manual):
+    fit(Model({2: fault}, manual=manual), batches(6), TrainSyncCheck(strict=True), strategy=GuardedDDP(rescue=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "manual", "steps"), [("gradient", False, 4), ("loss", True, 3)])
+def test_a_strict_job_that_hears_of_it_after_the_step_is_rescued(fault, manual, steps, tmp_path):
+    outcome = run_ranks(strictly, fault, manual, folder=tmp_path)
+    assert "[ddp-guard:non-finite-loss]" in outcome.incident["summary"], outcome.output
     rescue = torch.load(next(tmp_path.glob("reports/*/rescue.ckpt")))
     assert (rescue["global_step"], first_unsound(rescue["state_dict"])) == (steps, None)
 

@@ -56,7 +56,14 @@ def zero_unless_finite(optimizer: Optimizer, device: torch.device, agree: Callab
 
 
 class StepSkipping(Patches):
-    """Has the optimizers that can do so leave out a step by themselves. It is to be undone after that step."""
+    """Has an optimizer leave out its next step. It is to be undone after that step."""
+
+    def on_host(self, optimizer: Optimizer) -> None:
+        """It passes over a parameter with no gradient, so not even momentum or decay moves it. Hooks expect one."""
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
 
     def on_device(self, optimizer: Optimizer, are_finite: Tensor) -> None:
         """A fused optimizer takes the flag that a gradient scaler would give it."""
@@ -70,10 +77,3 @@ class StepSkipping(Patches):
         """ZeRO looks at its gradients itself and sets ``overflow``, but in bfloat16 only if it is asked to."""
         if hasattr(optimizer, "check_grad_overflow"):
             self.set(optimizer, "check_grad_overflow", True)
-
-
-def drop(optimizer: Optimizer) -> None:
-    """An optimizer passes over a parameter that has no gradient, so not even momentum or decay moves it."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
