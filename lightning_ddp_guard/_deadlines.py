@@ -98,6 +98,7 @@ class Timing:
     # Telemetry
     telemetry_probe: float = 1.8  # for a tracker's or Sentry's server to answer, before it counts as out of reach
     sentry_flush: float = 3.0  # for the user's Sentry to take an incident
+    notification: float = 3.0  # after its event, for which a process that would end still waits for it to be sent
     upload: float = 30.0  # for one spooled envelope
 
     # Resuming

@@ -26,6 +26,7 @@ class Settings:
     offline: bool | Literal["auto"] = False
     port_range: tuple[int, int] | None = None
     resume: bool = False
+    notify: tuple[str, ...] = field(default=(), repr=False)  # they hold tokens
 
     @classmethod
     def read(cls, **arguments: Any) -> "Settings":
@@ -84,6 +85,25 @@ def parse_port_range(value: object, what: str) -> tuple[int, int]:
     )
 
 
+def parse_notify(value: object, what: str) -> tuple[str, ...]:
+    """Apprise's URLs, listed or parted by spaces or commas. An error quotes none, since they hold tokens."""
+    texts = value if isinstance(value, list | tuple) else [value]
+    if not value or str(value).strip().lower() in _FALSE:
+        return ()
+    urls = [url for text in texts for url in re.split(r"[\s,]+(?=[\w+]+://)", str(text).strip(", \t\r\n"))]
+    try:
+        import apprise
+    except ImportError:
+        raise ValueError(f"{what} needs Apprise: pip install 'lightning-ddp-guard[notify]'") from None
+    for place, url in enumerate(urls, 1):
+        if apprise.Apprise.instantiate(url) is None:
+            raise ValueError(
+                f"URL {place} of {len(urls)} in {what} is not one that Apprise can use. Valid: such as "
+                "'ntfy://TOPIC', 'jsons://HOST/PATH' or a Slack webhook's. `apprise --details` lists every form."
+            )
+    return tuple(dict.fromkeys(urls))
+
+
 def _parse_stage_timeouts(value: object, what: str) -> Mapping[str, float] | Literal["auto"]:
     if isinstance(value, str):
         if value.strip().lower() == "auto":
@@ -123,4 +143,5 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "offline": _parse_offline,
     "port_range": parse_port_range,
     "resume": parse_switch,
+    "notify": parse_notify,
 }

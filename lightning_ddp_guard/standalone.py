@@ -27,7 +27,7 @@ from lightning_ddp_guard.compat.lightning.trainer import wrap_trainer_calls
 from lightning_ddp_guard.compat.torch import groups
 from lightning_ddp_guard.monitor.guard import Config, Guard, Section
 from lightning_ddp_guard.offline import go_offline, hints
-from lightning_ddp_guard.reporting import folder, sentry
+from lightning_ddp_guard.reporting import folder, notify, sentry
 from lightning_ddp_guard.strategies import hooks
 
 _NO_GROUP = "guard() needs the process group: enter it after init_process_group() or Fabric.launch()."
@@ -40,6 +40,7 @@ def guard(
     report_dir: str | os.PathLike[str] | None = None,
     offline: bool | str | None = None,
     timeout: Duration | None = None,
+    notify: str | list[str] | None = None,
 ) -> AbstractContextManager[None]:
     """Protect a block of code. Every rank enters it, after ``init_process_group`` or ``Fabric.launch``.
 
@@ -50,7 +51,7 @@ def guard(
     if disabled():
         return contextlib.nullcontext()
     settings = Settings.read(
-        stage_timeouts=stage_timeouts, warn_after=warn_after, report_dir=report_dir, offline=offline
+        stage_timeouts=stage_timeouts, warn_after=warn_after, report_dir=report_dir, offline=offline, notify=notify
     )
     hints.explain_at_exit()
     if settings.offline:
@@ -174,6 +175,7 @@ class Block:
         if self is Block.unasked and not dist.is_initialized():  # the group was destroyed while it stood aside
             return
         report_dir = folder.report_dir(self._settings.report_dir)
+        notify.use(self._settings.notify)
         self.guard = Guard.start(Config(self._settings, self._limit, report_dir, on_halt=sentry.mute_echoes))
         if self.guard is None:
             return

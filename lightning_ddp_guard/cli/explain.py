@@ -13,6 +13,7 @@ from lightning_ddp_guard.cli.ending import refuse
 from lightning_ddp_guard.log_analysis import explain_logs, read_log
 from lightning_ddp_guard.records import codec, reading
 from lightning_ddp_guard.records.opening import STDIN, Unreadable, opened
+from lightning_ddp_guard.records.redaction import redact, redact_json
 from lightning_ddp_guard.reporting import fulltext, page, runs, status, terminal, verdicts
 from lightning_ddp_guard.reporting.fetching import fetched
 from lightning_ddp_guard.reporting.folder import EVENTS_FILE
@@ -43,11 +44,11 @@ def explain(paths: tuple[str, ...], as_json: bool, html: Path | None, everything
     if html:
         _write_page(html, report.html())
     if as_json:
-        terminal.show(report.json())
+        terminal.show(redact_json(report.json()))
     elif html:
         terminal.show(f"Wrote {html}")
     else:
-        terminal.show(report.text())
+        terminal.show(redact(report.text()))
 
 
 def _read_report(paths: Sequence[str], everything: bool) -> Report:

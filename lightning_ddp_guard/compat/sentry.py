@@ -32,6 +32,12 @@ def global_options() -> Mapping[str, Any] | None:
     return client.options if getattr(client, "transport", None) else None
 
 
+def allows_source(options: Mapping[str, Any]) -> bool:
+    """Whether the client may send lines of source. Release 3 has moved that setting."""
+    lines = (options.get("data_collection") or {}).get("frame_context_lines")
+    return bool(options.get("include_source_context", True) if lines is None else lines)
+
+
 def filter_events(processor: Callable[..., Any]) -> None:
     """Pass every later event through ``processor``."""
     scope = sys.modules["sentry_sdk.scope"]

@@ -22,6 +22,7 @@ from lightning_ddp_guard.offline.probe import probe
 from lightning_ddp_guard.offline.switches import loaded, wandb_runs
 from lightning_ddp_guard.offline.switches.plan import SwitchPlan, needs_verdict, plan
 from lightning_ddp_guard.offline.switches.services import SERVICES, SWITCHES
+from lightning_ddp_guard.reporting import notify
 
 _mode: Mode | None = None
 _watch = ImportWatch()
@@ -100,6 +101,7 @@ def _set_switches(mode: Mode) -> SwitchPlan:
 def _adopt(mode: Mode) -> None:
     global _mode
     _mode = mode
+    notify.may_reach = mode.is_online
     children.export(mode)
 
 

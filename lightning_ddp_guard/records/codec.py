@@ -7,19 +7,21 @@ that stand for the odd bytes of a file name, and turns an infinite limit into nu
 import json
 from typing import Any, TypeVar
 
+from lightning_ddp_guard.records.redaction import mask_logins, unmask_logins
+
 T = TypeVar("T")
 
 
 def encode(value: object, indent: int | None = None) -> str:
     """Return JSON for a record, or for plain data that holds records."""
-    return json.dumps(value, default=_fields, indent=indent, separators=None if indent else (",", ":"))
+    return mask_logins(json.dumps(value, default=_fields, indent=indent, separators=None if indent else (",", ":")))
 
 
 def decode(kind: type[T], text: str | bytes) -> T:
     """Build ``kind`` from JSON. Unknown fields are ignored; wrong or missing ones raise ValueError."""
     import msgspec  # here, since offline mode's child processes import this module and may lack it
 
-    return msgspec.convert(json.loads(text), kind)
+    return msgspec.convert(json.loads(unmask_logins(text)), kind)
 
 
 def _fields(record: Any) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class Incident:
     time: str = ""  # ISO 8601
     format: int = FORMAT
     repeats: str = ""  # the earlier run of this job that stopped in the same way at the same batch
+    retry: bool | None = None  # whether a restart can help
 
 
 @dataclass(frozen=True)

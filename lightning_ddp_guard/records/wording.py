@@ -64,6 +64,11 @@ def name_position(at: RankState | Call) -> str:
     return join_known(f"stage {name_stage(at)}", progress, at.hook)
 
 
+def name_retry(retry: bool | None) -> str:
+    """``Incident.retry`` as a sentence, or nothing if it is unknown."""
+    return {True: "A restart can help.", False: "A restart will not help.", None: ""}[retry]
+
+
 def printable(text: str) -> str:
     """Escape the control characters in users' text, so that it cannot steer a terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

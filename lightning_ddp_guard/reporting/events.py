@@ -17,7 +17,8 @@ from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard._errors import tolerating, warn_user
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.records import EventKind, Finding, Incident, JobEvent, name_ranks
-from lightning_ddp_guard.reporting import outlets, sentry
+from lightning_ddp_guard.records.redaction import redact
+from lightning_ddp_guard.reporting import notify, outlets, sentry
 from lightning_ddp_guard.reporting.message import render
 from lightning_ddp_guard.reporting.terminal import say
 
@@ -25,7 +26,8 @@ Outlet = Callable[[JobEvent], object]
 
 OUTLETS: list[Outlet] = [outlets.to_logger, sentry.to_sentry]  # they follow the file, which can tell a repeat
 
-_latest: dict[tuple[int, Outlet], Task[object]] = {}  # by process, since a forked child has none of the threads
+# Each outlet's last delivery, and until when it may be waited for. By process: a forked child has none of the threads.
+_latest: dict[tuple[int, Outlet], tuple[Task[object], float]] = {}
 
 
 def emit(event: JobEvent, folder: str, *, show: bool = True, announce: bool = True, may_repeat: bool = False) -> None:
@@ -34,7 +36,8 @@ def emit(event: JobEvent, folder: str, *, show: bool = True, announce: bool = Tr
     ``folder`` is the run's. ``may_repeat`` says that another process may announce the same event, as when the store is
     lost. The one that is first in ``events.jsonl`` then goes on.
     """
-    event = dataclasses.replace(event, folder=folder, may_repeat=may_repeat)
+    summary, message = redact(event.summary), redact(event.message)
+    event = dataclasses.replace(event, summary=summary, message=message, folder=folder, may_repeat=may_repeat)
     if announce:
         writing = _deliver(outlets.to_file, event)
         with tolerating(Exception, when="asking events.jsonl whether an event is new"):
@@ -42,6 +45,8 @@ def emit(event: JobEvent, folder: str, *, show: bool = True, announce: bool = Tr
                 announce = bool(writing.result())
     if announce:
         deliveries = {outlet: _deliver(outlet, event) for outlet in OUTLETS}
+        for recipient in notify.recipients_of(event):
+            _deliver(recipient, event, patience=TIMING.notification)
         if outlets.logger_prints(event) and deliveries[outlets.to_logger].finished(wait=TIMING.output):
             return
     if show:
@@ -52,20 +57,21 @@ def emit(event: JobEvent, folder: str, *, show: bool = True, announce: bool = Tr
 def flush(seconds: float = TIMING.write) -> None:
     """Wait that long, in all, for the outlets to have taken every event."""
     deadline = now() + seconds
-    for (pid, _), delivery in list(_latest.items()):
+    for (pid, _), (delivery, given_up) in list(_latest.items()):
         if pid == os.getpid():
-            delivery.finished(wait=deadline - now())
+            delivery.finished(wait=min(deadline, given_up) - now())
 
 
-def _deliver(outlet: Outlet, event: JobEvent) -> Task[object]:
-    earlier = _latest.get((os.getpid(), outlet))
+def _deliver(outlet: Outlet, event: JobEvent, patience: float = math.inf) -> Task[object]:
+    earlier, _ = _latest.get((os.getpid(), outlet), (None, 0))
 
     def deliver() -> object:
         if earlier is not None:
             earlier.finished(wait=math.inf)
         return outlet(event)
 
-    _latest[os.getpid(), outlet] = delivery = Task(deliver, "outlet", or_inline=True)
+    delivery = Task(deliver, "outlet", or_inline=True)
+    _latest[os.getpid(), outlet] = delivery, now() + patience
     return delivery
 
 
@@ -73,7 +79,8 @@ atexit.register(flush)
 
 
 def of_incident(incident: Incident) -> JobEvent:
-    return _of_verdict(EventKind.INCIDENT, incident, render(incident))
+    event = _of_verdict(EventKind.INCIDENT, incident, render(incident))
+    return dataclasses.replace(event, details={**event.details, "retry": incident.retry})
 
 
 def of_stall(stall: Incident, message: str) -> JobEvent:

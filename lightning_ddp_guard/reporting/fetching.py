@@ -49,7 +49,7 @@ def _copy(files: "AbstractFileSystem", path: str, local: str) -> None:
     if files.isdir(f"{path}/{DEFAULT_REPORT_DIR}"):  # a Trainer's folder, which may hold much else
         path, local = f"{path}/{DEFAULT_REPORT_DIR}", os.path.join(local, DEFAULT_REPORT_DIR)
     names = [name.removeprefix(f"{path}/") for name in files.find(path, maxdepth=2)]
-    names = list(filter(_is_report, names)) or [name for name in names if os.path.basename(name) == EVENTS_FILE]
+    names = list(filter(_is_report, names))
     newest = sorted({os.path.dirname(name) for name in names} - {os.pardir})[-_MOST_RUNS:]
     wanted = [f"{path}/{name}" for name in names if os.path.dirname(name) in newest]
     for name, data in (files.cat(wanted, on_error="omit") if wanted else {}).items():  # a node may just have ended
@@ -61,4 +61,4 @@ def _copy(files: "AbstractFileSystem", path: str, local: str) -> None:
 
 def _is_report(path: str) -> bool:
     name = os.path.basename(path)
-    return name == INCIDENT_FILE or fnmatch.fnmatch(name, STATUS_FILE.format(node="*"))
+    return name in (INCIDENT_FILE, EVENTS_FILE) or fnmatch.fnmatch(name, STATUS_FILE.format(node="*"))

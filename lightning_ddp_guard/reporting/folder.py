@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_ddp_guard.records import encode
+from lightning_ddp_guard.records import Incident, Snapshot, encode
+from lightning_ddp_guard.records.redaction import redact_json, remember_login
 from lightning_ddp_guard.reporting.remote import is_url
 
 EVENTS_FILE = "events.jsonl"
@@ -22,6 +23,8 @@ _next_run: dict[int, str] = {}  # by process: a forked child starts runs of its 
 def report_dir(chosen: str | None, root: str | os.PathLike[str] | None = None) -> str:
     """Where reports go: where the user chose, else under the Trainer's ``root``, else under the working directory."""
     folder = chosen or os.path.join(root or "", DEFAULT_REPORT_DIR)
+    remember_login(folder)
+    remember_login(os.fspath(root or ""))  # the checkpoints are there
     if is_url(folder):
         return folder.rstrip("/")
     return os.path.abspath(os.path.expanduser(folder))
@@ -52,6 +55,9 @@ def replacing(path: str) -> Iterator[str]:
 
 
 def write_record(path: str, record: object) -> None:
-    """Write an incident or a snapshot atomically. Raises OSError."""
+    """Write it atomically. Raises OSError."""
+    text = encode(record)
+    if isinstance(record, Incident | Snapshot):  # another record may hold a path that is to be opened
+        text = redact_json(text)
     with replacing(path) as scratch:
-        Path(scratch).write_text(encode(record) + "\n", encoding="utf-8")
+        Path(scratch).write_text(text + "\n", encoding="utf-8")

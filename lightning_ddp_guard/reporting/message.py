@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from lightning_ddp_guard.records import Frame, Incident, Kind, Row, tables, wording
+from lightning_ddp_guard.records.redaction import redact
 
 _MOST_ROWS = 8
 _MOST_FRAMES = 6
@@ -24,7 +25,7 @@ def render_ending(incident: Incident, folder: str | None) -> str:
     lines = [incident.rescue]
     if folder:
         lines.append(f"Full report: ddp-guard explain {shlex.quote(folder)}")
-    return wording.printable("\n".join(f"  {line}" for line in lines if line))
+    return wording.printable(redact("\n".join(f"  {line}" for line in lines if line)))
 
 
 def wrapped(text: str, bullet: str = "") -> list[str]:

@@ -9,16 +9,19 @@ from datetime import datetime
 
 from lightning_ddp_guard._deadlines import TIMING, within
 from lightning_ddp_guard._errors import tolerating
+from lightning_ddp_guard.diagnosis.failures.retry import can_restart_help
 from lightning_ddp_guard.records import Frame, Incident, Row
-from lightning_ddp_guard.reporting import events, remote
+from lightning_ddp_guard.records.redaction import redact
+from lightning_ddp_guard.reporting import events, remote, torchrun
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, new_run_name, write_record
 from lightning_ddp_guard.reporting.message import render_ending
 from lightning_ddp_guard.reporting.terminal import say
 
 
 def stamp(incident: Incident, run: str) -> Incident:
-    """Add the run's name and the time, which the pure rules cannot know."""
-    return dataclasses.replace(incident, run=run, time=datetime.now().astimezone().isoformat(timespec="seconds"))
+    """Add the run's name and the time, which the pure rules cannot know, and whether a restart can help."""
+    time = datetime.now().astimezone().isoformat(timespec="seconds")
+    return dataclasses.replace(incident, run=run, time=time, retry=can_restart_help(incident))
 
 
 def save(incident: Incident, report_dir: str) -> str | None:
@@ -37,7 +40,9 @@ def save(incident: Incident, report_dir: str) -> str | None:
     try:
         remote.upload(path, os.path.join(url, INCIDENT_FILE), TIMING.write)
     except OSError as failure:
-        say(f"ddp-guard: warning: the report did not reach {url}: {failure}. It stays in {folder} on this host.")
+        say(
+            redact(f"ddp-guard: warning: the report did not reach {url}: {failure}. It stays in {folder} on this host.")
+        )
         return shown(folder)
     with tolerating(OSError, when="removing the local copy of a report"):
         os.unlink(path)  # its folder stays, since the rescue may be on its way there
@@ -49,6 +54,7 @@ def publish(incident: Incident, report_dir: str, *, show: bool, write: bool, ann
     incident = stamp(incident, incident.run or new_run_name())
     folder = os.path.join(report_dir, incident.run)
     events.emit(events.of_incident(incident), folder, show=show, announce=announce, may_repeat=True)
+    torchrun.write_error_file(incident)
     if write:
         written_to = save(incident, report_dir)
         if show:
@@ -79,7 +85,7 @@ def with_source(incident: Incident) -> Incident:
 
 
 def _source(file: str, line: int) -> str:
-    return linecache.getline(file, line).strip()[:120]
+    return redact(linecache.getline(file, line).strip())[:120]
 
 
 def shown(path: str) -> str:

@@ -67,22 +67,33 @@ def look_at(run: Run) -> Overview:
 
 def find_runs(folder: Path) -> list[Path]:
     """The run that ``folder`` is, or the runs in it or in its default report_dir, newest first. Never empty."""
-    try:
-        if _is_run(folder):
-            return [folder]
-        for parent in (folder, folder / DEFAULT_REPORT_DIR):
-            if parent.is_dir() and (runs := [child for child in parent.iterdir() if _is_run(child)]):
-                return sorted(runs, key=_started, reverse=True)
-    except OSError as error:
-        raise Unreadable(f"{error.filename or folder} cannot be read: {error.strerror}.") from None
-    for pattern in (EVENTS_FILE, f"*/{EVENTS_FILE}", f"{DEFAULT_REPORT_DIR}/*/{EVENTS_FILE}"):
-        if newest := max(folder.glob(pattern), default=None):
-            raise Unreadable(f"{folder} holds no incident and no running job. The last run's events are in {newest}.")
+    if runs := _folders_with(folder, (INCIDENT_FILE, _SNAPSHOTS)):
+        return runs[::-1]
+    if attempts := find_attempts(folder):
+        newest = attempts[-1] / EVENTS_FILE
+        raise Unreadable(f"{folder} holds no incident and no running job. The last run's events are in {newest}.")
     nothing = f"{folder} holds no incident and no running job; a healthy run leaves nothing behind."
     for logs in ("*.log", "*.out", "*.err"):
         if any(folder.glob(logs)):
             raise Unreadable(f"{nothing} For logs, name the files: ddp-guard explain {shlex.quote(str(folder))}/{logs}")
     raise Unreadable(nothing)
+
+
+def find_attempts(folder: Path) -> list[Path]:
+    """Like ``find_runs``, with the runs that left only events. Oldest first, and empty if there are none."""
+    return _folders_with(folder, (INCIDENT_FILE, _SNAPSHOTS, EVENTS_FILE))
+
+
+def _folders_with(folder: Path, files: tuple[str, ...]) -> list[Path]:
+    try:
+        if _has_any(folder, files):
+            return [folder]
+        for parent in (folder, folder / DEFAULT_REPORT_DIR):
+            if parent.is_dir() and (runs := [child for child in parent.iterdir() if _has_any(child, files)]):
+                return sorted(runs, key=_started)
+    except OSError as error:
+        raise Unreadable(f"{error.filename or folder} cannot be read: {error.strerror}.") from None
+    return []
 
 
 def has_incident(folder: Path) -> bool:
@@ -137,9 +148,9 @@ def _is_alive(pid: int) -> bool:
         return False
 
 
-def _is_run(folder: Path) -> bool:
+def _has_any(folder: Path, files: tuple[str, ...]) -> bool:
     with tolerating(PermissionError, when="looking into a folder, perhaps somebody else's"):
-        return folder.is_dir() and (has_incident(folder) or any(folder.glob(_SNAPSHOTS)))
+        return folder.is_dir() and any(any(folder.glob(pattern)) for pattern in files)
     return False
 
 

@@ -5,6 +5,7 @@ Every rank of a stopped job raises a ``GuardError``, and Sentry would report eac
 """
 
 import collections
+import json
 import os
 import sys
 from collections.abc import Mapping
@@ -15,7 +16,8 @@ from urllib.parse import urlsplit
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard.compat import sentry
-from lightning_ddp_guard.records import EventKind, Frame, Incident, JobEvent, wording
+from lightning_ddp_guard.records import EventKind, Frame, Incident, JobEvent, encode, wording
+from lightning_ddp_guard.records.redaction import redact_json
 from lightning_ddp_guard.reporting.message import render
 
 # Old releases of wandb bind the global client to their own project. That is not the user setting up Sentry.
@@ -34,8 +36,17 @@ def to_sentry(event: JobEvent) -> None:
     options = sentry.global_options()
     if options is not None and urlsplit(str(options["dsn"])).hostname not in _VENDORS:
         sdk = sys.modules["sentry_sdk"]
-        sdk.capture_event(to_event(event.incident) | {"breadcrumbs": {"values": list(_breadcrumbs)}})
+        report = to_event(event.incident, with_source=sentry.allows_source(options))
+        breadcrumbs = {"values": _allowed_crumbs(options)}
+        sdk.capture_event(json.loads(redact_json(encode(report))) | {"breadcrumbs": breadcrumbs})
         sdk.flush(timeout=TIMING.sentry_flush)
+
+
+def _allowed_crumbs(options: Mapping[str, Any]) -> list[dict[str, object]]:
+    """The client applies these two settings only to the breadcrumbs that it keeps itself."""
+    edit = options.get("before_breadcrumb") or (lambda crumb, hint: crumb)
+    edited = (edit(dict(crumb), {}) for crumb in list(_breadcrumbs))
+    return list(collections.deque(filter(None, edited), maxlen=options.get("max_breadcrumbs")))
 
 
 def mute_echoes() -> None:
@@ -44,15 +55,18 @@ def mute_echoes() -> None:
         sentry.filter_events(_unless_echo)
 
 
-def to_event(incident: Incident) -> dict[str, Any]:
+def to_event(incident: Incident, with_source: bool = True) -> dict[str, Any]:
     """The event, grouped by kind and line. The file's folder is left out, since it often differs from job to job."""
     error: dict[str, Any] = {"type": f"ddp-guard {incident.kind}", "value": incident.summary}
     if frames := _frames(incident):
-        error["stacktrace"] = {"frames": [_frame(frame) for frame in frames]}
+        error["stacktrace"] = {"frames": [_frame(frame, with_source) for frame in frames]}
     place = wording.name_site(incident.location) or f"stage {incident.stage}"
     tags = {"kind": incident.kind, "stage": incident.stage, "run": incident.run, "location": place}
     if incident.culprits:
         tags["culprits"] = wording.name_ranks(incident.culprits)
+    extra: dict[str, object] = {"advice": incident.advice}
+    if with_source:  # the report quotes it, in its table and its stack
+        extra["report"] = render(incident).splitlines()
     return {
         "level": "fatal",
         "logger": "lightning_ddp_guard",
@@ -60,7 +74,7 @@ def to_event(incident: Incident) -> dict[str, Any]:
         "fingerprint": ["ddp-guard", incident.kind, place],
         "exception": {"values": [error]},
         "tags": {f"ddp_guard.{name}": value for name, value in tags.items() if value},
-        "extra": {"advice": incident.advice, "report": render(incident).splitlines()},
+        "extra": extra,
     }
 
 
@@ -72,9 +86,10 @@ def _frames(incident: Incident) -> tuple[Frame, ...]:
     return (Frame(incident.location.file, incident.location.line, user=True),) if incident.location else ()
 
 
-def _frame(frame: Frame) -> dict[str, Any]:
+def _frame(frame: Frame, with_source: bool) -> dict[str, Any]:
     where = {"filename": os.path.basename(frame.file), "abs_path": frame.file, "lineno": frame.line}
-    return {**where, "function": frame.function or "?", "context_line": frame.code, "in_app": frame.user}
+    source = {"context_line": frame.code} if with_source else {}
+    return {**where, **source, "function": frame.function or "?", "in_app": frame.user}
 
 
 def is_echo(error: BaseException | None) -> bool:

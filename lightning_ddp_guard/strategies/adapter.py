@@ -17,6 +17,7 @@ from lightning_ddp_guard.compat.lightning import strategy as private
 from lightning_ddp_guard.compat.lightning.trainer import constructor_arguments, is_normal_exit
 from lightning_ddp_guard.monitor.limits import backstop
 from lightning_ddp_guard.records import Stage
+from lightning_ddp_guard.reporting import notify
 from lightning_ddp_guard.reporting.folder import report_dir
 from lightning_ddp_guard.resuming import ending
 from lightning_ddp_guard.resuming.preemption import EXIT_STATUS
@@ -85,6 +86,7 @@ class Adapter:
         """Return the folder for that Trainer's reports, where offline mode keeps its spool from now on."""
         self.awaits_trainer, folder = False, report_dir(self.settings.report_dir, root_dir)
         self._offline.follow(folder)
+        notify.use(self.settings.notify)
         return folder
 
     def _trainer(self) -> Any:

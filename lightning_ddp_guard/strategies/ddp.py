@@ -22,5 +22,7 @@ class GuardedDDP(GuardedStrategy, DDPStrategy):
         port_range: The only ports on which gloo and NCCL may listen, such as ``(20000, 20100)``.
         resume: Continue this job's unfinished run in a ``fit`` whose ``ckpt_path`` is unset or ``"last"``, exactly
             where it stopped. The default is ``False``.
+        notify: Apprise URLs, such as ``"ntfy://my-topic"``, that are told of stalls, incidents, resumes and
+            pre-emptions. It needs the extra ``notify``. The default is none.
 
     """

@@ -30,6 +30,7 @@ class GuardedStrategy(EitherTree, Hooks):
         offline: bool | str | None = None,
         port_range: tuple[int, int] | str | None = None,
         resume: bool | None = None,
+        notify: str | list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         settings = None
@@ -43,6 +44,7 @@ class GuardedStrategy(EitherTree, Hooks):
                 offline=offline,
                 port_range=port_range,
                 resume=resume,
+                notify=notify,
             )
         _read_timeout(kwargs)
         super().__init__(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 
 import pytest
 
@@ -11,7 +12,7 @@ from lightning_ddp_guard.diagnosis.rules.rescuer import choose_rescuer, refuse_j
 from lightning_ddp_guard.diagnosis.rules.stall import worth_a_warning
 from lightning_ddp_guard.records.codec import decode, encode
 from lightning_ddp_guard.records.incident import Incident
-from lightning_ddp_guard.records.state import Call, Frame, RankState
+from lightning_ddp_guard.records.state import Call, Facts, Frame, RankState
 from lightning_ddp_guard.reporting.message import render
 
 GATHER = Call(0, "all_gather", "float32", 8, name="loss", site=Frame("train.py", 41, user=True), stage="validation")
@@ -235,3 +236,21 @@ def test_a_rank_whose_tensor_goes_to_the_other_backend_of_the_world_group_is_nam
     call = Call(None, "all_reduce", group="world on cpu", number=0, device="cpu")
     astray = dataclasses.replace(rank(1, status="waiting", groups=(("world on cpu", 1),)), collectives=(call,))
     assert verdict(enqueued(0), astray) == ("mismatch", [1])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_warning_names_a_limit_exactly_if_the_job_is_stopped_there(seed):
+    rng = random.Random(seed)
+    is_set, is_awaited, own_timeout = rng.random() < 0.3, rng.random() < 0.5, rng.choice([0.0, 100.0])
+
+    def after(seconds):
+        fields = {"age": seconds, "limit": 30.0, "limit_set": is_set, "facts": Facts(timeouts=(own_timeout,) * 2)}
+        return [rank(0, **fields), (waiting if is_awaited else rank)(1, **fields)]
+
+    advice = worth_a_warning(after(10), 5).advice
+    if is_set or is_awaited:
+        limit = int(re.search(r"The limit is (\d+) s", advice)[1])
+        assert (diagnose(after(limit - 1)), diagnose(after(limit + 1)).kind) == (None, "stall")
+    else:
+        assert 'nothing will stop the job. To have it stopped, set stage_timeouts["validation"]' in advice
+        assert ("The limit is" in advice, diagnose(after(1e6))) == (False, None)

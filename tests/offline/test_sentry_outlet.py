@@ -81,3 +81,27 @@ def test_sentrys_logging_integration_adds_no_second_event_and_keeps_the_others_a
     ours, theirs = events(spool)
     assert (ours["message"], theirs["logentry"]["message"]) == ("rank 1 is stuck", "their own")
     assert "the stall has cleared" in ours["breadcrumbs"]["values"][0]["message"]
+
+
+def test_a_client_gets_no_secret_and_no_more_than_its_settings_allow(island, tmp_path, spool):
+    source = """
+        import dataclasses, sentry_sdk
+        from lightning_ddp_guard import go_offline
+        from lightning_ddp_guard.records import Frame, Incident, RankState
+        from lightning_ddp_guard.reporting import events
+        go_offline()
+        no_source = {"include_source_context": False}
+        if sentry_sdk.VERSION >= "3":
+            no_source = {"data_collection": {"frame_context_lines": 0}}
+        edit = lambda crumb, hint: None if "rank 3" in crumb["message"] else crumb
+        sentry_sdk.init("https://key@a.test/1", max_breadcrumbs=1, before_breadcrumb=edit, **no_source)
+        for rank in (1, 2, 3):
+            events.emit(events.of_cleared_stall([rank], 70), "run")
+        ranks = (RankState(1, stack=(Frame("a.py", 1, "f", "own_source()", user=True),)),)
+        events.emit(events.of_incident(Incident("stall", [1], "data", "ftp://a:hush@b", "", ranks=ranks)), "run")
+        events.flush(60)
+    """
+    island.python(source, tmp_path)
+    (event,) = events(spool)
+    assert (event["message"], "hush" in str(event), "own_source" in str(event)) == ("ftp://a:***@b", False, False)
+    assert ["rank 2" in crumb["message"] for crumb in event["breadcrumbs"]["values"]] == [True]

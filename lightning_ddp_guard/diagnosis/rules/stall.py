@@ -57,14 +57,17 @@ def over_limit(states: States) -> Incident | None:
     """The awaited ranks that are past the limit of the stage that they are in."""
 
     def allowed(state: RankState, waiters: States) -> float:
-        limit = math.inf if state.limit is None else state.limit
-        if state.limit_set:
-            return limit
-        # A default limit stops only a job in which somebody waits for longer than the script's own timeouts allow.
-        limits = ((waiter, max(limit, _own_timeout(waiter))) for waiter in waiters)
-        return min((limit for waiter, limit in limits if _has_waited(waiter, state, limit)), default=math.inf)
+        return _limit(state, [waiter for waiter in waiters if _has_waited(waiter, state, _limit(state, [waiter]))])
 
     return _stall(states, allowed)
+
+
+def _limit(state: RankState, waiters: States) -> float:
+    """A default limit stops only a job in which somebody waits for longer than the script's own timeouts allow."""
+    limit = math.inf if state.limit is None else state.limit
+    if state.limit_set:
+        return limit
+    return min((max(limit, _own_timeout(waiter)) for waiter in waiters), default=math.inf)
 
 
 def worth_a_warning(states: States, warn_after: float) -> Incident | None:
@@ -141,13 +144,13 @@ def _stall(states: States, allowed: Callable[[RankState, States], float]) -> Inc
     if all(map(has_busy_device, late)):
         devices = wording.plural(len(late), "device of {} has", "devices of {} have").format(who(late))
         summary = f"the {devices} not come to the next collective for {time}"
-        return replace(blame(Kind.STALL, late, states, summary, _advice(first)), location=None)
+        return replace(blame(Kind.STALL, late, states, summary, _advice(first, waiting)), location=None)
     subject = f"{who(late)} {wording.plural(len(late), 'has', 'have')}"
     if first.stage == Stage.DATA and first.batch is not None:
         summary = f"{subject} been waiting for batch {first.batch} of the loader for {time}"
     else:
         summary = f"{subject} made no progress in stage {first.stage} for {time}"
-    return blame(Kind.STALL, late, states, summary, _advice(first))
+    return blame(Kind.STALL, late, states, summary, _advice(first, waiting))
 
 
 def _wait_alike(states: States) -> bool:
@@ -167,7 +170,7 @@ def _left_waiting(idle: States, waiter: RankState, waited: float, states: States
     return replace(incident, stage=waiter.stage, where=wording.name_position(waiter), location=location)
 
 
-def _advice(state: RankState) -> str:
+def _advice(state: RankState, waiters: States) -> str:
     unknown = "The stack shows where it is stuck." if state.stack else "The cause is unknown: it gave no stack."
     cause = _ADVICE.get(state.stage, unknown)
     if has_busy_device(state):
@@ -176,7 +179,11 @@ def _advice(state: RankState) -> str:
         cause = _SILENT_ADVICE
     if state.limit is None:
         return f"{cause} This stage has no limit."
+    limit = _limit(state, waiters)
+    if math.isinf(limit):
+        setting = f"the timeout of stage({state.section!r})" if state.section else f'stage_timeouts["{state.stage}"]'
+        return f"{cause}\nNo rank is kept waiting, so nothing will stop the job. To have it stopped, set {setting}."
     remedy = f'raise stage_timeouts["{state.stage}"] or give the work a stage() of its own'
     if state.section:
         remedy = f"raise the timeout of stage({state.section!r})"
-    return f"{cause}\nThe limit is {format_duration(state.limit)}. If the wait is expected, {remedy}."
+    return f"{cause}\nThe limit is {format_duration(limit)}. If the wait is expected, {remedy}."

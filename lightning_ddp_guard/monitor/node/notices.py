@@ -7,6 +7,7 @@ import msgspec
 from lightning_ddp_guard.diagnosis.failures import recognise
 from lightning_ddp_guard.monitor.node.memory import SharedMemory, Topic
 from lightning_ddp_guard.records import Frame
+from lightning_ddp_guard.records.redaction import redact
 from lightning_ddp_guard.records.wording import printable
 
 _MOST_SEARCHED = 20_000  # characters of an exception's message
@@ -31,7 +32,7 @@ class Failure(msgspec.Struct, frozen=True):
     def of(cls, error: BaseException, generation: int, from_backend: bool, frames: tuple[Frame, ...]) -> "Failure":
         lines = traceback.format_exception_only(type(error), error)
         text = lines[-1] if isinstance(error, SyntaxError) else lines[0]
-        summary = printable(text.strip().splitlines()[0][:300])
+        summary = printable(redact(text.strip().splitlines()[0][:_MOST_SEARCHED])[:300])
         kind = recognise("".join(lines)[:_MOST_SEARCHED])
         return cls(generation, summary, from_backend, frames, kind.name if kind else "")
 

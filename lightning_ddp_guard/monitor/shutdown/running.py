@@ -20,7 +20,7 @@ from lightning_ddp_guard.monitor.shutdown.timer import ExitTimer
 from lightning_ddp_guard.monitor.shutdown.vocabulary import Action, StopEvent, StopPhase
 from lightning_ddp_guard.monitor.watchdog.exchange import Exchange
 from lightning_ddp_guard.records import Incident
-from lightning_ddp_guard.reporting import events, publishing
+from lightning_ddp_guard.reporting import events, publishing, torchrun
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE
 from lightning_ddp_guard.reporting.message import render_ending
 from lightning_ddp_guard.reporting.terminal import say
@@ -167,6 +167,7 @@ class Shutdown:
         if self._config.on_halt is not None and self._halt_task is None:
             with tolerating(NoThread, when="leaving this rank's state"):
                 self._halt_task = Task(self._config.on_halt, "halt")
+        torchrun.write_error_file(self._known_incident())
 
     def _collect_stacks(self) -> None:
         self.verdict = stacks.with_silent_stacks(self._known_incident(), self._node, self._config.callsites)

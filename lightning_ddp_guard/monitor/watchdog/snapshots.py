@@ -9,6 +9,7 @@ from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.monitor.node import Liveness, Node
 from lightning_ddp_guard.monitor.watchdog.states import States
 from lightning_ddp_guard.records import Snapshot, encode
+from lightning_ddp_guard.records.redaction import redact_json
 from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import STATUS_FILE, write_record
 from lightning_ddp_guard.reporting.terminal import say
@@ -53,7 +54,7 @@ class Snapshots:
     def _write(self, snapshot: Snapshot) -> None:
         try:
             if remote.is_url(self._path):
-                remote.write_bytes(self._path, encode(snapshot).encode())
+                remote.write_bytes(self._path, redact_json(encode(snapshot)).encode())
                 return
             self._made_report_dir |= not os.path.exists(self._report_dir)
             write_record(self._path, snapshot)

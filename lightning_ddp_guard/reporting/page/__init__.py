@@ -6,6 +6,7 @@ from typing import Any
 from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.log_analysis.verdict import Explanation
 from lightning_ddp_guard.records import Incident, RankState, wording
+from lightning_ddp_guard.records.redaction import redact
 from lightning_ddp_guard.reporting import grouping, overview, status, verdicts
 
 _MOST_GROUPS = 12
@@ -41,11 +42,21 @@ def _ranks(states: Sequence[RankState], marked: Collection[int], divergence: int
     }
 
 
+def _redacted(value: object) -> object:
+    """Before it is escaped. What a macro returns is of a subclass, and has been through here in parts."""
+    return redact(value) if type(value) is str else value
+
+
 def _fill(template: str, **values: Any) -> str:
     import jinja2  # only a page pays for it
 
     loader = jinja2.PackageLoader(__name__, "")
     environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=loader,
+        finalize=_redacted,
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     return wording.printable(environment.get_template(template).render(values | _HELPERS, duration=format_duration))
