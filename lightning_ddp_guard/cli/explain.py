@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import click
+import msgspec
 
 from lightning_ddp_guard.cli.ending import refuse
 from lightning_ddp_guard.log_analysis import explain_logs, read_log
-from lightning_ddp_guard.records import codec, reading
+from lightning_ddp_guard.records import codec, join_known, reading
 from lightning_ddp_guard.records.opening import STDIN, Unreadable, opened
 from lightning_ddp_guard.records.redaction import redact, redact_json
-from lightning_ddp_guard.reporting import fulltext, page, runs, status, terminal, verdicts
+from lightning_ddp_guard.reporting import fulltext, history, page, runs, status, terminal, verdicts
+from lightning_ddp_guard.reporting.attempts import Attempt, read_attempts
 from lightning_ddp_guard.reporting.fetching import fetched
 from lightning_ddp_guard.reporting.folder import EVENTS_FILE
 
@@ -35,8 +37,8 @@ class Report(NamedTuple):
 def explain(paths: tuple[str, ...], as_json: bool, html: Path | None, everything: bool) -> None:
     """Explain a guarded run's incident, or the logs of any distributed job.
 
-    PATH is a run's folder, a report_dir (its newest run), or the logs of one job. It may be a URL such as
-    s3://bucket/reports. '-' is standard input.
+    PATH is a run's folder, a report_dir (the job's history and newest run), or the logs of one job. It may be a URL
+    such as s3://bucket/reports. '-' is standard input.
     """
     if not paths and sys.stdin is not None and sys.stdin.isatty():
         refuse("name a run's folder or a log, or pipe a log in: ddp-guard explain PATH")
@@ -60,7 +62,7 @@ def _read_report(paths: Sequence[str], everything: bool) -> Report:
         with fetched(path) as local:
             if path != STDIN and os.path.isdir(local):
                 _must_be_alone(path, paths)
-                return _of_run(*runs.open_named(path, local), everything)
+                return _of_folder(path, local, everything)
             with opened(local, may_be_empty=len(paths) > 1) as source:
                 if reading.is_record(source):
                     _must_be_alone(path, paths)
@@ -76,18 +78,35 @@ def _read_report(paths: Sequence[str], everything: bool) -> Report:
     )
 
 
-def _of_run(run: runs.Run, note: str, everything: bool) -> Report:
+def _of_folder(named: str, local: str, everything: bool) -> Report:
+    attempts = read_attempts(Path(local))
+    if not history.is_worth_telling(attempts):
+        return _of_run(*runs.open_named(named, local), everything)
+    if runs.has_reports(Path(local)):
+        return _of_run(*runs.open_named(named, local), everything, attempts)
+    return Report(
+        text=lambda: history.render(attempts),
+        json=lambda: json.dumps({"attempts": msgspec.to_builtins(attempts)}, indent=2),
+        html=lambda: page.of_history(attempts),
+    )
+
+
+def _of_run(run: runs.Run, note: str, everything: bool, attempts: Sequence[Attempt] = ()) -> Report:
+    def text(*parts: str) -> str:
+        story = (history.render(attempts), f"The newest report, of {run.path}:") if attempts else ()
+        return join_known(*story, *parts, note, between="\n\n")
+
     if incident := run.incident:
         return Report(
-            text=lambda: f"{fulltext.render(incident, everything)}\n\n{note}".rstrip(),
+            text=lambda: text(fulltext.render(incident, everything)),
             json=lambda: json.dumps(run.written),
-            html=lambda: page.of_incident(incident),
+            html=lambda: page.of_incident(incident, attempts),
         )
     seen, lead = runs.look_at(run), "There is no incident. This is the run's last status."
     return Report(
-        text=lambda: f"{lead}\n\n{status.render(seen, everything)}\n\n{note}".rstrip(),
+        text=lambda: text(lead, status.render(seen, everything)),
         json=lambda: codec.encode(seen, indent=2),
-        html=lambda: page.of_status(seen),
+        html=lambda: page.of_status(seen, attempts),
     )
 
 

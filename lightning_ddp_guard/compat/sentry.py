@@ -35,7 +35,7 @@ def global_options() -> Mapping[str, Any] | None:
 def allows_source(options: Mapping[str, Any]) -> bool:
     """Whether the client may send lines of source. Release 3 has moved that setting."""
     lines = (options.get("data_collection") or {}).get("frame_context_lines")
-    return bool(options.get("include_source_context", True) if lines is None else lines)
+    return lines != 0 and bool(options.get("include_source_context", True))
 
 
 def filter_events(processor: Callable[..., Any]) -> None:

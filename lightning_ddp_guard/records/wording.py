@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from datetime import datetime
 from itertools import groupby
 
 from lightning_ddp_guard.records.incident import Location
@@ -44,6 +45,11 @@ def name_seconds(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+
+
+def name_present() -> str:
+    """Return ``2026-03-11T04:10:52+01:00``."""
+    return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
 def name_site(site: Frame | Location | None) -> str:

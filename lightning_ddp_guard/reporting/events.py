@@ -9,7 +9,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lightning_ddp_guard._deadlines import TIMING, Task, now
@@ -28,6 +28,8 @@ OUTLETS: list[Outlet] = [outlets.to_logger, sentry.to_sentry]  # they follow the
 
 # Each outlet's last delivery, and until when it may be waited for. By process: a forked child has none of the threads.
 _latest: dict[tuple[int, Outlet], tuple[Task[object], float]] = {}
+resumed_runs: set[str] = set()  # the folders of those that this process has announced as resumed
+read_step: Callable[[], int] | None = None  # the Trainer's global step, during a guarded fit. Any thread may call it
 
 
 def emit(event: JobEvent, folder: str, *, show: bool = True, announce: bool = True, may_repeat: bool = False) -> None:
@@ -38,6 +40,10 @@ def emit(event: JobEvent, folder: str, *, show: bool = True, announce: bool = Tr
     """
     summary, message = redact(event.summary), redact(event.message)
     event = dataclasses.replace(event, summary=summary, message=message, folder=folder, may_repeat=may_repeat)
+    if read_step is not None:
+        event = dataclasses.replace(event, details={"step": read_step(), **event.details})
+    if event.kind is EventKind.RESUMED:
+        resumed_runs.add(folder)
     if announce:
         writing = _deliver(outlets.to_file, event)
         with tolerating(Exception, when="asking events.jsonl whether an event is new"):
@@ -94,8 +100,10 @@ def of_cleared_stall(ranks: list[int], seconds: float) -> JobEvent:
     return JobEvent(EventKind.STALL_CLEARED, summary, f"ddp-guard: {summary}", details)
 
 
-def of_resume(checkpoint: str, summary: str) -> JobEvent:
-    return JobEvent(EventKind.RESUMED, summary, f"ddp-guard: {summary}", {"checkpoint": checkpoint})
+def of_resume(checkpoint: str, summary: str, earlier: Iterable[str] = ()) -> JobEvent:
+    """``earlier`` are the folders of the attempts that this one goes on from."""
+    details = {"checkpoint": checkpoint, "earlier": sorted(set(earlier))}
+    return JobEvent(EventKind.RESUMED, summary, f"ddp-guard: {summary}", details)
 
 
 def of_preemption(step: int, checkpoint: str, failure: str, seconds: float) -> JobEvent:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.records.opening import Unreadable
 from lightning_ddp_guard.reporting import remote
-from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR, EVENTS_FILE, INCIDENT_FILE, STATUS_FILE
+from lightning_ddp_guard.reporting.folder import DEFAULT_REPORT_DIR, END_FILE, EVENTS_FILE, INCIDENT_FILE, STATUS_FILE
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -61,4 +61,4 @@ def _copy(files: "AbstractFileSystem", path: str, local: str) -> None:
 
 def _is_report(path: str) -> bool:
     name = os.path.basename(path)
-    return name in (INCIDENT_FILE, EVENTS_FILE) or fnmatch.fnmatch(name, STATUS_FILE.format(node="*"))
+    return name in (INCIDENT_FILE, EVENTS_FILE, END_FILE) or fnmatch.fnmatch(name, STATUS_FILE.format(node="*"))

@@ -11,6 +11,7 @@ from lightning_ddp_guard.records import Incident, Snapshot, encode
 from lightning_ddp_guard.records.redaction import redact_json, remember_login
 from lightning_ddp_guard.reporting.remote import is_url
 
+END_FILE = "end.json"
 EVENTS_FILE = "events.jsonl"
 INCIDENT_FILE = "incident.json"
 RESCUE_FILE = "rescue.ckpt"

@@ -4,14 +4,13 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from datetime import datetime
 from typing import TYPE_CHECKING
 
 from lightning_ddp_guard._errors import log, tolerating
 from lightning_ddp_guard.compat import sentry
 from lightning_ddp_guard.records import EventKind, JobEvent, encode
 from lightning_ddp_guard.records.redaction import redact_json
-from lightning_ddp_guard.records.wording import printable
+from lightning_ddp_guard.records.wording import name_present, printable
 from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import EVENTS_FILE
 
@@ -96,8 +95,7 @@ def _next_line(event: JobEvent, earlier: bytes) -> bytes:
     opposite = _OPPOSITES.get(event.kind)
     if event.may_repeat and last(event.kind) > (last(opposite) if opposite else -1):
         return b""
-    time = datetime.now().astimezone().isoformat(timespec="seconds")
-    fields = {"event": event.kind, "time": time, "run": event.run, "summary": event.summary}
+    fields = {"event": event.kind, "time": name_present(), "run": event.run, "summary": event.summary}
     line = redact_json(encode({**fields, **event.details, "message": event.message})) + "\n"
     was_cut_short = earlier and not earlier.endswith(b"\n")  # by a full disk
     return (f"\n{line}" if was_cut_short else line).encode()

@@ -5,23 +5,22 @@ import functools
 import linecache
 import os
 import re
-from datetime import datetime
 
 from lightning_ddp_guard._deadlines import TIMING, within
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.diagnosis.failures.retry import can_restart_help
-from lightning_ddp_guard.records import Frame, Incident, Row
+from lightning_ddp_guard.records import Frame, Incident, Row, encode
 from lightning_ddp_guard.records.redaction import redact
+from lightning_ddp_guard.records.wording import name_present
 from lightning_ddp_guard.reporting import events, remote, torchrun
-from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, new_run_name, write_record
+from lightning_ddp_guard.reporting.folder import END_FILE, INCIDENT_FILE, new_run_name, write_record
 from lightning_ddp_guard.reporting.message import render_ending
 from lightning_ddp_guard.reporting.terminal import say
 
 
 def stamp(incident: Incident, run: str) -> Incident:
     """Add the run's name and the time, which the pure rules cannot know, and whether a restart can help."""
-    time = datetime.now().astimezone().isoformat(timespec="seconds")
-    return dataclasses.replace(incident, run=run, time=time, retry=can_restart_help(incident))
+    return dataclasses.replace(incident, run=run, time=name_present(), retry=can_restart_help(incident))
 
 
 def save(incident: Incident, report_dir: str) -> str | None:
@@ -61,6 +60,16 @@ def publish(incident: Incident, report_dir: str, *, show: bool, write: bool, ann
             say(render_ending(incident, written_to))
     events.flush()
     return incident
+
+
+def note_end(folder: str, step: int, error: BaseException | None) -> None:
+    """A ``fit`` has ended with no incident or pre-emption. That is no event, but a resumed job's history needs it."""
+    if folder not in events.resumed_runs:
+        return
+    outcome = f"ended with {type(error).__name__}" if error else "finished training"
+    end = {"time": name_present(), "summary": f"{outcome} at step {step}", "step": step, "has_finished": error is None}
+    with tolerating(OSError, when="noting the end of a resumed run"):
+        remote.write_bytes(os.path.join(folder, END_FILE), f"{encode(end)}\n".encode(), TIMING.tidy)
 
 
 def with_source(incident: Incident) -> Incident:

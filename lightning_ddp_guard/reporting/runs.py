@@ -79,6 +79,11 @@ def find_runs(folder: Path) -> list[Path]:
     raise Unreadable(nothing)
 
 
+def has_reports(folder: Path) -> bool:
+    """Whether ``find_runs`` has a run to give."""
+    return bool(_folders_with(folder, (INCIDENT_FILE, _SNAPSHOTS)))
+
+
 def find_attempts(folder: Path) -> list[Path]:
     """Like ``find_runs``, with the runs that left only events. Oldest first, and empty if there are none."""
     return _folders_with(folder, (INCIDENT_FILE, _SNAPSHOTS, EVENTS_FILE))

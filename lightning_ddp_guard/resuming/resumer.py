@@ -270,7 +270,8 @@ class Resumer(Subscriber):
         if trainer.is_global_zero:
             saver.write_entry()
             if found.path:
-                event = events.of_resume(found.source, f"resuming from {shown(found.source)} {found.how}.")
+                earlier = (f"{each.report_dir or saver.index.report_dir}/{each.run}" for each in found.earlier)
+                event = events.of_resume(found.source, f"resuming from {shown(found.source)} {found.how}.", earlier)
                 events.emit(event, self._guard.run_folder)
         if have_states(self._position.loaders):
             saver.recorder.loaders_have_states = True

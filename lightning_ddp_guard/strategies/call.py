@@ -19,6 +19,7 @@ from lightning_ddp_guard.loop.events import SIGNAL_FLAG, SIGNAL_HANDLERS
 from lightning_ddp_guard.loop.tracker import TRACKING, Tracker
 from lightning_ddp_guard.monitor.guard import Callsites, Config, Guard
 from lightning_ddp_guard.records import Checking, Stage
+from lightning_ddp_guard.reporting import events, publishing
 from lightning_ddp_guard.resuming.rescue import RESCUE, JointRescue, Rescue
 from lightning_ddp_guard.resuming.resumer import RESUMING, Resumer
 from lightning_ddp_guard.strategies import teardown
@@ -86,6 +87,8 @@ class TrainerCall:
             _SIGNALS.is_available(trainer, warn=warn)  # those that Lightning still has are followed
         scope.subscribe(_Signals(guard, self))
         _delay_launchers_kill(guard, trainer)
+        if trainer.state.fn == "fit":
+            scope.patches.set(events, "read_step", lambda: trainer.global_step)
         if trainer.state.fn == "fit" and self.is_ddp:
             self.gradients = GradientRecorder(guard, trainer, callsites)
             scope.subscribe(self.gradients)
@@ -176,6 +179,8 @@ def _close(strategy: object, error: BaseException | None) -> None:
         guard.close(error, interrupted=private.is_sigterm_exit(error))
     finally:
         has_failed = error is not None or guard.incident is not None
+        if call.resumer is not None and guard.incident is None and not private.is_sigterm_exit(error):
+            publishing.note_end(guard.run_folder, call.trainer.global_step, error)
         if has_failed and launches_workers(strategy):
             guard.leave()
         elif has_failed:

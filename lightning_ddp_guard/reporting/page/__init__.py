@@ -7,24 +7,29 @@ from lightning_ddp_guard._durations import format_duration
 from lightning_ddp_guard.log_analysis.verdict import Explanation
 from lightning_ddp_guard.records import Incident, RankState, wording
 from lightning_ddp_guard.records.redaction import redact
-from lightning_ddp_guard.reporting import grouping, overview, status, verdicts
+from lightning_ddp_guard.reporting import grouping, history, overview, status, verdicts
+from lightning_ddp_guard.reporting.attempts import Attempt
 
 _MOST_GROUPS = 12
 # The templates word things with the same functions as the text does.
-_HELPERS = {"grouping": grouping, "status": status, "verdicts": verdicts, "wording": wording}
+_HELPERS = {"grouping": grouping, "history": history, "status": status, "verdicts": verdicts, "wording": wording}
 
 
-def of_incident(incident: Incident) -> str:
+def of_incident(incident: Incident, attempts: Sequence[Attempt] = ()) -> str:
     parts = _ranks(overview.of_incident(incident).ranks, incident.culprits, incident.divergence)
-    return _fill("incident.html", incident=incident, role="at fault", **parts)
+    return _fill("incident.html", attempts, incident=incident, role="at fault", **parts)
 
 
-def of_status(job: overview.Overview) -> str:
-    return _fill("status.html", overview=job, role="awaited", **_ranks(job.ranks, job.awaited, None))
+def of_status(job: overview.Overview, attempts: Sequence[Attempt] = ()) -> str:
+    return _fill("status.html", attempts, overview=job, role="awaited", **_ranks(job.ranks, job.awaited, None))
+
+
+def of_history(attempts: Sequence[Attempt]) -> str:
+    return _fill("history.html", attempts)
 
 
 def of_logs(found: Explanation) -> str:
-    return _fill("logs.html", faults=found.verdicts, explanation=found)
+    return _fill("logs.html", (), faults=found.verdicts, explanation=found)
 
 
 def _ranks(states: Sequence[RankState], marked: Collection[int], divergence: int | None) -> dict[str, Any]:
@@ -47,7 +52,7 @@ def _redacted(value: object) -> object:
     return redact(value) if type(value) is str else value
 
 
-def _fill(template: str, **values: Any) -> str:
+def _fill(template: str, attempts: Sequence[Attempt], **values: Any) -> str:
     import jinja2  # only a page pays for it
 
     loader = jinja2.PackageLoader(__name__, "")
@@ -59,4 +64,5 @@ def _fill(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return wording.printable(environment.get_template(template).render(values | _HELPERS, duration=format_duration))
+    html = environment.get_template(template).render(values | _HELPERS, attempts=attempts, duration=format_duration)
+    return wording.printable(html)
