@@ -102,6 +102,7 @@ def test_a_job_stalls_loses_a_rank_is_preempted_and_finishes(tmp_path):
         "Attempt 3",
         f"step {step})",
         "finished training at step 30",
+        "Last collectives",  # of the incident, which follows in full
     ]
     text = ddp_guard("explain", tmp_path / "job").stdout
     ddp_guard("explain", tmp_path / "job", "--html", tmp_path / "night.html")

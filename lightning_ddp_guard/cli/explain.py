@@ -16,7 +16,7 @@ from lightning_ddp_guard.records import codec, join_known, reading
 from lightning_ddp_guard.records.opening import STDIN, Unreadable, opened
 from lightning_ddp_guard.records.redaction import redact, redact_json
 from lightning_ddp_guard.reporting import fulltext, history, page, runs, status, terminal, verdicts
-from lightning_ddp_guard.reporting.attempts import Attempt, read_attempts
+from lightning_ddp_guard.reporting.attempts import LAST_SEEN, Attempt, read_attempts
 from lightning_ddp_guard.reporting.fetching import fetched
 from lightning_ddp_guard.reporting.folder import EVENTS_FILE
 
@@ -82,8 +82,10 @@ def _of_folder(named: str, local: str, everything: bool) -> Report:
     attempts = read_attempts(Path(local))
     if not history.is_worth_telling(attempts):
         return _of_run(*runs.open_named(named, local), everything)
-    if runs.has_reports(Path(local)):
+    if attempts[-1].end.event == LAST_SEEN:
         return _of_run(*runs.open_named(named, local), everything, attempts)
+    if incidents := runs.find_incidents(Path(local)):  # the snapshot that a pre-emption leaves would tell less
+        return _of_run(runs.load_run(incidents[-1]), "", everything, attempts)
     return Report(
         text=lambda: history.render(attempts),
         json=lambda: json.dumps({"attempts": msgspec.to_builtins(attempts)}, indent=2),
@@ -93,7 +95,7 @@ def _of_folder(named: str, local: str, everything: bool) -> Report:
 
 def _of_run(run: runs.Run, note: str, everything: bool, attempts: Sequence[Attempt] = ()) -> Report:
     def text(*parts: str) -> str:
-        story = (history.render(attempts), f"The newest report, of {run.path}:") if attempts else ()
+        story = (history.render(attempts), f"The newest report, of the run {Path(run.path).name}:") if attempts else ()
         return join_known(*story, *parts, note, between="\n\n")
 
     if incident := run.incident:

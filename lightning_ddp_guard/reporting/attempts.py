@@ -14,6 +14,7 @@ from lightning_ddp_guard.reporting import runs
 from lightning_ddp_guard.reporting.folder import END_FILE, EVENTS_FILE
 from lightning_ddp_guard.reporting.overview import RunState
 
+LAST_SEEN = "last-seen"  # in place of an event, for an end that only a snapshot tells
 _MOST_ATTEMPTS = 20
 
 
@@ -100,7 +101,9 @@ def _read_end(folder: Path, lines: list[Moment]) -> Moment:
     is_running = runs.look_at(run).state == RunState.RUNNING
     summary = "is running" if is_running else "was last seen: killed from outside, or frozen"
     zone = next((line.time.tzinfo for line in lines if line.time), None)
-    return Moment(datetime.fromtimestamp(max(each.written for each in run.snapshots)).astimezone(zone), summary)
+    return Moment(
+        datetime.fromtimestamp(max(each.written for each in run.snapshots)).astimezone(zone), summary, LAST_SEEN
+    )
 
 
 def _read_lines(path: Path) -> list[Moment]:

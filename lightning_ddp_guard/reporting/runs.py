@@ -79,9 +79,9 @@ def find_runs(folder: Path) -> list[Path]:
     raise Unreadable(nothing)
 
 
-def has_reports(folder: Path) -> bool:
-    """Whether ``find_runs`` has a run to give."""
-    return bool(_folders_with(folder, (INCIDENT_FILE, _SNAPSHOTS)))
+def find_incidents(folder: Path) -> list[Path]:
+    """Like ``find_attempts``, for those with an incident."""
+    return _folders_with(folder, (INCIDENT_FILE,))
 
 
 def find_attempts(folder: Path) -> list[Path]:

@@ -19,10 +19,10 @@ def write_error_file(incident: Incident) -> None:
     place = join_known(incident.where or f"stage {incident.stage}", name_site(incident.location))
     lines = headline, place, name_retry(incident.retry), if_known("The report is in the run {}.", incident.run)
     text = printable(redact(join_known(*lines, between="\n")))
-    # torchrun takes the earliest failure for the root cause, and counts in seconds.
+    # torchrun takes the earliest failure for the root cause, and dates a killed rank by when it saw that.
     is_culprit = os.environ.get("RANK", "") in map(str, incident.culprits)
     verdict = datetime.fromisoformat(incident.time).timestamp()
-    details = {"py_callstack": text, "timestamp": str(int(verdict) + (0 if is_culprit else 1))}
+    details = {"py_callstack": text, "timestamp": str(int(verdict if is_culprit else verdict + TIMING.exit))}
     record = {"message": {"message": text.partition("\n")[0], "extraInfo": details}}
     with tolerating(OSError, when="writing torchrun's error file"):
         within(TIMING.output, lambda: write_record(path, record))

@@ -93,6 +93,8 @@ def test_a_client_gets_no_secret_and_no_more_than_its_settings_allow(island, tmp
         no_source = {"include_source_context": False}
         if sentry_sdk.VERSION >= "3":
             no_source = {"data_collection": {"frame_context_lines": 0}}
+        else:  # the first releases of 1.x lack the setting
+            sentry_sdk.consts.DEFAULT_OPTIONS.setdefault("include_source_context", True)
         edit = lambda crumb, hint: None if "rank 3" in crumb["message"] else crumb
         sentry_sdk.init("https://key@a.test/1", max_breadcrumbs=1, before_breadcrumb=edit, **no_source)
         for rank in (1, 2, 3):

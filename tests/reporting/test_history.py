@@ -78,6 +78,13 @@ def test_a_stall_that_stops_the_job_is_no_training(tmp_path):
     }
 
 
+def test_the_snapshot_of_a_preempted_attempt_does_not_hide_the_incident(tmp_path):
+    save(attempt(tmp_path, 0, event("incident", 5)), incident := mismatch())
+    save(attempt(tmp_path, 10, event("resumed", 11), event("preempted", 15)), snapshot([RankState(0)], age=600))
+    text = ddp_guard("explain", tmp_path).stdout
+    assert (incident.advice in text, "killed from outside" in text) == (True, False)
+
+
 def test_the_attempts_of_earlier_jobs_are_left_out(tmp_path):
     attempt(tmp_path, 0, event("resumed", 1), end=5)
     attempt(tmp_path, 10, event("incident", 11))
