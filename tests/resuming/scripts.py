@@ -44,7 +44,7 @@ def samples(fold=0):
 
 def fit(make_model=Model, at=None, *, data=None, path=None, attributes=(), **options):
     """Returns the model and the Trainer. `data` has the arguments of `fit` that give it."""
-    seed_everything(0, verbose=False)
+    seed_everything(0)
     model = make_model()
     vars(model).update(attributes, at=at)
     defaults = {"strategy": GuardedDDP(resume=True), "max_epochs": 3, "num_sanity_val_steps": 0}
