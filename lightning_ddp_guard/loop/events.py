@@ -87,6 +87,10 @@ class Subscriber:
         """It happens whether or not there is a path."""
         yield None
 
+    @_at("Trainer.strategy.load_checkpoint")
+    def read_checkpoint(self, proceed: Proceed, path: Any) -> Any:
+        """A sharded strategy also puts the weights and the optimizers' states in place."""
+
     @_at(*names_in("Trainer._checkpoint_connector", "restore_model", "restore_datamodule"))
     def restoring_script(self) -> Span:
         """The module, or the datamodule, is handed its part of the checkpoint."""

@@ -12,5 +12,5 @@ Where in it
     ``rows`` and ``stock_callbacks`` carry over what Lightning's loggers and callbacks would forget.
 When the guard saves
     ``writer`` writes a checkpoint of the guard's own: for a ``rescue`` after a fault, at a ``preemption``, and when
-    training ends.
+    training ends. ``blocked_shards`` is for a sharded model whose collectives are blocked.
 """

@@ -15,7 +15,7 @@ from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import INCIDENT_FILE, RESCUE_FILE
 from lightning_ddp_guard.reporting.publishing import shown
 from lightning_ddp_guard.reporting.terminal import say
-from lightning_ddp_guard.resuming import choice, files, lease
+from lightning_ddp_guard.resuming import blocked_shards, choice, files, lease
 from lightning_ddp_guard.resuming.files import Condition, Contents
 from lightning_ddp_guard.resuming.index import FOLDER, CheckpointIndex, IndexEntry, ListedCheckpoint
 from lightning_ddp_guard.syncing.exchange import exchange
@@ -49,7 +49,7 @@ class CheckpointFinder(Struct, frozen=True):
         attempts, failures = self._read_index()
         living = self._living_origins(attempts)
         own = choice.own_attempts(attempts, self.me.setup, living)
-        chosen = choice.choose(own, lambda entry: self._on_each_node(entry.path, lambda: files.condition_of(entry)))
+        chosen = choice.choose(own, self._inspect)
         others = {each.path for attempt in attempts if attempt not in own for each in attempt.entries}
         contents = self._contents_of(lightnings)
         if not is_asked_for and contents.is_claimed and (not contents.is_own or lightnings in others):
@@ -74,6 +74,13 @@ class CheckpointFinder(Struct, frozen=True):
 
     def stop(self, summary: str, advice: str) -> NoReturn:
         self.guard.stop(Incident(Kind.STARTUP, list(range(self.trainer.world_size)), Stage.STARTUP, summary, advice))
+
+    def _inspect(self, entry: ListedCheckpoint) -> dict[int, Condition]:
+        if blocked_shards.fits(entry.sizes, self.trainer.world_size):
+            return self._on_each_node(entry.path, lambda: files.condition_of(entry))
+        if self.trainer.is_global_zero:
+            warn_user(f"ddp-guard: {entry.path} holds the raw shards of another number of ranks, and was passed over.")
+        return {0: Condition.ABSENT}
 
     def _refuse_to_start_afresh(self, failures: list[str], chosen: choice.Choice, damaged: str | None) -> None:
         if failures:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from lightning_ddp_guard.compat.lightning.hooks import overrides
-from lightning_ddp_guard.compat.torch.weights import WeightCopy
+from lightning_ddp_guard.compat.torch.weights import WeightCopy, own_tensors
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -40,8 +40,8 @@ class InitialState:
     def put_back(self) -> None:
         """A collective: the ranks may have begun with different weights, and DDP gave them those of rank 0."""
         self._weights.put_back()
-        for tensor in self._weights.originals():
-            dist.broadcast(tensor.detach(), src=0)
+        for tensor in own_tensors(self._trainer.lightning_module).values():
+            dist.broadcast(tensor, src=0)
         for owner, state in self._states:
             if state:
                 owner.load_state_dict(copy.deepcopy(state))

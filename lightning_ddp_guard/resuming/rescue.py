@@ -19,6 +19,7 @@ from lightning_ddp_guard.compat.torch.devices import Blocked, DeviceWatch, on_ho
 from lightning_ddp_guard.loop import LoopPosition, Order, Scope, Span, Subscriber, points_of
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.reporting.folder import RESCUE_FILE
+from lightning_ddp_guard.resuming import blocked_shards
 from lightning_ddp_guard.resuming.files import PARTIAL
 from lightning_ddp_guard.resuming.points import ResumePointRecorder
 from lightning_ddp_guard.resuming.resumer import Resumer
@@ -125,7 +126,7 @@ class JointRescue(Rescue):
         return f"The last checkpoint is {last}" if last else "This run has saved no checkpoint."
 
     def _can_pass_collectives(self) -> bool:
-        return checkpoint.has_local_shards(self._trainer)
+        return blocked_shards.is_possible(self._trainer)
 
     def _take_state(self, are_all_at_gates: bool) -> tuple[Team, dict[str, Any]]:
         if are_all_at_gates:
@@ -134,6 +135,7 @@ class JointRescue(Rescue):
         team = SideGroup()
         with contextlib.ExitStack() as stack:
             team.each(lambda: stack.enter_context(self._behind_stream(self._await_main_thread())))
+            team.each(lambda: stack.enter_context(blocked_shards.dumping(self._trainer)))
             if len(steps := set(team.gather(self._trainer.global_step))) > 1:
                 raise RuntimeError(f"the ranks are at different steps, from {min(steps)} to {max(steps)}")
             return team, self._writer.take_state(team, on_host)

@@ -29,7 +29,7 @@ from lightning_ddp_guard.records import group_by, name_ranks
 from lightning_ddp_guard.reporting import events
 from lightning_ddp_guard.reporting.publishing import shown
 from lightning_ddp_guard.reporting.terminal import say
-from lightning_ddp_guard.resuming import choice, job, lease, loaders, stock_callbacks
+from lightning_ddp_guard.resuming import blocked_shards, choice, job, lease, loaders, stock_callbacks
 from lightning_ddp_guard.resuming.ending import TrainedRun
 from lightning_ddp_guard.resuming.finding import CheckpointFinder, Found
 from lightning_ddp_guard.resuming.index import CheckpointIndex, IndexEntry
@@ -90,6 +90,8 @@ class Resumer(Subscriber):
             scope.enter_context(lease.held(index, attempt))
             self.saver.write_entry()
         scope.subscribe(self, self.saver, self.saver.recorder)
+        if blocked_shards.is_raw(trainer):
+            scope.subscribe(blocked_shards.RawLoader(trainer))
         if restores_own_state(trainer):
             scope.subscribe(self.saver.recorder.opening)
         if stock_callbacks.SEARCHES.is_available(trainer, warn=trainer.is_global_zero):
@@ -313,7 +315,7 @@ _SUBSCRIBERS = (Resumer, Saver, ResumePointRecorder, Restorer, AlreadyValidated,
 RESUMING = Feature(
     "resume=True does nothing",
     (
-        *points_of(*_SUBSCRIBERS, loaders.LoaderStates, loaders.EpochOpening),
+        *points_of(*_SUBSCRIBERS, loaders.LoaderStates, loaders.EpochOpening, blocked_shards.RawLoader),
         *(*MOVING, *private.LOADING, *private.DUMPING, *results.TOTALS),
         "Trainer.fit_loop.epoch_loop.update_lr_schedulers",
     ),

@@ -13,6 +13,7 @@ from lightning_ddp_guard._deadlines import now
 from lightning_ddp_guard._errors import GuardError, log, tolerating
 from lightning_ddp_guard.compat.lightning import checkpoint
 from lightning_ddp_guard.compat.lightning.strategy import StrategyKind, kind_of
+from lightning_ddp_guard.compat.torch.raw_shards import FLAT
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.compat.torch.weights import first_unsound
 from lightning_ddp_guard.loop import Order, Scope, Span, Subscriber
@@ -20,6 +21,7 @@ from lightning_ddp_guard.records import Stage
 from lightning_ddp_guard.reporting import remote
 from lightning_ddp_guard.reporting.folder import replacing
 from lightning_ddp_guard.reporting.publishing import shown
+from lightning_ddp_guard.resuming import blocked_shards
 from lightning_ddp_guard.resuming.files import PARTIAL
 from lightning_ddp_guard.resuming.saving import Saver
 from lightning_ddp_guard.resuming.swapped_weights import SwappedWeights
@@ -96,12 +98,18 @@ class CheckpointWriter(Subscriber):
     def take_state(self, team: Team, to_host: Callable[[dict[str, Any]], dict[str, Any]] | None) -> dict[str, Any]:
         """``to_host`` moves the state there, where it is then checked. Raises NotSaved if it is not sound."""
         state: dict[str, Any] = {}
-        team.each(self._settle_weights)
+        team.each(
+            lambda: self._settle_weights(is_raw=isinstance(team, SideGroup) and blocked_shards.is_raw(self._trainer))
+        )
         team.each(lambda: state.update(checkpoint.dump(self._trainer)))
         weights = dict(self._trainer.lightning_module.named_parameters())
         if to_host is not None:
             state = to_host(state)
-            weights = {name: each for name, each in checkpoint.trained_weights(state).items() if name in weights}
+            weights = {
+                name: each
+                for name, each in checkpoint.trained_weights(state).items()
+                if name in weights or name.startswith(FLAT)
+            }
         if unsound := next(filter(None, team.gather(first_unsound(weights))), None):
             raise NotSaved(f"the parameter {unsound} is already NaN or infinite")
         if self._position.owes_validation:
@@ -110,8 +118,9 @@ class CheckpointWriter(Subscriber):
             checkpoint.resume_before_batch(state, self._position.in_new_epoch)
         return state
 
-    def _settle_weights(self) -> None:
-        if self.is_sharded and (blocks := blocks_of(self._trainer.strategy.model)):
+    def _settle_weights(self, *, is_raw: bool) -> None:
+        needs_blocks = self.is_sharded and (self._swapped is not None or not is_raw)
+        if needs_blocks and (blocks := blocks_of(self._trainer.strategy.model)):
             blocks.reset()  # the main thread may be held in the middle of a forward
         if self._swapped is not None:
             self._swapped.restore()
@@ -146,7 +155,7 @@ class CheckpointWriter(Subscriber):
         trainer, unfinished = self._trainer, path + PARTIAL
         write = functools.partial(trainer.strategy.save_checkpoint, state, unfinished)
         if isinstance(team, SideGroup):
-            write = functools.partial(checkpoint.write_shards, state, unfinished, team.group)
+            write = functools.partial(blocked_shards.write, trainer, state, unfinished, team.group)
         team.each(lambda: os.makedirs(os.path.dirname(path), exist_ok=True))
         try:
             team.each(write)

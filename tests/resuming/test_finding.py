@@ -111,8 +111,14 @@ def test_checkpoints_from_before_resume_was_set_are_not_lost(tmp_path):
 
 def sharded_fit(kind, fault):
     def script(module, stage, index):
-        if (module.global_rank, module.current_epoch, stage, index) == (1, 1, fault, 1 + 2 * (stage == "train")):
+        place = (1, "validation", 1) if fault == "validation" else (1, "train", 3)
+        if fault is None or (module.global_rank, module.current_epoch, stage, index) != (1, *place):
+            return
+        if fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault != "backward":
             raise ValueError
+        module.blocks[0][1].register_full_backward_hook(lambda *_: 1 / 0)  # its peer is then blocked in a collective
 
     model, saving = sharded.Blocks(script), ModelCheckpoint("checkpoints", every_n_train_steps=3)
     options = {"max_epochs": 3, "enable_checkpointing": True, "callbacks": [saving], "num_sanity_val_steps": 0}
@@ -127,7 +133,11 @@ def sharded_fit(kind, fault):
         ("fsdp2", "validation", "rescue.ckpt"),
         ("fsdp2", "train", "rescue.ckpt"),
         ("fsdp1", "validation", "rescue.ckpt"),
-        pytest.param("zero3", "train", "epoch=1-step=6.ckpt", marks=sharded.deepspeed),
+        ("fsdp1", "train", "rescue.ckpt"),
+        ("fsdp1", "backward", "rescue.ckpt"),
+        ("fsdp2", "kill", "epoch=1-step=6.ckpt"),
+        pytest.param("zero3", "kill", "epoch=1-step=6.ckpt", marks=sharded.deepspeed),
+        *(pytest.param(f"zero{stage}", "backward", "rescue.ckpt", marks=sharded.deepspeed) for stage in (1, 2, 3)),
     ],
 )
 def test_a_sharded_strategy_resumes_by_itself(kind, fault, path, tmp_path):

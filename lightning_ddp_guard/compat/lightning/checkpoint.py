@@ -1,10 +1,7 @@
 """The private side of Lightning's checkpoints: the one that it has loaded, and one that needs no collective."""
 
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from lightning_ddp_guard.compat.features import names_in
 from lightning_ddp_guard.compat.lightning.trees import lightning_module
@@ -117,13 +114,11 @@ def has_local_shards(trainer: "pl.Trainer") -> bool:
 
 
 def write_shards(checkpoint: dict[str, Any], path: str, group: Any) -> None:
-    """As that strategy does, but with the ranks meeting in ``group``."""
+    """Take out the tensors and write them as that strategy does, but with the ranks meeting in ``group``."""
     from torch.distributed.checkpoint.state_dict_saver import save  # slow to import
 
     optimizers = {f"optimizer_{number}": state for number, state in enumerate(checkpoint.pop("optimizer_states"))}
     save({"state_dict": checkpoint.pop("state_dict"), **optimizers}, checkpoint_id=path, process_group=group)
-    if group.rank() == 0:
-        torch.save(checkpoint, os.path.join(path, "meta.pt"))
 
 
 def trained_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:

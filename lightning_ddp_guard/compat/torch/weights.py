@@ -58,22 +58,21 @@ class WeightCopy:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        self._copies = {name: piece.detach().to("cpu", copy=True) for name, piece in self._pieces().items()}
-
-    def originals(self) -> list[Tensor]:
-        return list(self._pieces().values())
+        self._copies = {name: piece.to("cpu", copy=True) for name, piece in own_tensors(self._model).items()}
 
     @torch.no_grad()
     def put_back(self) -> None:
-        for name, piece in self._pieces().items():
+        for name, piece in own_tensors(self._model).items():
             if name in self._copies and self._copies[name].shape == piece.shape:
                 piece.copy_(self._copies[name])
 
-    def _pieces(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = dict(self._model.named_parameters())
-        for prefix, owner in self._model.named_modules():
-            tensors |= {f"{prefix}.{name}": buffer for name, buffer in saved_buffers(owner).items()}
-        return {name: piece for name, tensor in tensors.items() if _is_dense(piece := _own_part(tensor))}
+
+def own_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
+    """This rank's part of each parameter and saved buffer."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    for prefix, owner in model.named_modules():
+        tensors |= {f"{prefix}.{name}": buffer for name, buffer in saved_buffers(owner).items()}
+    return {name: piece.detach() for name, tensor in tensors.items() if _is_dense(piece := _own_part(tensor))}
 
 
 def saved_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
