@@ -2,12 +2,14 @@
 
 The model has buffers, and each step takes a batch from a DataLoader and all-reduces its loss. Each round runs stock,
 stock again and guarded in rotating order, in one launch of two ranks. The figure is the median of the rounds' ratios.
+Many short rounds keep other work on the machine out of it. They are too short for the status file, though.
 """
 
 import argparse
-import os
+import contextlib
 import statistics
 import time
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -15,52 +17,60 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from tests.harness import free_port, run_ranks
+from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.standalone import Block
+from tests.harness import run_ranks
 from tests.plain.jobs import process_group
 
-ARMS = ("stock", "stock", "run")
-WARM_UP = 5
+WARM_UP, STEPS = 3, 6  # a line's first three collectives pass the gate
 
 
-def seconds_a_step(how: str, port: int, rows: int, steps: int) -> float:
-    place = {"init_method": f"tcp://127.0.0.1:{port}", "rank": int(os.environ["RANK"]), "world_size": 2}
-    with process_group(how, **place):
+@contextlib.contextmanager
+def as_under_run() -> Iterator[None]:
+    Block.unasked = block = Block(Settings())
+    block.open()
+    yield
+    block.close(None)
+
+
+def seconds_a_step(model: nn.Module, rows: int) -> float:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for number, batch in enumerate(DataLoader([torch.randn(rows, 256)] * (WARM_UP + STEPS), None)):
+        if number == WARM_UP:
+            start = time.perf_counter()
+        optimizer.zero_grad()
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        dist.all_reduce(loss.detach())
+    return (time.perf_counter() - start) / STEPS
+
+
+def rounds(count: int, rows: int) -> tuple[list[list[float]], float]:
+    """Per round: the seconds a step of stock, stock again, and guarded. Also the CPU's seconds a step, over all."""
+    times = [[0.0] * 3 for _ in range(count)]
+    with process_group("stock"):
         layers = nn.Linear(256, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 1)
         model = DistributedDataParallel(nn.Sequential(*layers))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for number, batch in enumerate(DataLoader([torch.randn(rows, 256)] * (WARM_UP + steps), None)):
-            if number == WARM_UP:
-                start = time.perf_counter()
-            optimizer.zero_grad()
-            loss = model(batch).square().mean()
-            loss.backward()
-            optimizer.step()
-            dist.all_reduce(loss.detach())
-        return (time.perf_counter() - start) / steps
-
-
-def rounds(ports: list[list[int]], rows: int, steps: int) -> list[list[float]]:
-    times = [[0.0] * len(ARMS) for _ in ports]
-    for number, row in enumerate(times):
-        for turn in range(len(ARMS)):
-            arm = (number + turn) % len(ARMS)
-            row[arm] = seconds_a_step(ARMS[arm], ports[number][arm], rows, steps)
-    return times
+        for number, row in enumerate(times):
+            for turn in range(3):
+                arm = (number + turn) % 3
+                with as_under_run() if arm == 2 else contextlib.nullcontext():
+                    row[arm] = seconds_a_step(model, rows)
+    return times, time.process_time() / (count * 3 * (WARM_UP + STEPS))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=48)
-    parser.add_argument("--steps", type=int, default=25)
-    parser.add_argument("--rows", type=int, default=2048, help="of a batch; choose it for a step of about 20 ms")
+    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--rows", type=int, default=4096, help="of a batch; choose it for 20 ms of CPU time a step")
     args = parser.parse_args()
-    ports = [[free_port() for _ in ARMS] for _ in range(args.rounds)]
-    times = run_ranks(rounds, ports, args.rows, args.steps, timeout=3600).values[0]
+    times, on_cpu = run_ranks(rounds, args.rounds, args.rows, timeout=3600).values[0]
     step = statistics.median(stock for stock, _, _ in times) * 1000
     guarded = statistics.median(guarded / stock for stock, _, guarded in times)
     noise = statistics.median(again / stock for stock, again, _ in times)
-    print("| Stock, ms a step | Guarded / stock | Stock / stock | Goal at 20 ms |\n|---|---|---|---|")
-    print(f"| {step:.2f} | {guarded:.3f} | {noise:.3f} | 1.03 |")
+    print("| Stock, ms a step | CPU, ms a step | Guarded / stock | Stock / stock | Goal |\n|---|---|---|---|---|")
+    print(f"| {step:.1f} | {on_cpu * 1000:.1f} | {guarded:.3f} | {noise:.3f} | 1.03 |")
 
 
 if __name__ == "__main__":
