@@ -100,7 +100,7 @@ class Resumer(Subscriber):
     def _identify(self, report_dir: str, earlier_fits: int) -> tuple[dict[str, str], str, str, IndexLocation]:
         """Rank 0 speaks for all: the job's traits, this attempt, the job in any folder, and its index."""
         mine = None
-        if self._trainer.is_global_zero:
+        if self._trainer.global_rank == 0:
             traits, anywhere = job.describe(self._trainer, earlier_fits)
             own = IndexLocation(report_dir, job.digest(sorted(traits.items())))
             mine = traits, secrets.token_hex(4), anywhere, locate_index(anywhere, own)
