@@ -32,7 +32,8 @@ def test_a_fault_is_named_and_the_job_ends(launcher, fault, kind, tmp_path):
     assert outcome.codes != [0]
     assert outcome.incident["kind"] == kind, outcome.output
     assert 1 in outcome.incident["culprits"]
-    assert outcome.output.count(f"ddp-guard: {outcome.incident['summary']}") == 1
+    from_ranks = outcome.output.partition("ChildFailedError")[0]  # torchrun's summary repeats the headline
+    assert from_ranks.count(f"ddp-guard: {outcome.incident['summary']}") == 1
     assert "gloo/transport" not in outcome.output
     if fault == "kill in fit":
         assert len(list(tmp_path.glob("reports/*/rescue.ckpt"))) == 1
