@@ -6,7 +6,7 @@ python ray_restarts.py FOLDER      # one that every node can read, or a URL
 import os
 import sys
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.demos.boring_classes import BoringModel
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.lightning import RayLightningEnvironment
@@ -22,6 +22,7 @@ class Model(BoringModel):
 
 
 def train(config: dict[str, str]) -> None:
+    seed_everything(0)  # the model draws its data, and a run on other data is another job
     trainer = Trainer(
         strategy=GuardedRayDDP(resume=True),
         plugins=[RayLightningEnvironment()],

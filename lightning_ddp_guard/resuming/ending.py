@@ -9,6 +9,7 @@ import sys
 
 from msgspec import Struct
 
+from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard.compat.processes import before_joining_threads, on_exit_with_error
 from lightning_ddp_guard.reporting.terminal import say
@@ -32,7 +33,7 @@ class TrainedRun(Struct, frozen=True):
         """The job's next run starts afresh."""
         index = CheckpointIndex(self.location.report_dir, self.location.job)
         try:
-            if index.remove(self.attempts, only_locally=not self.leads):
+            if index.remove(self.attempts, TIMING.checkpoint_look, only_locally=not self.leads):
                 launches.forget(self.job_anywhere)
         except OSError as error:
             say(f"ddp-guard: warning: the next run may take this one for unfinished: {index.report_dir}: {error}")

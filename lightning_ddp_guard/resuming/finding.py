@@ -142,7 +142,8 @@ class CheckpointFinder(Struct, frozen=True):
         return Found(path, entry.path, how, writer, earlier)
 
     def _note_last_fault(self, own: list[IndexEntry]) -> None:
-        """So that an incident can say that it is a repeat."""
+        """So that an incident can say that it is a repeat. An earlier choice may have noted another run's."""
+        self.guard.note(last_fault=None)
         if latest := max(own, key=lambda attempt: attempt.started, default=None):
             report_dir = latest.report_dir or self.index.report_dir
             places = self._on_each_node(report_dir, lambda: _place_of_fault(report_dir, latest.run)).values()

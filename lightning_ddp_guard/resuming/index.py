@@ -72,18 +72,20 @@ class CheckpointIndex:
         self.job, self.report_dir = job, report_dir
         self._roots = list(dict.fromkeys([remote.local_twin(report_dir), report_dir]))
         self._uploads: dict[str, Task[None]] = {}  # the latest, by the file's name
+        self._failures: dict[str, str] = {}  # by root, of the last listing: a dead server is not waited for again
 
     def local_path(self, name: str) -> str:
         return self._path(self._roots[0], name)
 
     def entries(self) -> tuple[list[IndexEntry], str]:
         """Those of this job, and what went wrong if some could not be read."""
-        attempts, failure = [], ""
+        attempts, failure, self._failures = [], "", {}
         for root in self._roots:
             try:
                 texts = read_patiently(self._path(root, ""), _read_entries)
             except OSError as error:
                 texts, failure = {}, f"{self._path(root, '')} could not be read: {error}"
+                self._failures[root] = failure
             for name, text in texts.items():
                 try:
                     attempts.append(structs.replace(decode(IndexEntry, text), attempt=_attempt_of(name)))
@@ -117,6 +119,8 @@ class CheckpointIndex:
     def read(self, name: str) -> bytes:
         """Empty if there is no such file."""
         for root in self._roots:
+            if root in self._failures:
+                raise OSError(self._failures[root])
             with tolerating(*ABSENT, when=f"looking for {name}"):
                 return bytes(read_patiently(self._path(root, name), lambda files, path: files.cat_file(path)))
         return b""
@@ -141,11 +145,11 @@ class CheckpointIndex:
             raise TimeoutError("the server does not answer")
         upload.result()
 
-    def remove(self, names: Collection[str], *, only_locally: bool = False) -> bool:
+    def remove(self, names: Collection[str], seconds: float, *, only_locally: bool = False) -> bool:
         """Remove the files with those names, or of those attempts. Returns whether the index is now empty."""
         is_empty = True
         for root in self._roots[:1] if only_locally else self._roots:
-            is_empty &= remote.request(self._path(root, ""), functools.partial(_remove, names), TIMING.checkpoint_look)
+            is_empty &= remote.request(self._path(root, ""), functools.partial(_remove, names), seconds)
             with tolerating(OSError, when="removing folders that may not be empty"):
                 for folder in (self._path(root, ""), os.path.join(root, FOLDER), root):
                     os.rmdir(folder)

@@ -33,8 +33,9 @@ def renew(index: CheckpointIndex, attempt: str) -> None:
 
 
 def release(index: CheckpointIndex, attempt: str) -> None:
+    """A stop waits for this, so it is brief. A lease that stays only makes a restart elsewhere watch it."""
     with tolerating(OSError, when="giving up the lease"):
-        index.remove([_name(attempt)])
+        index.remove([_name(attempt)], TIMING.tidy)
 
 
 def is_on_this_disk(index: CheckpointIndex, attempt: str) -> bool:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.resuming import files, job
@@ -107,10 +108,30 @@ def test_a_damaged_entry_is_reported_and_a_finished_run_removes_only_its_own_fil
     entries, failure = index.entries()
     assert entries == [mine] and "aab-0.json is damaged" in failure
     assert CheckpointIndex(index.report_dir, "other").entries_of_other_jobs() == [mine]
-    assert not index.remove(["aa"])
+    assert not index.remove(["aa"], 60)
     assert [path.name for path in tmp_path.rglob("*.*")] == ["aab-0.json"]
-    assert index.remove(["aab"])
+    assert index.remove(["aab"], 60)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_server_that_could_not_be_listed_is_not_asked_again_for_each_file(tmp_path, monkeypatch):
+    asked = []
+
+    def refuse(files, path, **_):
+        asked.append(path)
+        raise OSError("the server is down")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("lightning_ddp_guard.resuming.index.TIMING", dataclasses.replace(TIMING, read_again=0))
+    monkeypatch.setattr(MemoryFileSystem, "ls", refuse)
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", refuse)
+    index = CheckpointIndex("memory://reports", "job")
+    CheckpointIndex("ddp_guard", "job").write("aa.rows", b"kept here")
+    assert "the server is down" in index.entries()[1]
+    assert index.read("aa.rows") == b"kept here"
+    with pytest.raises(OSError, match="the server is down"):
+        index.read("aa.lease")
+    assert asked == ["/reports/resume/job"] * 3
 
 
 def traits(model, earlier_fits=0, **arguments):

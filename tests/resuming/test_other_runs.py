@@ -77,6 +77,13 @@ def test_each_fold_or_trial_resumes_its_own_work(kind, difference, tmp_path):
 
 
 @slow
+def test_a_fault_at_the_same_batch_as_another_folds_is_no_repeat(tmp_path):
+    run_ranks(variant, 7, "made", env={"FOLD": "0"}, folder=tmp_path)
+    second = run_ranks(variant, 7, "made", env={"FOLD": "1"}, folder=tmp_path)
+    assert "[rank_failed]" in second.output and "This is a repeat" not in second.output
+
+
+@slow
 def test_the_job_stops_if_a_hook_has_seen_the_other_runs_weights(tmp_path):
     run_ranks(variant, 7, "made", SeesWeights, env={"FOLD": "0"}, folder=tmp_path)
     refused = run_ranks(variant, None, "made", SeesWeights, env={"FOLD": "1"}, folder=tmp_path)

@@ -98,22 +98,39 @@ def fit_and_exit():
     os._exit(0)
 
 
+def fit_as_the_server_fails(pid, number):
+    jobs.Net.on_train_start = lambda _: os.kill(pid, number)
+    jobs.fit(FAULT)
+
+
 def with_a_bad_server(folder, number):
     with minio(folder) as server:
-        server.send_signal(number)
-        broken = in_a_new_pod(folder, jobs.fit, FAULT, timeout=150)
+        broken = in_a_new_pod(folder, fit_as_the_server_fails, server.pid, number, timeout=150)
+        rescues = list(folder.glob("pod/ddp_guard/*/rescue.ckpt"))
         resumed = run_ranks(fit_and_exit, folder=folder / "pod", env=ENV, timeout=150)
-        return broken, resumed, ddp_guard("explain", URL)
+        return broken, rescues, resumed, ddp_guard("explain", URL)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["down", "too slow"])
 def test_if_the_server_fails_the_local_copy_stays_and_the_message_says_where(number, island, tmp_path):
-    (broken, resumed, told), _ = island.call(with_a_bad_server, tmp_path, number)
+    (broken, rescues, resumed, told), _ = island.call(with_a_bad_server, tmp_path, number)
     assert broken.errors == {0: "GuardError", 1: "ValueError"}, broken.output
-    (rescue,) = tmp_path.glob("pod/ddp_guard/*/rescue.ckpt")
+    (rescue,) = rescues
     assert f"It stays in {rescue.parent}" in broken.output
     assert f"Training state saved: {rescue.relative_to(tmp_path / 'pod')} on " in broken.output
     assert rescue.with_name("incident.json").exists()
     assert resumed.codes == [0, 0], resumed.output
     assert "rescue.ckpt (epoch 1, step 4)" in resumed.output
     assert f"{URL} cannot be read" in told
+
+
+def without_a_server(folder):
+    return in_a_new_pod(folder, jobs.fit, timeout=150)
+
+
+def test_a_new_pod_that_cannot_reach_the_server_stops_and_does_not_start_afresh(island, tmp_path):
+    outcome, _ = island.call(without_a_server, tmp_path)
+    assert outcome.errors == {0: "GuardError", 1: "GuardError"}, outcome.output
+    assert "this job's checkpoint index cannot be read" in outcome.output
+    assert "EndpointConnectionError" in outcome.output
+    assert "starting afresh" not in outcome.output
