@@ -30,6 +30,16 @@ def eventually(condition, what, seconds=120):
     return value
 
 
+def assert_no_python_is_left(hosts):
+    """A rank's exit timer is a process of its own, which ends a tick after the rank."""
+
+    def left():
+        return [command for host in hosts for command in host.pythons()]
+
+    assert all("_countdown.py" in " ".join(command) for command in left() if command), left()
+    eventually(lambda: not left(), left, 5)
+
+
 class Running:
     def __init__(self, command, env):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

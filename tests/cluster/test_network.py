@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.cluster.conftest import incident_in
-from tests.cluster.hosts import JOB, NO_CAPABILITIES, eventually, on_both, results
+from tests.cluster.hosts import JOB, NO_CAPABILITIES, assert_no_python_is_left, eventually, on_both, results
 from tests.harness import guard_lines
 
 pytestmark = pytest.mark.cluster
@@ -107,4 +107,4 @@ def test_a_cut_link_in_validation_ends_both_sides_with_a_message(hosts, tmp_path
         headline = next(line for line in job.fails().splitlines() if line.endswith(("[stall]", "[rank_lost]")))
         assert headline.startswith("ddp-guard: "), job.output
         assert str(other) in headline, job.output
-    assert not hosts[0].pythons() + hosts[1].pythons()
+    assert_no_python_is_left(hosts)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.conftest import incident_in, lack
-from tests.cluster.hosts import EXAMPLES, JOB, eventually, line_at_fault, results, two_hosts
+from tests.cluster.hosts import EXAMPLES, JOB, assert_no_python_is_left, eventually, line_at_fault, results, two_hosts
 
 pytestmark = pytest.mark.cluster
 
@@ -78,7 +78,7 @@ def run(cluster, tmp_path):
     yield lambda *command, **env: cluster[0].start(*command, cwd=tmp_path, **env)
     try:
         eventually(lambda: not cluster[0].sh("squeue --noheader").strip(), "a job is still in the queue", 30)
-        assert not cluster[0].pythons() + cluster[1].pythons()
+        assert_no_python_is_left(cluster)
     finally:
         cluster[0].sh("scancel --partition=all")
 
