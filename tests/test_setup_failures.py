@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_ddp_guard import GuardedDDP, guard
-from lightning_ddp_guard.compat.torch import groups
+from lightning_ddp_guard.monitor.backstop import Backstop
 from lightning_ddp_guard.monitor.guard import Guard
 from lightning_ddp_guard.monitor.node import joining
 from lightning_ddp_guard.monitor.watchdog import fault_detector
@@ -103,7 +103,7 @@ PLACES = {
     "constructor": (fault_detector, "FaultDetector", BUG),
     "trap": (faulthandler, "register", BUG),
     "crash dump": (faulthandler, "enable", BUG),
-    "last patch": (groups, "all_groups", BUG),
+    "last patch": (Backstop, "_take_over", BUG),
     "thread": (threading.Thread, "start", RuntimeError("can't start new thread")),
 }
 

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from lightning_ddp_guard.records import Pace
 
-_BLOCK_STEPS, _BLOCK_SECONDS = 5, 0.1  # a block has at least both
+# A block has at least both. With fewer steps, being late in just one more of them than the others would be a lag.
+_BLOCK_STEPS, _BLOCK_SECONDS = 6, 0.1
 _PERIOD_SECONDS = 1.0  # from one block to the next, where steps are short enough to leave some untimed
 WARM_UP_STEPS = 3  # from the end of a pause to the first timing
 _BLOCKS, _LAGGING_BLOCKS = 10, 9
@@ -94,7 +95,8 @@ class SlowRankDetector:
         steps = math.ceil(_PERIOD_SECONDS * last.steps / last.seconds) - last.steps
         if steps <= 0:
             return 0
-        return max(steps - WARM_UP_STEPS, 1) + self._random.randrange(_BLOCK_STEPS)  # so as not to follow a rhythm
+        jitter = self._random.randrange(min(steps, _BLOCK_STEPS))  # so as not to follow a rhythm
+        return max(steps - WARM_UP_STEPS, 1) + jitter
 
     def slow_ranks(self) -> list[int]:
         if len(self.blocks) < _BLOCKS:

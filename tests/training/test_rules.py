@@ -1,5 +1,6 @@
 """The pure parts: pace, shares, step values and overlaps."""
 
+import itertools
 import random
 
 import numpy as np
@@ -37,6 +38,19 @@ def simulate(delay, ranks=4, steps=400, seed=0, scale=1.0, noise=0.3):
     return detector, None
 
 
+@pytest.mark.parametrize("size", range(2, 9))
+def test_ranks_that_take_turns_to_be_late_are_not_slow_though_every_sample_begins_with_the_same(size):
+    detector = SlowRankDetector()
+    for _ in range(10):
+        for late in itertools.cycle(range(size)):
+            timings = np.zeros((size, 5))
+            timings[:, 2:] = 0.001, 0.001, 0.102
+            timings[late, 2] += 0.1
+            if detector.add(timings):
+                break
+    assert detector.slow_ranks() == []
+
+
 def on(ranks, **parts):
     return lambda rank, *_: parts if rank in ranks else {}
 
@@ -58,7 +72,7 @@ def on(ranks, **parts):
 def test_ranks_that_lag_are_named_with_the_cause(delay, size, slow, doing, seed):
     detector, steps = simulate(delay, size, seed=seed)
     assert detector.slow_ranks() == slow
-    assert steps >= 50
+    assert steps >= 60
     assert detector.elapsed >= 9.5
     finding = rules.slow_rank(slow, detector.total(), [f"host{rank // 8}" for rank in range(size)])
     assert f"on host{slow[0] // 8}, " in finding.summary
@@ -83,11 +97,11 @@ def test_others_are_not(delay, size, seed):
     assert simulate(delay, size, seed=seed)[1] is None
 
 
-def test_it_takes_both_fifty_steps_and_ten_seconds_and_gives_the_cost():
+def test_it_takes_both_sixty_steps_and_ten_seconds_and_gives_the_cost():
     assert simulate(on([1], data=0.1), scale=0.1, noise=0)[1] is None  # 400 steps in 8 s
     detector, steps = simulate(on([1], data=0.1), scale=10, noise=0)
     finding = rules.slow_rank([1], detector.total(), "abcd")
-    assert steps == 50
+    assert steps == 60
     assert "1.10 s a step, where the usual rank takes 100 ms" in finding.summary
     assert "50% of its time" in finding.detail
 
