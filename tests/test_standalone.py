@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -218,9 +219,14 @@ def test_the_block_is_guarded_again_after_a_trainer_call_that_returned_or_raised
 
 
 def makes_its_group_inside():
-    with guard():
-        dist.init_process_group("gloo")
-        time.sleep(600)
+    try:
+        with guard():
+            dist.init_process_group("gloo")
+            time.sleep(600)
+    finally:  # rank 0 would take the store with it while its peer is still connecting
+        Path(f"refused{os.environ['RANK']}").touch()
+        while len(list(Path().glob("refused*"))) < 2:
+            time.sleep(0.05)
 
 
 def test_a_group_that_is_made_in_the_block_but_not_by_a_trainer_is_refused_at_once():
