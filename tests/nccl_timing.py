@@ -9,7 +9,8 @@ way.
 - A collective in a backward holds up nothing until that has ended, as if it ran on a stream of NCCL's own.
 - Reading a tensor waits for the device and lets go of the GIL, but on a side stream it does not wait. `torch.save` of
   floats that have not been copied to the host waits with the GIL held.
-- An optimizer's step is counted at once, but its tensors change only when the device gets to it.
+- An optimizer's step is counted at once, but its tensors, and later clones of them, change only when the device gets
+  to it.
 - An event completes when the device gets to it. Flight Recorder gives the enqueued and completed numbers.
 
 Other arithmetic does not wait for the device, so gradients and reduced values may be wrong unless
@@ -209,6 +210,10 @@ def _save(save, state, *args, **kwargs):
     return save(state, *args, **kwargs)
 
 
+_clone_now = torch.Tensor.clone
+_held_steps = collections.deque()  # for each, the addresses of the storages that it will change
+
+
 def _on_device(optimizer):
     """Its parameters and moments. Adam's count of steps lives on the host."""
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
@@ -217,15 +222,31 @@ def _on_device(optimizer):
 
 
 def _before_step(optimizer, *_):
-    _this_thread.before_step = [(each, each.clone()) for each in _on_device(optimizer)]
+    _this_thread.before_step = [(each, _clone_now(each)) for each in _on_device(optimizer)]
 
 
 def _hold_step(*_):
     before, _this_thread.before_step = _this_thread.before_step, []
     if device.completed < device.enqueued:
-        after = [(each, each.clone()) for each, _ in before]
+        after = [(each, _clone_now(each)) for each, _ in before]
         _copy_all(before)
-        device.submit(functools.partial(_copy_all, after))
+        _held_steps.append({each.untyped_storage().data_ptr() for each, _ in before})
+        device.submit(functools.partial(_take_step, after))
+
+
+def _take_step(after):
+    _copy_all(after)
+    _held_steps.popleft()
+
+
+def _clone_in_turn(tensor, **options):
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    is_behind = is_plain and not getattr(_this_thread, "on_side_stream", False)
+    is_behind = is_behind and any(tensor.untyped_storage().data_ptr() in step for step in list(_held_steps))
+    clone = _clone_now(tensor, **options)
+    if is_behind:
+        device.submit(functools.partial(_copy_all, [(clone.data, tensor.data)]))
+    return clone
 
 
 def _copy_all(pairs):
@@ -252,6 +273,7 @@ def install():
     for name in ("cpu", "item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"):
         setattr(torch.Tensor, name, _after_the_device(getattr(torch.Tensor, name)))
     torch.save = functools.partial(_save, torch.save)
+    torch.Tensor.clone = _clone_in_turn
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_hold_step)
     dist.ProcessGroup._get_sequence_number_for_group = lambda group: device.enqueued_in[group.group_name]
