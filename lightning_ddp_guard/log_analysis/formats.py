@@ -1,7 +1,8 @@
 """The messages of PyTorch, gloo, NCCL, Lightning and their launchers that the reader knows.
 
 These tell who waited, who ended and how far the job got. What jobs die of is in ``diagnosis.failures``, which also has
-the notation.
+the notation. The wordings come from the source of each program, in several releases where they changed, and from
+public logs.
 """
 
 from enum import Enum
