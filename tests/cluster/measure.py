@@ -1,4 +1,4 @@
-"""The figures in docs/startup.md. As root: python -m tests.cluster.measure"""
+"""The start-up times in docs/performance.md. As root: python -m tests.cluster.measure"""
 
 import statistics
 import sys

@@ -45,5 +45,6 @@ def test_exit_statuses():
 
 
 def test_the_manual_lists_every_kind():
-    page = (Path(__file__).parents[2] / "docs" / "failures.md").read_text(encoding="utf-8")
-    assert sorted(re.findall(r"^\| `([a-z-]+)` \|", page, re.M)) == sorted(NAMED)
+    page = (Path(__file__).parents[2] / "docs" / "explain.md").read_text(encoding="utf-8")
+    table = re.search(r"### Known failures\n.*?^(\|.*?)\n\n", page, re.S | re.M)[1]
+    assert sorted(re.findall(r"`([a-z-]+)`", table)) == sorted(NAMED)

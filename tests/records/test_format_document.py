@@ -25,7 +25,9 @@ SECTIONS = dict(re.findall(r"^##+ (.+)\n((?:(?!##).*\n)*)", PAGE, re.M))
 )
 def test_the_page_lists_exactly_the_fields_that_are_written(title, record, also):
     first_cells = " ".join(re.findall(r"^\| (`[^|]+)\|", SECTIONS[title], re.M))
-    assert set(re.findall(r"`(\w+)`", first_cells)) == {*(field.name for field in dataclasses.fields(record)), *also}
+    values = " ".join(re.findall(r"^\| `(?:kind|status)` \|(.*)", SECTIONS[title], re.M))
+    named = set(re.findall(r"`(\w+)`", first_cells + values))
+    assert named == {*(field.name for field in dataclasses.fields(record)), *also}
 
 
 def test_the_page_lists_every_status_and_stage():

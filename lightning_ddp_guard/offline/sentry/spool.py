@@ -1,4 +1,4 @@
-"""Write the spool: a folder with one file for each envelope. docs/offline.md has the format, which must stay readable.
+"""Write the spool: a folder with one file for each envelope. Its format, in docs/incident-format.md, is fixed.
 
 Any number of processes on any number of machines write to it, and take no lock: a frozen rank would hold it for ever.
 So each keeps to the cap by measuring the folder now and then. What a process has to drop, it counts in a tally file.
