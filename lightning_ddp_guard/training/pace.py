@@ -1,8 +1,9 @@
 """Which ranks hold the others back? Judged from every rank's timings, in blocks of sampled steps. All of it is pure.
 
 Every rank's whole step takes as long as the slowest's, so only its *own* time counts: loading data, computing, and its
-hooks, other than rank 0's, where it logs and saves. A rank is slow if it lags in nearly every block, which a straggler
-that moves, or a burst of noise, does not.
+hooks, other than rank 0's, where it logs and saves. A rank is slow if it lags in nearly every recent block, which a
+burst of noise does not. A straggler that moves at random would do so sooner or later, so the rank must also have had
+most of the lags that any rank has had over a longer time.
 """
 
 import collections
@@ -20,6 +21,7 @@ _BLOCK_STEPS, _BLOCK_SECONDS = 6, 0.1
 _PERIOD_SECONDS = 1.0  # from one block to the next, where steps are short enough to leave some untimed
 WARM_UP_STEPS = 3  # from the end of a pause to the first timing
 _BLOCKS, _LAGGING_BLOCKS = 10, 9
+_LAGS_REMEMBERED, _SHARE_OF_LAGS = 100, 0.75  # of the blocks in which some rank lagged
 _LAG = 0.2  # of the time that a step would take without it
 _LEAST_LAG_SECONDS = 0.005  # of a step: a busy host's scheduler, or a line that rank 0 prints, may take less
 
@@ -74,6 +76,7 @@ class SlowRankDetector:
 
     def __init__(self) -> None:
         self.blocks: collections.deque[Block] = collections.deque(maxlen=_BLOCKS)
+        self._lagged: collections.deque[NDArray[np.bool_]] = collections.deque(maxlen=_LAGS_REMEMBERED)
         self._steps, self._random = 0, random.Random(0)
         self._sums: Seconds = np.zeros(())
 
@@ -86,6 +89,8 @@ class SlowRankDetector:
         if self._steps < _BLOCK_STEPS or self._sums[0, -1] < _BLOCK_SECONDS:
             return False
         self.blocks.append(block_of(self._steps, self._sums))
+        if (lagging := self.blocks[-1].lagging).any():
+            self._lagged.append(lagging)
         self._steps, self._sums = 0, np.zeros(())
         return True
 
@@ -99,9 +104,10 @@ class SlowRankDetector:
         return max(steps - WARM_UP_STEPS, 1) + jitter
 
     def slow_ranks(self) -> list[int]:
-        if len(self.blocks) < _BLOCKS:
+        if len(self.blocks) < _BLOCKS or not self._lagged:
             return []
-        ranks: list[int] = np.flatnonzero(np.sum([each.lagging for each in self.blocks], 0) >= _LAGGING_BLOCKS).tolist()
+        lags_now = np.sum([each.lagging for each in self.blocks], 0) >= _LAGGING_BLOCKS
+        ranks: list[int] = np.flatnonzero(lags_now & (np.mean(self._lagged, 0) >= _SHARE_OF_LAGS)).tolist()
         return ranks
 
     def total(self) -> Block:

@@ -51,6 +51,28 @@ def test_ranks_that_take_turns_to_be_late_are_not_slow_though_every_sample_begin
     assert detector.slow_ranks() == []
 
 
+def first_named(late_ranks):
+    """In each step, one of two ranks takes 100 ms longer, or none does. Returns the step and the ranks named in it."""
+    detector = SlowRankDetector()
+    for step, late in enumerate(late_ranks):
+        timings = np.tile([0, 0, 0.001, 0.001, 0.102], (2, 1))
+        timings[late, 2] += 0.1
+        if detector.add(timings) and detector.slow_ranks():
+            return step + 1, detector.slow_ranks()
+    return None
+
+
+def test_a_straggler_that_moves_at_random_is_not_named_however_long_the_job():
+    assert first_named(random.Random(0).choices([0, 1], k=30_000)) is None
+
+
+def test_a_rank_that_becomes_slow_in_mid_job_is_named():
+    assert first_named([[]] * 600 + [1] * 600) == (654, [1])
+    step, ranks = first_named(random.Random(0).choices([0, 1], k=1200) + [1] * 600)
+    assert step > 1200
+    assert ranks == [1]
+
+
 def on(ranks, **parts):
     return lambda rank, *_: parts if rank in ranks else {}
 
