@@ -1,17 +1,19 @@
 """What the guard costs a Trainer call: stock and guarded, interleaved in one launch of two ranks.
 
-Each round runs stock, stock again and guarded in rotating order. The figure is the median of the rounds' ratios, and
-stock against itself shows the noise.
+Each round runs stock, stock again and guarded in rotating order. A figure is the median of the rounds' ratios, and
+stock against itself shows the noise. The call is timed whole, its constructor included. The steps are timed from the
+start of the fourth to the start of the last, which is what counts in a long job.
 """
 
 import argparse
 import gc
+import itertools
 import logging
-import statistics
 import time
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
@@ -22,7 +24,7 @@ from torch.utils.data import DataLoader
 from lightning_ddp_guard import GuardedDDP, TrainSyncCheck, ValSyncCheck
 from tests.harness import run_ranks, trainer
 
-BATCH = 32
+BATCH, WARM_UP = 32, 3
 
 
 class Workload(NamedTuple):
@@ -30,41 +32,53 @@ class Workload(NamedTuple):
     goal: float | None
     trains: bool = True
     keys: int = 0  # synced in each step
-    logs: bool = True  # a training step logs its loss, with no sync
     gathers: bool = False
     with_callbacks: bool = True
     resume: bool = False
+    tokens: int = 1  # of a sample
+    widths: tuple[int, ...] = (64,)  # of the hidden layers
+
+
+class Timing(NamedTuple):
+    """In seconds."""
+
+    call: float
+    step: float
 
 
 WORKLOADS = {
-    "training, the strategy alone": Workload(400, 1.02, with_callbacks=False),
-    "training, both callbacks": Workload(400, 1.03),
+    "training, long step, everything on": Workload(14, 1.01, resume=True, tokens=80, widths=(512,) * 3),
+    "training, short step, the strategy alone": Workload(100, 1.03, with_callbacks=False, tokens=160),
+    "training, short step, both callbacks": Workload(100, 1.15, tokens=160),
+    "training, empty step, the strategy alone": Workload(200, None, with_callbacks=False),
+    "training, empty step, both callbacks": Workload(200, None),
+    "training, empty step, everything on": Workload(200, None, resume=True),
     "training, ten synced keys": Workload(100, 0.45, keys=10),
-    "training, nothing logged, the strategy alone": Workload(400, None, logs=False, with_callbacks=False),
-    "training, nothing logged, both callbacks": Workload(400, None, logs=False),
-    "training, both callbacks and resume": Workload(400, None, resume=True),
-    "validation, 2 synced keys": Workload(600, 1.05, trains=False, keys=2),
-    "validation, 50 synced keys": Workload(20, 0.85, trains=False, keys=50),
-    "validation, an all_gather in every step": Workload(300, 1.30, trains=False, keys=2, gathers=True),
+    "validation, 2 synced keys": Workload(600, 0.85, trains=False, keys=2),
+    "validation, 50 synced keys": Workload(20, 0.50, trains=False, keys=50),
+    "validation, an all_gather in every step": Workload(300, 1.20, trains=False, keys=2, gathers=True),
 }
 
 
 class Model(LightningModule):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+        sizes = itertools.pairwise((64, *workload.widths))
+        hidden = (layer for size in sizes for layer in (nn.Linear(*size), nn.ReLU()))
+        self.net = nn.Sequential(*hidden, nn.Linear(workload.widths[-1], 10))
         self.keys = [f"key{number}" for number in range(workload.keys)]
-        self.logs = workload.logs
+        self.starts: list[float] = []
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        self.starts.append(time.perf_counter())
         loss = self.net(batch).pow(2).mean()
-        if self.logs:
-            self.log("loss", loss)
+        self.log("loss", loss)
         for key in self.keys:
             self.log(key, loss, sync_dist=True)
         return loss
 
     def validation_step(self, batch: torch.Tensor) -> None:
+        self.starts.append(time.perf_counter())
         self.record(self.net(batch))
 
     def record(self, outputs: torch.Tensor) -> None:
@@ -78,10 +92,11 @@ class Model(LightningModule):
 
 class GatheringModel(Model):
     def validation_step(self, batch: torch.Tensor) -> None:
+        self.starts.append(time.perf_counter())
         self.record(self.all_gather(self.net(batch)))
 
 
-def one_call(workload: Workload, guarded: bool, data: torch.Tensor) -> float:
+def one_call(workload: Workload, guarded: bool, data: torch.Tensor) -> Timing:
     model, loader = (GatheringModel if workload.gathers else Model)(workload), DataLoader(data, batch_size=BATCH)
     gc.collect()  # or the last call's garbage is freed during this one
     if dist.is_initialized():
@@ -93,20 +108,25 @@ def one_call(workload: Workload, guarded: bool, data: torch.Tensor) -> float:
         run.fit(model, loader)
     else:
         run.validate(model, loader, verbose=False)
-    return time.perf_counter() - start
+    starts = model.starts[WARM_UP:]
+    return Timing(time.perf_counter() - start, (starts[-1] - starts[0]) / (len(starts) - 1))
 
 
-def rounds(workload: Workload, count: int) -> list[list[float]]:
-    """Per round: the seconds of stock, stock again, and guarded."""
+def samples(workload: Workload) -> torch.Tensor:
+    rows = torch.randn(workload.steps * BATCH * 2, 1, 64, generator=torch.Generator().manual_seed(0))
+    return rows.expand(-1, workload.tokens, -1).squeeze(1)
+
+
+def rounds(workload: Workload, count: int) -> list[list[Timing]]:
+    """Per round: stock, stock again, and guarded."""
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    data = torch.randn(workload.steps * BATCH * 2, 64, generator=torch.Generator().manual_seed(0))
+    data = samples(workload)
     one_call(workload, True, data)
-    times = [[0.0] * 3 for _ in range(count)]
-    for number, row in enumerate(times):
-        for turn in range(3):
-            arm = (number + turn) % 3
-            row[arm] = one_call(workload, arm == 2, data)
+    times = []
+    for number in range(count):
+        arms = {arm % 3: one_call(workload, arm % 3 == 2, data) for arm in range(number, number + 3)}
+        times.append([arms[arm] for arm in range(3)])
     return times
 
 
@@ -115,14 +135,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=24)
     parser.add_argument("--only", default="", help="run the workloads whose name holds this text")
     args = parser.parse_args()
-    print("| Workload | Stock, ms a step | Guarded / stock | Stock / stock | Goal |\n|---|---|---|---|---|")
+    print("| Workload | Stock, ms a step | Steps: guarded | Stock | Call: guarded | Stock | Goal |")
+    print("|---" * 7 + "|")
     for name, workload in WORKLOADS.items():
         if args.only in name:
-            times = run_ranks(rounds, workload, args.rounds, timeout=3600).values[0]
-            step = statistics.median(stock for stock, _, _ in times) / workload.steps * 1000
-            guarded = statistics.median(guarded / stock for stock, _, guarded in times)
-            noise = statistics.median(again / stock for stock, again, _ in times)
-            print(f"| {name} | {step:.2f} | {guarded:.3f} | {noise:.3f} | {workload.goal or ''} |", flush=True)
+            times = np.array(run_ranks(rounds, workload, args.rounds, timeout=3600).values[0])
+            _, noise, guarded = map(Timing._make, np.median(times / times[:, :1], 0))
+            ratios = " | ".join(f"{ratio:.3f}" for ratio in (guarded.step, noise.step, guarded.call, noise.call))
+            print(f"| {name} | {np.median(times[:, 0, 1]) * 1000:.2f} | {ratios} | {workload.goal or ''} |", flush=True)
 
 
 if __name__ == "__main__":
