@@ -14,7 +14,7 @@ from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard.compat.features import owner_of
 from lightning_ddp_guard.compat.lightning.results import Results
-from lightning_ddp_guard.loop.events import NOTICES, POINTS, Order, Point, Proceed, Subscriber, events_of
+from lightning_ddp_guard.loop.events import NOTICES, POINTS, Order, Point, Proceed, Span, Subscriber, events_of
 from lightning_ddp_guard.loop.position import LoopPosition
 from lightning_ddp_guard.loop.tracker import HookCalls
 
@@ -45,9 +45,7 @@ class Scope(contextlib.ExitStack):
                     self._append(self.hooks.listeners[name], handler)
                     continue
                 point = POINTS[name]
-                entry = _Entry(
-                    subscriber.order, point, handler if point.is_slot else contextlib.contextmanager(handler)
-                )
+                entry = _Entry(subscriber.order, point, handler)
                 for route in self._loop.routes_of(point):
                     self.callback(route.add(entry).remove, entry)
 
@@ -101,19 +99,32 @@ class _Route:
     def _call(self, wrapped: Proceed, owner: object, args: Any, kwargs: Any) -> Any:
         if self.owners and id(owner) not in self.owners:
             return wrapped(*args, **kwargs)
-        with contextlib.ExitStack() as spans:
+        # The spans are generators, stepped by hand: contextlib's machinery would cost more than most of them do.
+        begun: list[Span] = []
+        try:
             for _, point, handler in self._spans:
                 if len(args) < point.arguments:
                     args, kwargs = _by_position(wrapped, args, kwargs)
-                if instead := spans.enter_context(handler(*(owner,) * point.takes_owner, *args[: point.arguments])):
+                span = handler(*(owner,) * point.takes_owner, *args[: point.arguments])
+                if instead := next(span):
                     args = (instead.argument, *args[1:])
-            if not self._slots:
-                return wrapped(*args, **kwargs)
-            _, point, handler = self._slots[-1]
-            if len(args) < point.arguments:
-                args, kwargs = _by_position(wrapped, args, kwargs)
-            proceed = functools.partial(_pass_on, wrapped, args[point.arguments :], kwargs)
-            return handler(proceed, *(owner,) * point.takes_owner, *args[: point.arguments])
+                begun.append(span)
+            if self._slots:
+                _, point, handler = self._slots[-1]
+                if len(args) < point.arguments:
+                    args, kwargs = _by_position(wrapped, args, kwargs)
+                proceed = functools.partial(_pass_on, wrapped, args[point.arguments :], kwargs)
+                result = handler(proceed, *(owner,) * point.takes_owner, *args[: point.arguments])
+            else:
+                result = wrapped(*args, **kwargs)
+            while begun:
+                next(begun.pop(), None)
+            return result
+        except BaseException:
+            with contextlib.ExitStack() as spans:  # each of them gets the error, as in a `with` block
+                for span in begun:
+                    spans.push(contextlib.contextmanager(iter)(span))
+                raise
 
 
 def _by_position(wrapped: Proceed, args: Any, kwargs: Any) -> tuple[Any, Any]:

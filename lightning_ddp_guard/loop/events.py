@@ -35,7 +35,7 @@ class Instead(NamedTuple):
     argument: Any
 
 
-Span = Iterator[Instead | None]  # the result of an event's function, which the loop makes a context manager of
+Span = Iterator[Instead | None]  # the result of an event's function, which yields once, as a context manager's does
 Proceed = Callable[..., Any]
 
 

@@ -49,7 +49,7 @@ class HookCalls:
         self._calls = calls = lightning_module(trainer, "trainer.call")
         for name in _CALLERS:
             if hasattr(calls, name):
-                patches.wrap(calls, name, functools.partial(self._call, name == _CALLBACKS))
+                patches.set(calls, name, self._noting(getattr(calls, name), name == _CALLBACKS))
 
     def run_training_step(self, kwargs: Mapping[str, Any]) -> Any:
         """Lightning's own step, less its refusal of None.
@@ -69,44 +69,60 @@ class HookCalls:
             result.loss.fill_(shown)
         return result
 
-    def _call(self, of_callbacks: bool, wrapped: Proceed, _: object, args: Any, kwargs: Any) -> Any:
-        tracker, position = self.tracker, self._position
-        if tracker is not None and get_ident() != tracker.guard.thread:
-            return wrapped(*args, **kwargs)
-        if len(args) < 2 or args[0] is not self._trainer:
-            if tracker is not None:  # a Trainer inside one of our hooks: its progress is ours
-                tracker.guard.note_progress()
-            return wrapped(*args, **kwargs)
+    def _noting(self, call: Proceed, of_callbacks: bool) -> Proceed:
+        """A plain function, since a step makes two dozen of these calls, and a proxy's are slower."""
+        trainer, position = self._trainer, self._position
 
-        hook = args[1]
-        if position.has_no_batch:
-            if hook == "batch_to_device" and args[2] is NO_BATCH:
-                return NO_BATCH
-            args = [None if each is NO_BATCH else each for each in args]
-            if hook == "on_train_batch_end" and not args[2]:
-                args[2] = None  # the outputs, as Lightning gives them for a batch that is None
-        if hook == "on_train_batch_start" and of_callbacks:
-            position.has_had_batch |= args[2] is not None
-        elif kwargs.get("monitoring_callbacks"):
-            for listener in self.listeners["before_monitoring_callbacks"]:
-                listener()
-        elif hook == "on_after_backward" and of_callbacks:
-            for listener in self.listeners["backward_ends"]:
-                listener()
-        if tracker is None or hook in _UNNOTED:
-            return wrapped(*args, **kwargs)
+        @functools.wraps(call)
+        def call_hook(*args: Any, **kwargs: Any) -> Any:
+            tracker = self.tracker
+            if tracker is not None and get_ident() != tracker.guard.thread:
+                return call(*args, **kwargs)
+            if len(args) < 2 or args[0] is not trainer:
+                if tracker is not None:  # a Trainer inside one of our hooks: its progress is ours
+                    tracker.guard.note_progress()
+                return call(*args, **kwargs)
 
-        guard = tracker.guard
-        if not position.is_stepping and guard.is_halted():  # an optimizer step is let finish, for the rescue's sake
-            guard.hold()
-        if hook in _BEFORE_HOOK and of_callbacks:  # every one of these goes to the callbacks first
-            _BEFORE_HOOK[hook](tracker)
-        outer, position.hook = position.hook, hook
-        guard.move(position.stage, hook)
-        result = wrapped(*args, **kwargs)
-        position.hook = outer
-        guard.move(position.stage, outer)
-        return result
+            hook = args[1]
+            if position.has_no_batch:
+                if hook == "batch_to_device" and args[2] is NO_BATCH:
+                    return NO_BATCH
+                args = _without_batch(*args)
+            if of_callbacks:
+                if hook == "on_train_batch_start":
+                    position.has_had_batch |= args[2] is not None
+                elif hook == "on_after_backward":
+                    self._tell("backward_ends")
+                elif kwargs.get("monitoring_callbacks"):
+                    self._tell("before_monitoring_callbacks")
+            if tracker is None or hook in _UNNOTED:
+                return call(*args, **kwargs)
+
+            guard = tracker.guard
+            if not position.is_stepping and guard.is_halted():  # an optimizer step is let finish, for the rescue's sake
+                guard.hold()
+            if of_callbacks and hook in _BEFORE_HOOK:  # every one of these goes to the callbacks first
+                _BEFORE_HOOK[hook](tracker)
+            outer, position.hook = position.hook, hook
+            guard.move(position.stage, hook)
+            result = call(*args, **kwargs)
+            position.hook = outer
+            guard.move(position.stage, outer)
+            return result
+
+        return call_hook
+
+    def _tell(self, notice: str) -> None:
+        for listener in self.listeners[notice]:
+            listener()
+
+
+def _without_batch(trainer: "pl.Trainer", hook: str, *args: Any) -> tuple[Any, ...]:
+    """The arguments as Lightning gives them for a batch that is None."""
+    given = [None if each is NO_BATCH else each for each in args]
+    if hook == "on_train_batch_end" and not given[0]:
+        given[0] = None  # the outputs
+    return trainer, hook, *given
 
 
 class Tracker(Subscriber):

@@ -168,7 +168,7 @@ def collectives_made() -> int:
 def all_gather_small(output: Tensor, tensor: Tensor) -> None:
     """An all_gather of a few numbers into a flat tensor, by the call with the least delay."""
     if tensor.is_cpu:  # gloo's all_gather passes the parts round a ring, where this sends as many messages at once
-        dist.all_to_all_single(output, tensor.repeat(len(output) // len(tensor)))
+        dist.all_to_all_single(output, torch.cat([tensor] * (output.numel() // tensor.numel())))
     else:  # torch 2.13 has renamed it, and warns of the old name
         (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
 

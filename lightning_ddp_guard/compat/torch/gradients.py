@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 
@@ -40,10 +41,8 @@ def zero_unless_finite(optimizer: Optimizer, device: torch.device, agree: Callab
             if gradient.dtype in _INTEGERS and gradient.layout == torch.strided and gradient.numel():
                 groups[gradient.device, gradient.dtype].append(gradient)
 
-    are_finite = torch.ones((), dtype=torch.bool, device=device)
-    for (_, dtype), gradients in groups.items():
-        order = math.inf if dtype == torch.float16 else 1  # a sum is quicker on a CPU, but would overflow in float16
-        are_finite &= (torch.stack(torch._foreach_norm(gradients, order)).max() < math.inf).to(device)
+    answers = [(_sizes(gradients).max() < math.inf).to(device) for gradients in groups.values()]
+    are_finite = functools.reduce(Tensor.logical_and, answers) if answers else torch.full((), True, device=device)
     if agree is not None:
         agree(are_finite)
 
@@ -53,6 +52,15 @@ def zero_unless_finite(optimizer: Optimizer, device: torch.device, agree: Callab
         with contextlib.suppress(RuntimeError):  # a gradient that the script has assigned may not be writable
             torch._foreach_mul_(bits, are_finite.to(place, _INTEGERS[dtype]))
     return are_finite
+
+
+def _sizes(gradients: list[Tensor]) -> Tensor:
+    """For each, a number that is finite if the gradient is. They are of one dtype and device."""
+    if gradients[0].dtype == torch.float16:  # a sum would overflow
+        return torch.stack(torch._foreach_norm(gradients, math.inf))
+    if gradients[0].is_cpu:  # where a norm takes ten times as long
+        return torch.stack(list(map(Tensor.sum, gradients))).abs()
+    return torch.stack(torch._foreach_norm(gradients, 1))
 
 
 class StepSkipping(Patches):
