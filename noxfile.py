@@ -70,7 +70,7 @@ def deepspeed(session: nox.Session) -> None:
     install(session, "--no-build-isolation", *group("deepspeed"), env={"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"})
     session.run("python", "-c", "import deepspeed", env={"DS_ACCELERATOR": "cpu"})  # or every test would be skipped
     files = ("tests/strategies/test_sharded.py", "tests/callbacks/test_sharded.py", "tests/resuming")
-    chosen = ("-m", "deepspeed", *files, "tests/training")
+    chosen = ("-m", "deepspeed", *files, "tests/training", "tests/compatibility/test_stored_shards.py")
     run_tests(session, *chosen, *session.posargs, workers=3, env={"DS_ACCELERATOR": "cpu"})
 
 
