@@ -7,6 +7,7 @@ import struct
 import sys
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_ddp_guard import GuardedDDP, go_offline
 from lightning_ddp_guard.cli import app
+from lightning_ddp_guard.offline.switches.services import WANDB_SERVER
 from tests.harness import guard_lines, run_ranks, trainer
 from tests.offline.island import ROOT, Attempts, open_island
 from tests.offline.sentry_server import Server, events, messages
@@ -237,8 +239,15 @@ def test_runs_that_would_ignore_the_variable_are_offline_too(island, tmp_path, c
     outcome, attempts = island.call(run_ranks, fit_with_wandb, case, ranks=1, folder=tmp_path, env=env)
     assert not outcome.errors, outcome.output
     assert logged(tmp_path / "my logs", "ten_steps") == [10, 20, 30, 40]
-    assert set(attempts.names) == ({"api.wandb.ai"} if case == "asks for online" else set())
+    assert set(attempts.names) == ({urlsplit(WANDB_SERVER.default).hostname} if case == "asks for online" else set())
     assert ("does not answer" in outcome.output) == (case == "asks for online")
+
+
+def test_the_public_server_that_is_probed_is_the_installed_wandbs():
+    need_wandb()
+    from wandb import Settings
+
+    assert WANDB_SERVER.default == Settings().base_url
 
 
 def modes_given_to_wandb():

@@ -7,6 +7,7 @@ import base64
 import json
 import os
 import re
+from importlib.machinery import PathFinder
 from typing import NamedTuple
 
 from lightning_ddp_guard.offline.hosts import origin
@@ -44,6 +45,13 @@ def _from_file(path: str, key: str) -> str:
     except OSError:
         return ""
     return found[1] if found else ""
+
+
+def _public_wandb() -> str:
+    """Newer releases, such as 0.32, have another server, which they name in this file."""
+    spec = PathFinder.find_spec("wandb")
+    urls = os.path.join(os.path.dirname(spec.origin), "sdk/lib/urls.py") if spec and spec.origin else ""
+    return origin(_from_file(urls, "DEFAULT_BASE_URL")) or "https://api.wandb.ai"
 
 
 class Switch(NamedTuple):
@@ -95,7 +103,7 @@ _ALBUMENTATIONS_CHECK = ("albumentations:check_for_updates", "albumentations mad
 
 _CLEARML_FILES = ("$CLEARML_CONFIG_FILE", "~/clearml.conf")
 _WANDB_FILES = ("wandb/settings", "$WANDB_CONFIG_DIR/settings", "~/.config/wandb/settings")
-WANDB_SERVER = Server("WANDB_BASE_URL", files=_WANDB_FILES, key="base_url", default="https://api.wandb.ai")
+WANDB_SERVER = Server("WANDB_BASE_URL", files=_WANDB_FILES, key="base_url", default=_public_wandb())
 
 SERVICES = (
     Service(
