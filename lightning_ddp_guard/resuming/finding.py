@@ -43,6 +43,7 @@ class CheckpointFinder(Struct, frozen=True):
     trainer: "pl.Trainer"
     index: CheckpointIndex
     me: IndexEntry
+    dead: set[str] = set()  # attempts whose lease has been watched, which a second search need not do again
 
     def find(self, lightnings: str | None, *, is_asked_for: bool) -> Found:
         """``lightnings`` is what Lightning has found by itself: for ``"last"``, or unasked after SLURM's requeue."""
@@ -118,7 +119,10 @@ class CheckpointFinder(Struct, frozen=True):
     def _living_origins(self, attempts: list[IndexEntry]) -> set[str]:
         def look() -> set[str]:
             with tolerating(OSError, when="reading the leases on a server that is down, which `entries` has said"):
-                return lease.living_among(self.index, {each.attempt for each in attempts})
+                unknown = {each.attempt for each in attempts} - self.dead
+                living = lease.living_among(self.index, unknown)
+                self.dead.update(unknown - living)
+                return living
             return set()
 
         living = exchange("the leases", look() if self.trainer.is_global_zero else set())[0]
