@@ -1,5 +1,6 @@
 """Changes that are proposed for Lightning, imitated on the installed release, and harms that its own tests showed."""
 
+import functools
 import inspect
 import os
 import signal
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from lightning_ddp_guard import GuardedDDP, GuardWarning, TrainSyncCheck, ValSyncCheck
 from lightning_ddp_guard._patching import Patches
+from lightning_ddp_guard.loop.tracker import HookCalls
 from tests.harness import guard_lines, run_ranks, trainer
 from tests.models import Scripted, Shards, loader
 from tests.resuming import jobs
@@ -55,7 +57,14 @@ def with_a_new_keyword():
 
         return wrap(patches, owner, name, caller)
 
-    with mock.patch.object(Patches, "wrap", wrap_between):
+    def noting_between(hooks, call, of_callbacks, noting=HookCalls._noting):
+        def callee(*args, novel=False, **kwargs):
+            arrivals.setdefault(call.__name__, set()).add(novel)
+            return call(*args, **kwargs)
+
+        return functools.partial(noting(hooks, callee, of_callbacks), novel=True)
+
+    with mock.patch.object(Patches, "wrap", wrap_between), mock.patch.object(HookCalls, "_noting", noting_between):
         saving = ModelCheckpoint("checkpoints", "{step}", every_n_train_steps=1, save_top_k=-1)
         for path in (None, "checkpoints/step=1.ckpt"):
             run = everything_on(saving, enable_checkpointing=True, max_epochs=2)
