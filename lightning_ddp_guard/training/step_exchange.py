@@ -68,7 +68,8 @@ class StepExchange:
         self._row = torch.from_numpy(np.array(numbers, np.float64)).to(device, non_blocking=True)
         if scalars:
             self._row = torch.cat((self._row, torch.stack(list(map(methodcaller("to", device), scalars)))))
-        self._rows = self._copy = self._row.new_empty(dist.get_world_size() * len(self._row))
+        self._ranks, self._width = dist.get_world_size(), len(numbers) + len(scalars)
+        self._rows = self._copy = self._row.new_empty(self._ranks * self._width)
         guard = Guard.current()
         with guard.named(name) if guard else contextlib.nullcontext():
             all_gather_small(self._rows, self._row)
@@ -76,24 +77,23 @@ class StepExchange:
         if device.type == "cuda":  # so that `read` waits for this table alone, and not for the backward behind it
             self._copy = self._rows.to("cpu", non_blocking=True)
             self._copied = torch.cuda.current_stream(device).record_event()
-        self._table: Table | None = None
+        self.table: Table | None = None  # once it has been read
 
     def read(self) -> Table:
         """Wait for the table, the first time."""
-        if self._table is None:
+        if self.table is None:
             if self._copied is not None:
                 self._copied.synchronize()
-            self._table = self._copy.cpu().numpy().reshape(-1, len(self._row))
-        return self._table
+            self.table = self._copy.cpu().numpy().reshape(-1, self._width)
+        return self.table
 
     def on_device(self, column: int) -> Tensor:
         """Every rank's number, with no wait."""
-        return self._rows[column :: len(self._row)]
+        return self._rows[column :: self._width]
 
     def against_the_mean(self, column: int) -> Tensor:
         """This rank's number over the mean of all ranks', on the device. For equal whole numbers it is exactly 1."""
-        everyone = self._rows[column :: len(self._row)]
-        return self._row[column] * len(everyone) / everyone.sum()
+        return self._row[column] * self._ranks / self._rows[column :: self._width].sum()
 
 
 class StepValues:

@@ -122,7 +122,8 @@ class Steps(Subscriber):
         if result.closure_loss.requires_grad:
             if self._watch.is_on:
                 result.closure_loss.register_hook(self._watch.time_backward)
-            if weights is None and not in_lockstep:
+            may_be_fewer = step_exchange.table is None or step_exchange.table[:, StepColumn.PART].any()
+            if weights is None and not in_lockstep and may_be_fewer:
                 scale = step_exchange.against_the_mean(StepColumn.WEIGHT)
                 result.closure_loss.register_hook(lambda gradient: gradient * scale.to(gradient))
         return result
