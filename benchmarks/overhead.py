@@ -2,7 +2,8 @@
 
 Each round runs stock, stock again and guarded in rotating order. A figure is the median of the rounds' ratios, and
 stock against itself shows the noise. The call is timed whole, its constructor included. The steps are timed from the
-start of the fourth to the start of the last, which is what counts in a long job.
+start of the fourth to the start of the last, which is what counts in a long job. Where keys are synced, stock also runs
+with no sync at all: no way of syncing can take less.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from lightning_ddp_guard import GuardedDDP, TrainSyncCheck, ValSyncCheck
 from tests.harness import run_ranks, trainer
 
 BATCH, WARM_UP = 32, 3
+STOCK, AGAIN, GUARDED, UNSYNCED = range(4)  # the arms of a round
 
 
 class Workload(NamedTuple):
@@ -47,9 +49,9 @@ class Timing(NamedTuple):
 
 
 WORKLOADS = {
-    "training, long step, everything on": Workload(14, 1.01, resume=True, tokens=80, widths=(512,) * 3),
-    "training, short step, the strategy alone": Workload(100, 1.03, with_callbacks=False, tokens=160),
-    "training, short step, both callbacks": Workload(100, 1.15, tokens=160),
+    "training, long step, everything on": Workload(14, 1.01, resume=True, tokens=84, widths=(512,) * 3),
+    "training, short step, the strategy alone": Workload(100, 1.03, with_callbacks=False, tokens=128),
+    "training, short step, both callbacks": Workload(100, 1.15, tokens=128),
     "training, empty step, the strategy alone": Workload(200, None, with_callbacks=False),
     "training, empty step, both callbacks": Workload(200, None),
     "training, empty step, everything on": Workload(200, None, resume=True),
@@ -61,12 +63,13 @@ WORKLOADS = {
 
 
 class Model(LightningModule):
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, syncs: bool = True) -> None:
         super().__init__()
         sizes = itertools.pairwise((64, *workload.widths))
         hidden = (layer for size in sizes for layer in (nn.Linear(*size), nn.ReLU()))
         self.net = nn.Sequential(*hidden, nn.Linear(workload.widths[-1], 10))
         self.keys = [f"key{number}" for number in range(workload.keys)]
+        self.syncs = syncs
         self.starts: list[float] = []
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
@@ -74,7 +77,7 @@ class Model(LightningModule):
         loss = self.net(batch).pow(2).mean()
         self.log("loss", loss)
         for key in self.keys:
-            self.log(key, loss, sync_dist=True)
+            self.log(key, loss, sync_dist=self.syncs)
         return loss
 
     def validation_step(self, batch: torch.Tensor) -> None:
@@ -84,7 +87,7 @@ class Model(LightningModule):
     def record(self, outputs: torch.Tensor) -> None:
         loss = outputs.mean()
         for key in self.keys:
-            self.log(key, loss, sync_dist=True)
+            self.log(key, loss, sync_dist=self.syncs)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.01)
@@ -96,8 +99,9 @@ class GatheringModel(Model):
         self.record(self.all_gather(self.net(batch)))
 
 
-def one_call(workload: Workload, guarded: bool, data: torch.Tensor) -> Timing:
-    model, loader = (GatheringModel if workload.gathers else Model)(workload), DataLoader(data, batch_size=BATCH)
+def one_call(workload: Workload, arm: int, data: torch.Tensor) -> Timing:
+    model = (GatheringModel if workload.gathers else Model)(workload, syncs=arm != UNSYNCED)
+    loader, guarded = DataLoader(data, batch_size=BATCH), arm == GUARDED
     gc.collect()  # or the last call's garbage is freed during this one
     if dist.is_initialized():
         dist.barrier()
@@ -118,15 +122,15 @@ def samples(workload: Workload) -> torch.Tensor:
 
 
 def rounds(workload: Workload, count: int) -> list[list[Timing]]:
-    """Per round: stock, stock again, and guarded."""
+    """Per round, each arm's."""
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    data = samples(workload)
-    one_call(workload, True, data)
+    data, arms = samples(workload), range(4 if workload.keys else 3)
+    one_call(workload, GUARDED, data)
     times = []
     for number in range(count):
-        arms = {arm % 3: one_call(workload, arm % 3 == 2, data) for arm in range(number, number + 3)}
-        times.append([arms[arm] for arm in range(3)])
+        timings = {arm: one_call(workload, arm, data) for arm in np.roll(arms, number).tolist()}
+        times.append([timings[arm] for arm in arms])
     return times
 
 
@@ -135,14 +139,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=24)
     parser.add_argument("--only", default="", help="run the workloads whose name holds this text")
     args = parser.parse_args()
-    print("| Workload | Stock, ms a step | Steps: guarded | Stock | Call: guarded | Stock | Goal |")
-    print("|---" * 7 + "|")
+    print("| Workload | Stock, ms a step | Steps: guarded | Stock | Call: guarded | Stock | No sync | Goal |")
+    print("|---" * 8 + "|")
     for name, workload in WORKLOADS.items():
         if args.only in name:
             times = np.array(run_ranks(rounds, workload, args.rounds, timeout=3600).values[0])
-            _, noise, guarded = map(Timing._make, np.median(times / times[:, :1], 0))
+            step = Timing._make(np.median(times[:, STOCK], 0)).step * 1000
+            _, noise, guarded, *unsynced = map(Timing._make, np.median(times / times[:, [STOCK]], 0))
             ratios = " | ".join(f"{ratio:.3f}" for ratio in (guarded.step, noise.step, guarded.call, noise.call))
-            print(f"| {name} | {np.median(times[:, 0, 1]) * 1000:.2f} | {ratios} | {workload.goal or ''} |", flush=True)
+            least = f"{unsynced[0].call:.3f}" if unsynced else ""
+            print(f"| {name} | {step:.2f} | {ratios} | {least} | {workload.goal or ''} |", flush=True)
 
 
 if __name__ == "__main__":
