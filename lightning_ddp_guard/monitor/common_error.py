@@ -7,10 +7,10 @@ import sys
 from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.diagnosis.failures import NAMED, recognise
 from lightning_ddp_guard.diagnosis.rules.departure import all_raised
 from lightning_ddp_guard.monitor.config import Config
 from lightning_ddp_guard.monitor.node import Liveness, Node, processes
-from lightning_ddp_guard.monitor.node.notices import Failure
 from lightning_ddp_guard.monitor.watchdog.states import States
 from lightning_ddp_guard.reporting.publishing import publish, with_source
 
@@ -22,7 +22,7 @@ def report_common_error(node: Node, report_dir: str) -> None:
         reader = States(node, Liveness(node), Config(Settings(), math.inf, report_dir))
         incident = all_raised(reader.align(reader.in_full())[1])
         # The script may have caught that error, and be ending with another.
-        if incident is None or (uncaught and Failure.of(uncaught, 0, False, ()).kind != incident.ranks[0].failure):
+        if incident is None or (uncaught and recognise(uncaught) is not NAMED.get(incident.ranks[0].failure)):
             return
         first = node.ranks[0]
         if first is node.me:

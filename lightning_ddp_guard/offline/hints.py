@@ -5,7 +5,6 @@ An incident does the same, but there is none where every rank fails alike, or be
 
 import atexit
 import sys
-import traceback
 
 from lightning_ddp_guard.offline.summary import notify
 
@@ -22,6 +21,6 @@ def _explain() -> None:
         return
     from lightning_ddp_guard.diagnosis.failures import recognise  # a process that ends well need not load the table
 
-    kind = recognise("".join(traceback.format_exception_only(error))[:20_000])
+    kind = recognise(error)
     if kind and kind.name in _KINDS:
         notify(f"{kind.headline}.\n  {kind.meaning}\n  {kind.fix}")

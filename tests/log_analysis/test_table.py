@@ -10,7 +10,7 @@ from tests.log_analysis.samples import GLOO_CLOSED, GLOO_TIMEOUT, watchdog
 
 @pytest.mark.parametrize(("name", "text"), rows(RAISED) + rows(PRINTED), ids=lambda value: value[:24])
 def test_each_wording_is_recognised(name, text):
-    assert recognise(text) is NAMED[name]
+    assert recognise(exception(text)) is NAMED[name]
 
 
 def test_every_row_has_a_name_of_its_own_and_an_example():
@@ -35,7 +35,7 @@ def test_every_row_has_a_name_of_its_own_and_an_example():
     ids=lambda text: text[-24:],
 )
 def test_consequences_and_unknown_errors_have_no_kind(text):
-    assert recognise(text) is None
+    assert recognise(exception(text)) is None
 
 
 def test_exit_statuses():
@@ -48,3 +48,9 @@ def test_the_manual_lists_every_kind():
     page = (Path(__file__).parents[2] / "docs" / "explain.md").read_text(encoding="utf-8")
     table = re.search(r"### Known failures\n.*?^(\|.*?)\n\n", page, re.S | re.M)[1]
     assert sorted(re.findall(r"`([a-z-]+)`", table)) == sorted(NAMED)
+
+
+def exception(text):
+    """An exception that Python prints as this text."""
+    name, _, message = text.partition(": ")
+    return type(name, (Exception,), {"__module__": "builtins"})(message)

@@ -4,17 +4,21 @@
 status, and ``log_analysis`` searches whole logs for the same messages.
 """
 
+import traceback
+
 from lightning_ddp_guard.diagnosis.failures.kinds import KINDS, NAMED, Blame, FailureKind, Strength
 from lightning_ddp_guard.diagnosis.failures.templates import Template
 
 __all__ = ["KINDS", "NAMED", "Blame", "FailureKind", "Strength", "Template", "recognise", "recognise_exit", "signal_of"]
 
+_MOST_SEARCHED = 20_000  # characters of an exception's message
 # A vague kind may be no more than another rank's failure, seen from outside.
 _TELLING = tuple((kind, Template(text)) for kind in KINDS if kind.strength != Strength.VAGUE for text in kind.messages)
 
 
-def recognise(text: str) -> FailureKind | None:
+def recognise(error: BaseException) -> FailureKind | None:
     """The kind of an exception, from its ``Type: message``. A timeout or a lost connection has none."""
+    text = "".join(traceback.format_exception_only(error))[:_MOST_SEARCHED]
     return next((kind for kind, message in _TELLING if message.may_be_in(text) and message.pattern.search(text)), None)
 
 

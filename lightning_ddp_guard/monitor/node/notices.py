@@ -10,7 +10,7 @@ from lightning_ddp_guard.records import Frame
 from lightning_ddp_guard.records.redaction import redact
 from lightning_ddp_guard.records.wording import printable
 
-_MOST_SEARCHED = 20_000  # characters of an exception's message
+_MOST_REDACTED = 20_000  # characters: enough that a secret which the summary cuts short is still seen whole
 
 
 class Stack(msgspec.Struct, frozen=True):
@@ -32,8 +32,8 @@ class Failure(msgspec.Struct, frozen=True):
     def of(cls, error: BaseException, generation: int, from_backend: bool, frames: tuple[Frame, ...]) -> "Failure":
         lines = traceback.format_exception_only(type(error), error)
         text = lines[-1] if isinstance(error, SyntaxError) else lines[0]
-        summary = printable(redact(text.strip().splitlines()[0][:_MOST_SEARCHED])[:300])
-        kind = recognise("".join(lines)[:_MOST_SEARCHED])
+        summary = printable(redact(text.strip().splitlines()[0][:_MOST_REDACTED])[:300])
+        kind = recognise(error)
         return cls(generation, summary, from_backend, frames, kind.name if kind else "")
 
 
