@@ -33,7 +33,11 @@ def _earlier(log: Log) -> Iterator[EarlierRun]:
 
 def _judge(evidence: Evidence) -> list[Verdict]:
     """Every fault that the evidence shows: the first cause first, and the harmless last."""
-    found = _known(environment.guarded(evidence), environment.no_gpu(evidence)) + _failures(evidence)
+    found = _failures(evidence)
+    # Libraries warn of a missing GPU in the same words, so those explain nothing that has a cause of its own.
+    if not found or any(Message.NO_GPU in run.raised for run in evidence.runs.values()):
+        found = _known(environment.no_gpu(evidence)) + found
+    found = _known(environment.guarded(evidence)) + found
     return (found or _last_resort(evidence)) + _known(
         environment.single_process(evidence), environment.sentry_retries(evidence)
     )

@@ -72,7 +72,8 @@ def find_vague(evidence: Evidence) -> list[RootCause]:
 def find_any(evidence: Evidence) -> list[RootCause]:
     """For a job that failed of no cause in the log: the first error after which it got no further, whatever it is."""
     last = [error for error in evidence.errors if not error.is_stop and not _survived(evidence, error)]
-    last = [error for error in last if error.proof >= Proof.OUTERMOST or (evidence.exits and error.kind is None)]
+    last = [error for error in last if error.kind is None or error.follows or error.proof >= Proof.OUTERMOST]
+    last = [error for error in last if error.proof >= Proof.OUTERMOST or evidence.exits]
     last = [error for error in last if not error.is_report]
     if surest := max((error.proof for error in last), default=None):
         return _grouped(evidence, [error for error in last if error.proof == surest])[:1]
@@ -116,9 +117,9 @@ def _lasting(evidence: Evidence) -> list[SeenFailure]:
 
 
 def _survived(evidence: Evidence, error: SeenFailure) -> bool:
-    is_weak = error.follows or _strength(error) >= Strength.SIGN
-    if is_weak and not error.site and not evidence.failed and evidence.first(Message.FINISHED, Message.DONE):
-        return True  # connections break as a job shuts down
+    is_weak = error.follows or _strength(error) >= (Strength.SIGN if error.raised else Strength.DEATH)
+    if is_weak and not error.site and not evidence.failed and evidence.ended_well:
+        return True  # connections break and workers die as a job shuts down
     if error.proof >= Proof.OUTERMOST:
         finished = not evidence.failed and evidence.finished_after(error.at)
         if error.proof == Proof.OUTERMOST:
@@ -167,7 +168,7 @@ def _confirmed(evidence: Evidence, failures: Sequence[SeenFailure]) -> list[Seen
     failed = exited or evidence.reports or evidence.lasting(Message.STORE_SHORT, *_UNREACHABLE)
     # Other processes may have logged the same error as they ended.
     sure += [failure for failure in logged if failure.gist in gists or (failed and not died)]
-    if not (failed or sure) and not evidence.first(Message.FINISHED, Message.DONE):
+    if not (failed or sure) and not evidence.ended_well:
         # The file ends in it. With no traceback, nothing at all may follow.
         sure += [each for each in logged if evidence.rows_after(each.at) <= (_CLOSING_ROWS if each.site else 1)]
     if not sure and exited and not evidence.reports:
@@ -182,14 +183,18 @@ def _is_doubtful(failure: SeenFailure) -> bool:
 
 
 def _first_of_each_rank(evidence: Evidence, failures: Sequence[SeenFailure]) -> list[SeenFailure]:
-    """A process dies of one error: its first of a known kind, or else its first."""
+    """A process dies of one error: its first of a known kind, or else its first. It may have caught a lack, though."""
     kept = []
     for rank, own in group_by(failures, lambda failure: evidence.rank_of(failure.writer)).items():
-        raised = [failure for failure in own if failure.raised]
+        raised = [failure for failure in own if failure.raised and not _may_be_caught(failure)]
         first = min(raised, key=lambda failure: (failure.kind is None, failure.at.row), default=None)
         # Errors with no rank may be of different processes.
-        kept += [failure for failure in own if rank is None or not failure.raised or failure is first]
+        kept += [failure for failure in own if rank is None or failure not in raised or failure is first]
     return kept
+
+
+def _may_be_caught(failure: SeenFailure) -> bool:
+    return failure.kind is not None and failure.kind.survivable and failure.proof == Proof.LOGGED
 
 
 def _grouped(evidence: Evidence, failures: Sequence[SeenFailure]) -> list[RootCause]:

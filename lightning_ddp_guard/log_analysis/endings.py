@@ -51,6 +51,7 @@ def of_cause(
         summary = f"{who} raised {cause.first.text}" + if_known(", then {}", cause.first.then)
         meaning, advice = [_UNKNOWN], [f"Fix that error{if_known(', starting from {}', cause.first.site)}."]
         if cause.first.follows:
+            summary += ", and this log does not show the failure behind it"
             meaning, advice = [_SECOND_HAND], ["Give the logs of all nodes at once: ddp-guard explain node*.log"]
         elif cause.first.proof == Proof.MENTIONED:
             advice = ["Check whether that error explains the exit."]

@@ -105,7 +105,7 @@ def _unresolved(evidence: Evidence) -> Hit | None:
     failed = evidence.lasting(Message.STORE_CONNECT)
     if failed and failed.values.get("address") == hit.values["address"]:
         return hit
-    return hit if evidence.rows_after(hit.at) <= 1 and not evidence.first(Message.FINISHED, Message.DONE) else None
+    return hit if evidence.rows_after(hit.at) <= 1 and not evidence.ended_well else None
 
 
 def _of_kind(name: str, hit: Hit, detail: str, shown_as: str = "", cannot_tell: Sequence[str] = ()) -> Verdict:
@@ -125,7 +125,7 @@ def not_started(evidence: Evidence) -> Verdict | None:
 
 def terminated(evidence: Evidence) -> Verdict | None:
     """A rank was told to stop, in a job of which nothing worse is known."""
-    if (hit := evidence.lasting(Message.SIGTERM)) is None or evidence.first(Message.FINISHED, Message.DONE):
+    if (hit := evidence.lasting(Message.SIGTERM)) is None or evidence.ended_well:
         return None
     return _of_kind("cancelled", hit, "SIGTERM")
 

@@ -21,7 +21,8 @@ class Evidence:
         self.late = {rank for run in runs for rank in run.late}
         self.world_size = max((run.world_size for run in runs), default=0) or None
         self.errors = [failure for run in runs for failure in run.errors.failures.all]
-        if not self.first(Message.FINISHED, Message.DONE):
+        self.ended_well = self.first(Message.FINISHED, Message.DONE) is not None
+        if not self.ended_well:
             self.errors += [run.exits.stop for run in runs if run.exits.stop]
         self.exits = [each for run in runs for each in run.exits.kept.values()]
         named = {writer.rank for run in runs for writer, _ in run.waits if writer.rank is not None}
@@ -47,9 +48,10 @@ class Evidence:
         return self.first(*(kind for kind in kinds if not all(self.went_on(hit.at) for hit in self.latest(kind))))
 
     def went_on(self, at: LogPosition) -> bool:
-        """Whether the job took further steps after this, or says that it came to a good end."""
+        """Whether the job took further steps after this, wrote on for long, or says that it came to a good end."""
         done = not self.exits and self.finished_after(at, Message.DONE)
-        return self.steps_after(at) >= WENT_ON or self.finished_after(at) or done
+        wrote_on = not self.failed and self.runs[at.source].quiet_from(at) is not None
+        return self.steps_after(at) >= WENT_ON or self.finished_after(at) or done or wrote_on
 
     def steps_after(self, at: LogPosition) -> int:
         return self.runs[at.source].end.steps - at.steps

@@ -70,8 +70,10 @@ class Exits(Struct):
         status, first = _status(hit), hit.kind == Message.FIRST_EXIT
         signal, kind = signal_of(status), recognise_exit(status)
         text = f"ended by {_SIGNALS.get(signal, [f'signal {signal}'])[0]}" if signal else f"exited with status {status}"
+        if signal in (9, *_STOPS) and "line" in hit.values and not _JOB.search(hit.trail):
+            return
         if signal in _STOPS:
-            if not (self.kept or self.stop or self.stopping) and ("line" not in hit.values or _JOB.search(hit.trail)):
+            if not (self.kept or self.stop or self.stopping):
                 self.stop = SeenFailure(_STOPS[signal], Writer(), Proof.EXITED, hit.at, f"a process {text}")
             return
         for_memory = hit.values.get("ending") == "Out Of Memory"

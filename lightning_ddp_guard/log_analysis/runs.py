@@ -33,6 +33,8 @@ _EXPLAINED = (
     Message.NO_GPU,
     Message.GLOO_SIZES,
 )
+_TROUBLE = (Message.FAILURE, Message.ERROR, Message.ABORT, Message.EXIT, Message.FIRST_EXIT, Message.SRUN_EXIT)
+_QUIET_LINES = 500  # more than a job writes as it ends, or has in its buffers
 _LAUNCHER = re.compile(r"torch.distributed|elastic|launch\.py|slurmstepd|srun:")
 _Process = tuple[int | None, str, str]  # its task, its host and the number that it announces
 
@@ -45,6 +47,7 @@ class Run(Struct):
     counts: Counter[Message] = field(default_factory=Counter)
     examples: dict[Message, list[Hit]] = field(default_factory=dict)
     latest: dict[Message, Hit] = field(default_factory=dict)
+    raised: set[Message] = field(default_factory=set)  # the kinds that were part of an error, and no mere warning
     ranks: set[int] = field(default_factory=set)  # those that wrote anything
     world_size: int = 0
     alone: int = 0  # processes that announced a world of one
@@ -70,7 +73,7 @@ class Run(Struct):
         self.errors.note(hit)
         self.exits.note(hit)
         if hit.kind in _EXPLAINED:
-            self.errors.explain(hit)
+            self.raised |= {hit.kind} if self.errors.explain(hit) else set()
         elif hit.kind == Message.COMPLAINT and not self.exits.kept and not _LAUNCHER.search(hit.lead + hit.trail):
             self.complaint = hit
         self._note_size(hit)
@@ -89,6 +92,11 @@ class Run(Struct):
         self.errors.close()
         self.end = end
         return self
+
+    def quiet_from(self, at: LogPosition) -> LogPosition | None:
+        """The last sign of trouble from here on, if the file goes on for long after it."""
+        last = max([at, *(hit.at for kind, hit in self.latest.items() if kind in _TROUBLE)], key=lambda each: each.row)
+        return last if self.end.line - last.line >= _QUIET_LINES else None
 
     def has_ended_for(self, hit: Hit) -> bool:
         """Whether a message comes from a launcher or a rank that has already ended."""
@@ -189,6 +197,14 @@ class _Splitter:
             self._sequel, self._in_summary = Run(hit.at, hit.at), False
         self._in_summary |= hit.kind == Message.SUMMARY
 
+    def close(self, end: LogPosition) -> Run:
+        """The last run. No job trains on for long without one of its ranks, so such an end is another run's."""
+        waits = [wait.at for wait in self.run.close(end).waits.values()]
+        quiet = self.run.quiet_from(max(waits, key=lambda at: at.row)) if waits else None
+        if quiet and end.steps - quiet.steps >= MOST_STEPS:
+            self._begin(Run(quiet, end))
+        return self.run
+
     def _begin(self, run: Run) -> None:
         self.earlier.append(self.run.close(run.start))
         self.run, self._sequel, self.count = run, None, self.count + 1
@@ -200,7 +216,7 @@ def read_log(source: str, blocks: Iterable[str]) -> Log:
         runs.reach(hit.at, scanner.ranks)
         runs.note(hit)
     runs.reach(scanner.end, scanner.ranks)
-    return Log(source, runs.run.close(scanner.end), list(runs.earlier), runs.count)
+    return Log(source, runs.close(scanner.end), list(runs.earlier), runs.count)
 
 
 def _starter(hit: Hit) -> tuple[str, _Process]:

@@ -254,7 +254,8 @@ class Errors(Struct):
         if hit.text.startswith("what") and "Rank " in text:  # the watchdog's own words follow on the same line
             return
         follows = bool(_BACKEND.search(text)) and "CUDA error" not in text  # unless the table knows it
-        self._start(hit, SeenFailure(None, writer_of(hit), Proof.UNCAUGHT, hit.at, text, follows=follows))
+        proof = Proof.LOGGED if "work" in hit.values else Proof.UNCAUGHT  # the watchdog may let the process live
+        self._start(hit, SeenFailure(None, writer_of(hit), proof, hit.at, text, follows=follows))
 
     def _quote_reason(self, hit: Hit) -> None:
         """NCCL's own reason says more than the first line of its error. Where it has none, other output follows."""

@@ -42,6 +42,11 @@ def steps(start, count):
     )
 
 
+def chatter(lines):
+    """Output that shows neither progress nor trouble."""
+    return "".join(f"wrote shard {n}\n" for n in range(lines))
+
+
 def caught(start):
     """An error that the script logs, and survives."""
     return "ERROR:root:skipping a batch\n" + traceback(OOM) + steps(start, 25)
