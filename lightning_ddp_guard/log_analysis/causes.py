@@ -144,7 +144,9 @@ def _without_aftermath(evidence: Evidence, failures: Sequence[SeenFailure]) -> l
 
     def is_aftermath(failure: SeenFailure) -> bool:
         rank, kind, at = evidence.rank_of(failure.writer), failure.kind, failure.at
-        if rank is not None and rank in waits and waits[rank].at.before(at):
+        # An exception with no rank may be any rank's.
+        writers = range(evidence.world_size or 0) if rank is None and failure.raised else [rank]
+        if writers and all(each in waits and waits[each].at.before(at) for each in writers):
             return True
         if kind and kind.strength == Strength.CAUSE:
             return False
@@ -221,6 +223,9 @@ def _cause(evidence: Evidence, alike: Sequence[SeenFailure]) -> RootCause:
     # A process may log its error and then raise it.
     copies = [sum(each.copies for each in same) for same in group_by(unnamed, lambda failure: failure.proof).values()]
     ranks, count = _by_rank(evidence, alike), max(copies, default=0)
+    several = ranks or evidence.exits or evidence.first(Message.START) or any(each.garbled for each in unnamed)
+    if count == 2 and not several:
+        count = 1  # a tracker's hook prints the error, and then Python does
     # A parent passes on the error of only the first of them.
     return RootCause(first.kind, first, ranks if count <= len(ranks) else {}, count)
 
@@ -261,10 +266,8 @@ def _with_ranks(evidence: Evidence, causes: list[RootCause], failures: Sequence[
 
 
 def _first_exit(evidence: Evidence, error: SeenFailure) -> dict[int, SeenFailure]:
-    """The rank that failed first without having waited. With a nameless report about, it must be the only one."""
-    waits = evidence.waits
-    ranks = [evidence.rank_of(each.failure.writer) for each in evidence.exits]
-    failed = list(dict.fromkeys(rank for rank in ranks if rank is not None and rank not in waits))
-    if not failed or (evidence.nameless and len(failed) > 1):
-        return {}
-    return {failed[0]: error}
+    """The rank that failed first without having waited. Unless others may have raised this error too."""
+    statuses = {evidence.rank_of(each.failure.writer): each.status for each in evidence.exits}
+    failed = [rank for rank in statuses if rank is not None and rank not in evidence.waits]
+    rivals = [rank for rank in failed[1:] if evidence.nameless or signal_of(statuses[rank]) is None]
+    return {failed[0]: error} if failed and not rivals else {}

@@ -127,7 +127,8 @@ class Message(Enum):
         "`Trainer.fit` stopped:",
         "worker group successfully finished",
         "Process {pid:number} exits successfully",
-        "'train_runtime':",
+        "'train_runtime':",  # Hugging Face's Trainer
+        "Final validation metrics:",  # verl
     )
     DONE = ("Training complete", "Training finished")  # which a batch script may print whatever happened
     NOT_STARTED = (

@@ -319,7 +319,7 @@ class Errors(Struct):
             follows = False
         error = structs.replace(error, follows=follows, text=textwrap.shorten(error.text, _QUOTED, placeholder=" ..."))
         chain, printer.error, before = printer.chain, None, None
-        if chain and chain.takes(error):
+        if chain and chain.takes(error) and (chain.expected or not printer.owners):  # else it is of another child
             before = chain.failure
             chain.add(error)
         else:

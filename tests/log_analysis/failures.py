@@ -15,6 +15,7 @@ def last_error(text):
 
 # What a rank raises.
 RAISED = {
+    "debugger": ["bdb.BdbQuit"],
     "mispaired-collectives": [EXABYTE],
     "collectives-differ": ["RuntimeError: Detected mismatch between collectives on ranks. Rank 1 is running ..."],
     "skipped-module": [

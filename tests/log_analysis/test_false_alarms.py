@@ -56,3 +56,14 @@ def test_a_warning_of_no_gpu_does_not_explain_another_error():
     assert summaries(NO_GPU + raised(1, "KeyError: 3")) == ["rank 1 raised KeyError: 3"]
     both = raised(0, "RuntimeError: No CUDA GPUs are available") + raised(1, "KeyError: 3")
     assert found(both) == [("no-gpu", ()), ("rank-ended", (1,))]
+
+
+def test_a_worker_that_ray_stops_after_verls_last_validation():
+    died = "(raylet) A worker died or was killed while executing a task by an unexpected system error.\n"
+    assert found("(TaskRunner pid=7) Final validation metrics: {}\n" + died) == []
+
+
+def test_an_error_after_every_rank_has_timed_out_is_no_cause():
+    hung = started(2) + watchdog(0, "ALLGATHER", sizes=(1, 2)) + watchdog(1) + chatter(20)
+    assert summaries(hung + uncaught(OOM)) == ["ranks 0-1 timed out in collectives that do not match"]
+    assert found(started(2) + watchdog(1) + chatter(20) + uncaught(OOM)) == [("cuda-out-of-memory", (0,))]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.log_analysis.failures import OOM, RAISED
-from tests.log_analysis.launchers import deepspeed, labelled, srun, steps, torchrun, traceback, uncaught
+from tests.log_analysis.launchers import deepspeed, entry, labelled, srun, steps, torchrun, traceback, uncaught
 from tests.log_analysis.samples import GLOO_CLOSED, SAVED, found, raised, started, summaries, verdicts
 
 DURING = "\nDuring handling of the above exception, another exception occurred:\n\n"
@@ -120,7 +120,7 @@ def test_words_that_processes_printed_at_once():
 
 def test_a_chain_of_one_kind_counts_its_process_once():
     chain = traceback(RAISED["disk-full"][1]) + DURING + uncaught(RAISED["disk-full"][0])
-    assert summaries(chain * 2) == ["a file could not be written (at least 2 processes)"]
+    assert summaries(chain * 3) == ["a file could not be written (at least 3 processes)"]
 
 
 def test_two_errors_with_no_rank_are_both_told_and_given_to_no_rank():
@@ -163,3 +163,20 @@ def test_a_text_that_was_printed_twice_at_once():
 def test_a_worker_whose_parent_died_as_it_started_is_no_cause():
     orphan = uncaught("_pickle.UnpicklingError: pickle data was truncated").replace("/home/ada", "/lib/python3.11")
     assert summaries(uncaught("KeyError: 3") + orphan) == ["a process raised KeyError: 3"]
+
+
+def test_one_process_may_print_its_error_twice():
+    twice = uncaught("KeyError: 3") * 2
+    assert summaries(twice) == ["a process raised KeyError: 3"]
+    assert summaries(twice + torchrun(0, 1)) == ["at least 2 processes raised KeyError: 3"]
+
+
+def test_each_worker_that_ray_reports_counts_once():
+    report = 'ray::Worker.step() (pid={}, ip=192.0.2.7)\n  File "/home/ada/roll.py", line 4, in step\nKeyError: 3\n'
+    assert summaries("".join(map(report.format, (11, 12, 13)))) == ["at least 3 processes raised KeyError: 3"]
+
+
+def test_one_error_is_pinned_on_no_rank_if_several_exited_with_an_error():
+    log = uncaught("KeyError: 3") + torchrun(0, 1)
+    assert summaries(log) == ["rank 0 raised KeyError: 3"]
+    assert summaries(log + entry(1, 1, 1)) == ["a process raised KeyError: 3"]

@@ -563,6 +563,13 @@ KINDS = (
         blame=Blame.OUTSIDE,
     ),
     FailureKind(
+        "debugger",
+        "a process was ended from Python's debugger",
+        meaning="It stopped at a breakpoint, and then somebody quit, or the debugger had no terminal to read from.",
+        fix="Remove the breakpoint() or set_trace(). To debug one rank of a job, use torch.distributed.breakpoint().",
+        messages=("bdb.BdbQuit",),
+    ),
+    FailureKind(
         "requeued",
         "the job was put back into the queue",
         meaning="SLURM ended this attempt in order to start the job again. Lightning asks for that before a time "
