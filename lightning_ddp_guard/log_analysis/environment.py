@@ -131,8 +131,9 @@ def terminated(evidence: Evidence) -> Verdict | None:
 
 
 def single_process(evidence: Evidence) -> Verdict | None:
-    """Lightning announced a world of one."""
-    if not (alone := sum(run.alone for run in evidence.runs.values())):
+    """Lightning announced a world of one. For one process with one GPU, nothing suggests that more were meant."""
+    alone = sum(run.alone for run in evidence.runs.values())
+    if alone == 0 or (alone == 1 and evidence.first(Message.ONE_GPU)):
         return None
     members = evidence.examples(Message.MEMBER)
     hit = next((hit for hit in members if hit.values["size"] == "1"), members[0])

@@ -100,6 +100,7 @@ class Message(Enum):
         "Error 802: system not yet initialized",
     )
     MEMBER = ("MEMBER: {number:number}/{size:last}",)
+    ONE_GPU = ("LOCAL_RANK: 0 - CUDA_VISIBLE_DEVICES: [{index:number}]",)
     SIZE = (
         "processes registered. Starting with {size:number} processes",
         "nranks {size:number} cudaDev",

@@ -67,3 +67,9 @@ def test_an_error_after_every_rank_has_timed_out_is_no_cause():
     hung = started(2) + watchdog(0, "ALLGATHER", sizes=(1, 2)) + watchdog(1) + chatter(20)
     assert summaries(hung + uncaught(OOM)) == ["ranks 0-1 timed out in collectives that do not match"]
     assert found(started(2) + watchdog(1) + chatter(20) + uncaught(OOM)) == [("cuda-out-of-memory", (0,))]
+
+
+def test_one_process_on_one_gpu_is_rightly_alone():
+    alone = started(1) + "LOCAL_RANK: 0 - CUDA_VISIBLE_DEVICES: [0]\n"
+    assert found(alone) == []
+    assert found(alone, alone) == found(alone.replace("[0]", "[0,1]")) == [("single-process", ())]
