@@ -29,6 +29,14 @@ def before_joining_threads(hook: Callable[[], None]) -> None:
         vars(threading)["_register_atexit"](hook)
 
 
+def last_uncaught() -> BaseException | None:
+    """The last that Python has printed a traceback for: in an exit hook, the one that has ended the script.
+
+    A spawned process has none, and an interactive one may have had it long before.
+    """
+    return getattr(sys, "last_value", None)
+
+
 def on_exit_with_error(hook: Callable[[], None]) -> None:
     """For good. No exit hook is told the status, and Hydra and click answer an error with ``sys.exit(1)``."""
     stock = sys.exit

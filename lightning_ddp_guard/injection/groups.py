@@ -22,7 +22,7 @@ from lightning_ddp_guard._errors import GuardError
 from lightning_ddp_guard._patching import Patches
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.boot import TRAIN_CHECK
-from lightning_ddp_guard.compat.processes import before_joining_threads
+from lightning_ddp_guard.compat.processes import before_joining_threads, last_uncaught
 from lightning_ddp_guard.compat.torch import c10d
 from lightning_ddp_guard.injection import leave_receipt
 from lightning_ddp_guard.monitor import process
@@ -131,7 +131,7 @@ def _end_block(error: BaseException | None) -> None:
 
 def _end_on_error() -> None:
     """At once, since the script's threads may never end. A healthy script's may still be making collectives."""
-    if error := getattr(sys, "last_value", None):
+    if error := last_uncaught():
         _end_block(error)
 
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-import sys
 
 from lightning_ddp_guard._deadlines import TIMING, polling
 from lightning_ddp_guard._errors import tolerating
 from lightning_ddp_guard._settings import Settings
+from lightning_ddp_guard.compat.processes import last_uncaught
 from lightning_ddp_guard.diagnosis.failures import NAMED, recognise
 from lightning_ddp_guard.diagnosis.rules.departure import all_raised
 from lightning_ddp_guard.monitor.config import Config
@@ -17,7 +17,7 @@ from lightning_ddp_guard.reporting.publishing import publish, with_source
 
 def report_common_error(node: Node, report_dir: str) -> None:
     """As a rank exits. The node's first speaks, and the rest wait, since a launcher ends all once one is gone."""
-    uncaught = getattr(sys, "last_value", None)  # a spawned rank has none
+    uncaught = last_uncaught()
     with tolerating(Exception, when="explaining the error that ends the job"):
         reader = States(node, Liveness(node), Config(Settings(), math.inf, report_dir))
         incident = all_raised(reader.align(reader.in_full())[1])

@@ -5,14 +5,13 @@ The node is also what the process consults as it exits, and what a forked child 
 
 import atexit
 import os
-import sys
 import weakref
 from collections.abc import Callable
 
 import torch.distributed as dist
 
 from lightning_ddp_guard._errors import GuardError, warn_user
-from lightning_ddp_guard.compat.processes import before_joining_threads
+from lightning_ddp_guard.compat.processes import before_joining_threads, last_uncaught
 from lightning_ddp_guard.compat.torch import c10d, groups
 from lightning_ddp_guard.diagnosis.rules.departure import never_met
 from lightning_ddp_guard.monitor.common_error import report_common_error
@@ -113,7 +112,7 @@ def watch_exit() -> None:
 def _before_exit() -> None:
     """Those threads may never end. In a job that has gone well they are none of the guard's business."""
     global _is_leaving
-    uncaught, node = getattr(sys, "last_value", None), _node
+    uncaught, node = last_uncaught(), _node
     if _is_leaving or (node and node.me.memory.main.watched):  # the guarded call may be on one of them
         return
     if node and (node.is_halted() or (uncaught and node.me.memory.main.state == CallState.FAILED)):
@@ -126,7 +125,7 @@ def _before_exit() -> None:
 
 def _at_exit() -> None:
     if _node is not None and not _is_leaving:
-        leave_node(_node, uncaught_error=hasattr(sys, "last_value"))
+        leave_node(_node, uncaught_error=last_uncaught() is not None)
 
 
 def leave_node(node: Node, *, uncaught_error: bool) -> None:

@@ -4,8 +4,8 @@ An incident does the same, but there is none where every rank fails alike, or be
 """
 
 import atexit
-import sys
 
+from lightning_ddp_guard.compat.processes import last_uncaught
 from lightning_ddp_guard.offline.summary import notify
 
 _KINDS = ("not-in-cache", "tracker-unreachable")
@@ -17,7 +17,7 @@ def explain_at_exit() -> None:
 
 
 def _explain() -> None:
-    if (error := getattr(sys, "last_value", None)) is None:
+    if (error := last_uncaught()) is None:
         return
     from lightning_ddp_guard.diagnosis.failures import recognise  # a process that ends well need not load the table
 

@@ -5,13 +5,12 @@ It works in the script's own process, which under ``spawn`` and ``fork`` is the 
 
 import functools
 import os
-import sys
 
 from msgspec import Struct
 
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard._errors import tolerating
-from lightning_ddp_guard.compat.processes import before_joining_threads, on_exit_with_error
+from lightning_ddp_guard.compat.processes import before_joining_threads, last_uncaught, on_exit_with_error
 from lightning_ddp_guard.reporting.terminal import say
 from lightning_ddp_guard.resuming import files, job, launches, lease
 from lightning_ddp_guard.resuming.index import CheckpointIndex, ListedCheckpoint
@@ -49,14 +48,14 @@ class _Script:
         self.pid = os.getpid()
         self.runs: list[TrainedRun] = []
         self.has_failed = False
-        self._earlier_error = getattr(sys, "last_value", None)
+        self._earlier_error = last_uncaught()
         on_exit_with_error(functools.partial(note_outcome, has_failed=True))
         before_joining_threads(self._end)
 
     def _end(self) -> None:
         if os.getpid() != self.pid:  # a forked child, such as a loader's worker
             return
-        has_failed = self.has_failed or getattr(sys, "last_value", None) is not self._earlier_error
+        has_failed = self.has_failed or last_uncaught() is not self._earlier_error
         for run in self.runs:
             if not has_failed:
                 run.finish()
