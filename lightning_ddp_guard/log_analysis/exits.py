@@ -33,8 +33,11 @@ _STOPS = {1: NAMED["hang-up"], 2: NAMED["interrupted"], 15: NAMED["cancelled"]}
 def is_final(hit: Hit) -> bool:
     """Whether this is a launcher's first report of a failure, or a shell's word on how a command ended.
 
-    So is the abort of rank 0 by its watchdog, since that is the rank that prints the progress.
+    So is the abort of rank 0 by its watchdog, since that is the rank that prints the progress, and the error with which
+    torchrun ends once it has passed a signal on to its ranks.
     """
+    if hit.failure and hit.failure.blame == Blame.OUTSIDE:
+        return "SignalException" in hit.lead
     if hit.kind == Message.ABORT:
         return "terminated" in hit.text and writer_of(hit).rank == 0
     return hit.kind == Message.FIRST_EXIT or (hit.kind == Message.EXIT and "who" not in hit.values)

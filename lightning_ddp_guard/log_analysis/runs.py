@@ -62,6 +62,7 @@ class Run(Struct):
     _starts: dict[str, dict[_Process, LogPosition]] = field(default_factory=dict)  # by wording and process
     _hosts: set[str] = field(default_factory=set)  # on which torchrun has summed up a failure
     _report: LogPosition | None = None  # where a launcher last reported a failure
+    _has_tasks: bool = False  # a message has had a launcher's label
 
     def note(self, hit: Hit) -> None:
         self.counts[hit.kind] += 1
@@ -69,6 +70,7 @@ class Run(Struct):
         kept = self.examples.setdefault(hit.kind, [])
         if len(kept) < _MOST_EXAMPLES and all(hit.text != other.text for other in kept):
             kept.append(hit)
+        self._has_tasks |= hit.labels.task is not None
         self.resolver.note(hit)
         self.errors.note(hit)
         self.exits.note(hit)
@@ -111,6 +113,8 @@ class Run(Struct):
 
     def starts_again(self, hit: Hit) -> bool:
         """Whether a message is the first line of another run."""
+        if hit.labels.task is not None and not (self._has_tasks or self._starts) and self._has_raised():
+            return True  # the launcher labels all of the job's lines, so an earlier command of the batch script raised
         if hit.kind not in (Message.START, Message.MEMBER):
             return False
         if self._report and self._report.clock and hit.at.clock:
@@ -122,9 +126,11 @@ class Run(Struct):
             return False  # another process of this run
         if self.waits or self.exits.kept or self.exits.stopping or hit.at.steps - before.steps >= MOST_STEPS // 2:
             return True
+        return self._has_raised() or Message.FINISHED in self.counts
+
+    def _has_raised(self) -> bool:
         self.errors.close()
-        raised = any(failure.proof >= Proof.OUTERMOST for failure in self.errors.failures.all)
-        return raised or Message.FINISHED in self.counts
+        return any(failure.proof >= Proof.OUTERMOST for failure in self.errors.failures.all)
 
     def _note_size(self, hit: Hit) -> None:
         size = 0

@@ -8,6 +8,7 @@ from collections import Counter
 
 from msgspec import Struct
 
+from lightning_ddp_guard.diagnosis.failures import signal_of
 from lightning_ddp_guard.log_analysis.evidence import Evidence
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.waits import SET_UP, Wait
@@ -18,6 +19,7 @@ PAIRED = ("send", "recv", "coalesced")
 SHARDED = ("allgatherbase", "reducescatterbase", "allgatherintotensorcoalesced", "reducescattertensorcoalesced")
 # Operations in which every rank must pass the same number of elements.
 _EVEN = ("allreduce", "broadcast", "allgather", "reduce", *SHARDED)
+_SIGABRT = 6
 
 
 class Sides(Struct, frozen=True):
@@ -26,7 +28,7 @@ class Sides(Struct, frozen=True):
     waits: dict[int, Wait]
     typical: Wait  # the commonest report
     waiting: tuple[int, ...]
-    blocked: set[int]  # no timeout of their own, but inside a collective when told of one
+    blocked: set[int]  # no report of their own, but signs that they too were inside a collective
     proved: dict[int, str]  # rank: what shows that it was not in the collective
     differing: tuple[int, ...]
     spoke: dict[int, str]  # rank: the error that it printed in place of a timeout
@@ -49,18 +51,19 @@ def take_sides(evidence: Evidence) -> Sides | None:
     proved = dict.fromkeys(evidence.late, "did not reach monitored_barrier")
     if typical.op == SET_UP and 0 not in waits and waits and all(wait.member == rank for rank, wait in waits.items()):
         proved[0] = "did not set NCCL up for the others"
+    printed = {evidence.rank_of(error.writer): error.text for error in evidence.errors}
     blocked = set(evidence.groups) - set(waits)
     for rank, (entered, finished) in evidence.progress.items():
         if entered > finished and rank not in waits:
             blocked.add(rank)
         elif rank not in waits and rank not in blocked:
             proved.setdefault(rank, f"in no collective: the last that it entered was number {entered}")
+    blocked |= _aborted(evidence, typical).difference(waits, proved, printed)
     waiting = tuple(sorted({*waits, *blocked} - set(proved)))
 
     at_least = max({*evidence.ranks, *waits, *evidence.progress}, default=-1) + 1
     size, subgroup = _extent(evidence, typical, at_least)
     absent = set(range(size or at_least)).difference(waiting, proved)
-    printed = {evidence.rank_of(error.writer): error.text for error in evidence.errors}
     spoke = {rank: printed[rank] for rank in sorted(absent) if rank in printed}
     silent = tuple(sorted(absent.difference(spoke)))
     # With a report that names no rank, any silent rank may be its writer.
@@ -80,6 +83,15 @@ def _typical(evidence: Evidence) -> Wait | None:
     reports = [wait for wait in reports if wait.timed_out] or reports
     votes = Counter(map(_call, reports))
     return max(reports, key=lambda wait: votes[_call(wait)], default=None)
+
+
+def _aborted(evidence: Evidence, typical: Wait) -> set[int]:
+    """The ranks that ended as NCCL's watchdog ends one that waits. A launcher may show the lines of only some ranks."""
+    if typical.backend != "NCCL" or not typical.timed_out:
+        return set()
+    aborts = [each.failure for each in evidence.exits if signal_of(each.status) == _SIGABRT]
+    ranks = [evidence.rank_of(abort.writer) for abort in aborts if typical.at.before(abort.at)]
+    return {rank for rank in ranks if rank is not None}
 
 
 def _extent(evidence: Evidence, typical: Wait, at_least: int) -> tuple[int | None, bool]:

@@ -9,7 +9,6 @@ The C++ runtime's last words are an error too. A message of the table that belon
 
 import os
 import re
-import textwrap
 from collections import Counter
 
 from msgspec import Struct, field, structs
@@ -317,7 +316,7 @@ class Errors(Struct):
             follows = follows or is_orphan or bool(_SYMPTOM.search(error.text))
         elif error.kind.strength != Strength.VAGUE:
             follows = False
-        error = structs.replace(error, follows=follows, text=textwrap.shorten(error.text, _QUOTED, placeholder=" ..."))
+        error = structs.replace(error, follows=follows, text=_shortened(error.text))
         chain, printer.error, before = printer.chain, None, None
         if chain and chain.takes(error) and (chain.expected or not printer.owners):  # else it is of another child
             before = chain.failure
@@ -326,6 +325,12 @@ class Errors(Struct):
             chain = printer.chain = Chain(error, Counter({error.words: error.copies}))
         for owner in printer.owners or (error.writer,):
             self.failures.add(structs.replace(chain.failure, writer=owner), instead_of=before)
+
+
+def _shortened(text: str) -> str:
+    """Cut in the middle of a word if need be, since a long path may be all that the error says."""
+    text = " ".join(text.split())
+    return text if len(text) <= _QUOTED else f"{text[:_QUOTED]} ..."
 
 
 def _is_from_excepthook(hit: Hit) -> bool:

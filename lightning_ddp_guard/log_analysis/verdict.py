@@ -51,7 +51,7 @@ def rows_of_sides(sides: Sides, silence: str, without: Collection[int] = ()) -> 
     alike = group_by((rank for rank in sides.waits if rank not in without), lambda rank: _cells(sides, rank))
     waited = [(name_ranks(ranks), *cells) for cells, ranks in sorted(alike.items(), key=lambda pair: -len(pair[1]))]
     if blocked := sides.blocked.difference(without):
-        waited.append((name_ranks(blocked), "waiting", "in a collective when told of the timeout"))
+        waited.append((name_ranks(blocked), "waiting", "in a collective when told of the timeout, or aborted"))
     rows = (*rows_of_ranks(proved, "suspect"), *rows_of_ranks(spoke, "printed"), *_capped(waited))
     if silent := set(sides.silent).difference(without):
         return (*rows, (name_ranks(silent), silence))

@@ -100,3 +100,24 @@ def test_training_long_after_a_process_has_ended_is_no_fault(ending):
 def test_only_rank_0s_abort_ends_the_progress():
     assert found(started(2) + watchdog(0) + steps(1, 40)) == []
     assert found(started(2) + watchdog(1) + steps(1, 40)) == [("nccl-timeout", (0,))]
+
+
+@pytest.mark.parametrize("signal", [1, 2, 15])
+def test_training_long_after_torchrun_has_ended_on_a_signal_is_another_run(signal):
+    told = f"W0311 04:10:52.118000 400 api.py:719] Received {signal} death signal, shutting down workers\n"
+    ended = uncaught(f"torch.distributed.elastic.multiprocessing.api.SignalException: Process 400 got signal: {signal}")
+    assert (found(told + ended + steps(1, 40)), earlier(told + ended + steps(1, 40))) == ([], summaries(told + ended))
+    assert found(told + steps(1, 40) + ended) == found(told + ended) != []
+
+
+def test_a_command_that_failed_before_the_labelled_job_is_not_its_cause():
+    helper = uncaught("ModuleNotFoundError: No module named 'yaml'")
+    job = labelled("0: ", raised(0, "StopIteration", "get_rank")) + labelled("1: ", watchdog(1))
+    assert summaries(helper + job) == ["rank 0 raised StopIteration"]
+    assert earlier(helper + job) == ["a process raised ModuleNotFoundError: No module named 'yaml'"]
+
+
+def test_an_error_with_no_label_after_the_launch_is_the_jobs():
+    log = banner("04:00:00") + uncaught("KeyError: 3") + labelled("[default0]:", raised(0, GLOO_CLOSED))
+    assert earlier(log) == []
+    assert "raised KeyError: 3" in summaries(log)[0]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.log_analysis.launchers import steps
+from tests.log_analysis.launchers import entry, steps, torchrun
 from tests.log_analysis.samples import GLOO_CLOSED, GLOO_TIMEOUT, STALL, raised, started, told, verdicts, watchdog
 
 
@@ -244,3 +244,8 @@ def test_calls_are_compared_within_a_group_only_where_the_log_names_it():
     )
     assert only(log).suspects == (2, 3)
     assert only(log.replace("PG GUID", "")).suspects == ()
+
+
+def test_a_rank_whose_lines_are_hidden_was_waiting_too_if_it_aborted_with_the_others():
+    log = started(3) + watchdog(0) + torchrun(1, -6, others=[2]) + entry(0, 0, -6)
+    assert (only(log).waiting, only(log).suspects) == ((0, 1), (2,))

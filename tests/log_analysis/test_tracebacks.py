@@ -180,3 +180,9 @@ def test_one_error_is_pinned_on_no_rank_if_several_exited_with_an_error():
     log = uncaught("KeyError: 3") + torchrun(0, 1)
     assert summaries(log) == ["rank 0 raised KeyError: 3"]
     assert summaries(log + entry(1, 1, 1)) == ["a process raised KeyError: 3"]
+
+
+def test_a_long_path_in_an_error_is_cut_and_not_left_out():
+    (summary,) = summaries(uncaught(f"OSError: Not found: /data/{'birds/' * 40}index.json"))
+    assert "/data/birds/birds/" in summary
+    assert summary.endswith(" ...")
