@@ -83,6 +83,8 @@ class Traceback(Struct):
         name = os.path.basename(file.replace("\\", "/"))
         if self.proof is None:  # a traceback starts where its exception was caught
             self.proof = _OUTERMOST.get(function, Proof.MENTIONED if _LIBRARY.search(file) else Proof.LOGGED)
+            if function == "<module>" and "-packages" in file:  # a library's import, and seldom the top of the script
+                self.proof = Proof.LOGGED
         elif self.mixed:
             self.proof = max(self.proof, _OUTERMOST.get(function, self.proof))
         if name == "distributed_c10d.py":

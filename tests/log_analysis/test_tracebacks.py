@@ -186,3 +186,9 @@ def test_a_long_path_in_an_error_is_cut_and_not_left_out():
     (summary,) = summaries(uncaught(f"OSError: Not found: /data/{'birds/' * 40}index.json"))
     assert "/data/birds/birds/" in summary
     assert summary.endswith(" ...")
+
+
+def test_an_error_that_a_library_logged_as_it_was_imported_is_not_the_cause():
+    on_import = traceback("OSError: no libfast.so", "<module>").replace("/home/ada/birds", "/env/site-packages")
+    assert summaries(on_import + uncaught("KeyError: 3") + torchrun(0, 1)) == ["rank 0 raised KeyError: 3"]
+    assert summaries(on_import + torchrun(0, 1)) == ["rank 0 raised OSError: no libfast.so"]
