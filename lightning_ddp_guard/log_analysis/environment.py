@@ -8,6 +8,7 @@ from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import Hit
 from lightning_ddp_guard.log_analysis.verdict import Verdict
 from lightning_ddp_guard.records import if_known, plural
+from lightning_ddp_guard.records.redaction import redact
 
 _WANDB_PROJECT = "5288891"
 _NO_SUCH_NAME = ("2", "3")  # getaddrinfo's EAI_NONAME and EAI_AGAIN
@@ -119,7 +120,7 @@ def not_started(evidence: Evidence) -> Verdict | None:
     """A command was refused. A batch script goes on after that, so the job must have got no further."""
     for hit in evidence.latest(Message.NOT_STARTED):
         if not evidence.went_on(hit.at) and (evidence.exits or not evidence.took_steps):
-            return _of_kind("not-started", hit, hit.sentence[:200])
+            return _of_kind("not-started", hit, redact(hit.sentence)[:200])
     return None
 
 

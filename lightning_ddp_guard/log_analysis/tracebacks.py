@@ -19,6 +19,7 @@ from lightning_ddp_guard.log_analysis.lines import starts_message
 from lightning_ddp_guard.log_analysis.scanning import WENT_ON, Hit
 from lightning_ddp_guard.log_analysis.seen import Failures, Proof, SeenFailure
 from lightning_ddp_guard.log_analysis.writers import MOST_WRITERS, Writer, subject_of, subjects_of, writer_of
+from lightning_ddp_guard.records.redaction import redact
 
 _MESSAGE_ROWS = 12  # the most that one error's text takes
 _HEADING_ROWS = 3  # from what announces a traceback to its start
@@ -332,7 +333,7 @@ class Errors(Struct):
 def _shortened(text: str) -> str:
     """Cut in the middle of a word if need be, since a long path may be all that the error says."""
     text = " ".join(text.split())
-    return text if len(text) <= _QUOTED else f"{text[:_QUOTED]} ..."
+    return text if len(text) <= _QUOTED else f"{redact(text)[:_QUOTED]} ..."
 
 
 def _is_from_excepthook(hit: Hit) -> bool:

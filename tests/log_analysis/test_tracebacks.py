@@ -188,6 +188,12 @@ def test_a_long_path_in_an_error_is_cut_and_not_left_out():
     assert summary.endswith(" ...")
 
 
+@pytest.mark.parametrize("length", range(100, 150, 7))
+def test_a_password_at_the_place_of_the_cut_is_masked(length):
+    (summary,) = summaries(uncaught(f"OSError: {'x' * length} https://ada:hunter2hunter2hunter2@data.test/{'y' * 60}"))
+    assert "hunt" not in summary
+
+
 def test_an_error_that_a_library_logged_as_it_was_imported_is_not_the_cause():
     on_import = traceback("OSError: no libfast.so", "<module>").replace("/home/ada/birds", "/env/site-packages")
     assert summaries(on_import + uncaught("KeyError: 3") + torchrun(0, 1)) == ["rank 0 raised KeyError: 3"]
