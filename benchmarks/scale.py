@@ -1,8 +1,8 @@
-"""The real rendezvous, gate, relay, watchdog and diagnosis at up to 1,024 ranks, on a real TCPStore.
+"""The real rendezvous, gate, relay, watchdog and diagnosis at hundreds of ranks, on a real TCPStore.
 
-A node is a process and a rank is a thread; only the backend is missing, and a counter stands in for it. The ranks pass
-some gates, rest, and then one of them gathers a tensor of another size. The run moves to a network namespace of its own
-where it can: there the loopback counters hold the store's traffic alone, and no reverse DNS look-up can stall.
+A node is a process and a rank is a thread; a counter stands in for the backend, and there is no exit timer. The ranks
+pass some gates, rest, and then one of them gathers a tensor of another size. The run moves to a network namespace of
+its own where it can: there the loopback counters hold the store's traffic alone, and no DNS look-up can stall.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from torch.distributed import TCPStore
 from lightning_ddp_guard import GuardError
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.compat.torch.c10d import Arguments
-from lightning_ddp_guard.monitor.guard import Config, Guard
+from lightning_ddp_guard.monitor.guard import Config, ExitTimer, Guard
 from lightning_ddp_guard.monitor.node.joining import join
 
 PER_NODE, GATES, REST_S = 8, 40, 2.0
@@ -113,6 +113,7 @@ def _node(node: int, ranks: int, port: int, folder: Path, raised: Any) -> None:
     os.dup2(os.open(folder / f"{node}.log", os.O_WRONLY | os.O_CREAT), 2)
     sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
     socket.gethostname = lambda: f"node{node}"
+    ExitTimer.arm = lambda _: None  # a process has one, so ranks that are threads would keep replacing each other's
     store = TCPStore("127.0.0.1", port, timeout=PATIENCE)
     threads = [
         threading.Thread(target=_rank, args=(rank, ranks, store, folder, raised))
@@ -173,7 +174,9 @@ def _move_to_a_namespace() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ranks", nargs="*", type=int, default=[16, 128, 1024], help=f"multiples of {PER_NODE}, from 16")
+    parser.add_argument(
+        "ranks", nargs="*", type=int, default=[16, 128, 256, 512], help=f"multiples of {PER_NODE}, from 16"
+    )
     args = parser.parse_args()
     _move_to_a_namespace()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the nodes are reaped
