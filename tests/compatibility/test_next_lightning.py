@@ -177,8 +177,10 @@ def imitate_flags():
 
 def signalled(number, ranks):
     def signal_self(module, batch, index):
-        if module.global_step == 2 and module.global_rank in ranks and not module.trainer.ckpt_path:
-            os.kill(os.getpid(), number)
+        if module.global_step == 2 and not module.trainer.ckpt_path:
+            module.trainer.strategy.barrier()  # a rank that heard of it before this step might stop a step later
+            if module.global_rank in ranks:
+                os.kill(os.getpid(), number)
 
     imitate_flags()
     run, status = everything_on(ActsOnFlags(), enable_checkpointing=True), "returned"
