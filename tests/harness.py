@@ -83,12 +83,24 @@ def guard_lines(output):
     return [line for line in output.splitlines() if re.search(r"(?<![\w/-])ddp-guard", line)]
 
 
+_claims = []  # sockets named after the ports that this process has handed out last
+
+
 def free_port():
-    """From below the kernel's own range, so that no connection of another job takes it before it is used."""
+    """From below the kernel's own range, so that no connection of another job takes it before it is used.
+
+    Until then it still looks free, so it is also claimed against the other processes that run tests.
+    """
     while True:
+        port, claim = 21000 + secrets.randbelow(11000), socket.socket(socket.AF_UNIX)
         with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("", 21000 + secrets.randbelow(11000)))
-            return probe.getsockname()[1]
+            claim.bind(f"\0guard-test-port-{port}")
+            probe.bind(("", port))
+            _claims.append(claim)
+            if len(_claims) > 16:
+                _claims.pop(0).close()
+            return port
+        claim.close()
 
 
 def trainer(**options):
