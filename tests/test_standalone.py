@@ -16,6 +16,7 @@ from lightning.fabric import Fabric
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_ddp_guard import GuardedDDP, gather_all, guard, idle, stage
+from lightning_ddp_guard.monitor.guard import Guard
 from tests.harness import free_port, guard_lines, run_ranks, trainer
 from tests.models import Scripted, loader, marked_line
 
@@ -139,6 +140,8 @@ def outlives_the_store(port):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     total = torch.zeros(1)
     with guard():
+        while "exchange" not in Guard.running._node.store._clients:  # torch would retry a refused connection for 10 s
+            time.sleep(0.01)
         for step in range(20):
             if server and step == 5:
                 os.kill(server, signal.SIGKILL)
