@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -17,9 +18,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Subse
 from lightning_ddp_guard._deadlines import TIMING
 from lightning_ddp_guard.data.fingerprint import fingerprint, sources_of
 from lightning_ddp_guard.records import decode, encode
-from lightning_ddp_guard.resuming import launches, lease
+from lightning_ddp_guard.resuming import finding, launches, lease
 from lightning_ddp_guard.resuming.choice import differences
-from lightning_ddp_guard.resuming.index import CheckpointIndex
+from lightning_ddp_guard.resuming.index import CheckpointIndex, IndexEntry
 from lightning_ddp_guard.resuming.launches import IndexLocation, locate_index
 
 
@@ -101,6 +102,16 @@ def test_a_lease_from_another_machine_lives_only_if_it_is_renewed(index, monkeyp
 
     monkeypatch.setattr(lease, "polling", renewed_meanwhile)
     assert lease.living_among(index, ["a"]) == {"a"}
+
+
+def test_a_second_search_does_not_watch_a_dead_runs_lease_again(index, monkeypatch):
+    watched = []
+    monkeypatch.setattr(lease, "living_among", lambda _, attempts: watched.append(attempts) or attempts & {"b"})
+    monkeypatch.setattr(finding, "exchange", lambda _, mine: [mine])
+    attempts = [IndexEntry("run", {}, attempt=name, origin=name) for name in "ab"]
+    finder = finding.CheckpointFinder(None, SimpleNamespace(is_global_zero=True), index, attempts[0])
+    assert [finder._living_origins(attempts) for _ in range(2)] == [{"b"}, {"b"}]
+    assert watched == [{"a", "b"}, {"b"}]
 
 
 def test_a_lease_is_renewed_while_it_is_held_and_gone_afterwards(index, monkeypatch):
