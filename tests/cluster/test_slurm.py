@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -167,7 +168,9 @@ def test_the_requeue_recipe_ends_on_the_unbroken_runs_weights(run, cluster, tmp_
     def has_completed():
         state = cluster[0].sh(f"squeue --noheader --states=all --format=%T --jobs={job}").strip()
         if state == "PENDING":  # SLURM would hold a requeued job back for two minutes
+            time.sleep(1)  # slurmd refuses a credential from the second in which it has revoked the job's last
             cluster[0].start("scontrol", "update", f"JobId={job}", "StartTime=now").code  # noqa: B018
+        assert state not in ("FAILED", "CANCELLED"), (tmp_path / "job.log").read_text()
         return state == "COMPLETED"
 
     eventually(has_completed, lambda: (tmp_path / "job.log").read_text(), 240)
