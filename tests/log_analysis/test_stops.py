@@ -83,8 +83,8 @@ def test_an_exit_with_no_traceback_shows_the_last_complaint():
 
 def test_an_error_that_comes_from_a_peer_is_told_if_nothing_else_is_known_and_blames_nobody():
     (verdict,) = verdicts(labelled("[rank1]: ", uncaught("torch.distributed.DistStoreError: wait timeout")))
-    assert verdict.summary.startswith("rank 1 raised torch.distributed.DistStoreError: wait timeout, and this log does")
-    assert verdict.suspects == ()
+    told = "rank 1 raised torch.distributed.DistStoreError: wait timeout"
+    assert (verdict.summary, verdict.suspects) == (f"{told}, and this log does not show the failure behind it", ())
     assert "Fix" not in verdict.advice[0]
 
 
