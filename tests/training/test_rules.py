@@ -38,15 +38,19 @@ def simulate(delay, ranks=4, steps=400, seed=0, scale=1.0, noise=0.3):
     return detector, None
 
 
+def step_with(late, size=2):
+    """The timings of a step in which the forward of ``late`` takes 100 ms longer."""
+    timings = np.tile([0, 0, 0.001, 0.001, 0.102], (size, 1))
+    timings[late, 2] += 0.1
+    return timings
+
+
 @pytest.mark.parametrize("size", range(2, 9))
 def test_ranks_that_take_turns_to_be_late_are_not_slow_though_every_sample_begins_with_the_same(size):
     detector = SlowRankDetector()
     for _ in range(10):
         for late in itertools.cycle(range(size)):
-            timings = np.zeros((size, 5))
-            timings[:, 2:] = 0.001, 0.001, 0.102
-            timings[late, 2] += 0.1
-            if detector.add(timings):
+            if detector.add(step_with(late, size)):
                 break
     assert detector.slow_ranks() == []
 
@@ -55,9 +59,7 @@ def first_named(late_ranks):
     """In each step, one of two ranks takes 100 ms longer, or none does. Returns the step and the ranks named in it."""
     detector = SlowRankDetector()
     for step, late in enumerate(late_ranks):
-        timings = np.tile([0, 0, 0.001, 0.001, 0.102], (2, 1))
-        timings[late, 2] += 0.1
-        if detector.add(timings) and detector.slow_ranks():
+        if detector.add(step_with(late)) and detector.slow_ranks():
             return step + 1, detector.slow_ranks()
     return None
 
