@@ -188,15 +188,15 @@ def _first_of_each_rank(evidence: Evidence, failures: Sequence[SeenFailure]) -> 
     """A process dies of one error: its first of a known kind, or else its first. It may have caught a lack, though."""
     kept = []
     for rank, own in group_by(failures, lambda failure: evidence.rank_of(failure.writer)).items():
-        raised = [failure for failure in own if failure.raised and not _may_be_caught(failure)]
-        first = min(raised, key=lambda failure: (failure.kind is None, failure.at.row), default=None)
+        first = min(filter(_is_fatal, own), key=lambda failure: (failure.kind is None, failure.at.row), default=None)
         # Errors with no rank may be of different processes.
-        kept += [failure for failure in own if rank is None or failure not in raised or failure is first]
+        kept += [failure for failure in own if rank is None or not _is_fatal(failure) or failure is first]
     return kept
 
 
-def _may_be_caught(failure: SeenFailure) -> bool:
-    return failure.kind is not None and failure.kind.survivable and failure.proof == Proof.LOGGED
+def _is_fatal(failure: SeenFailure) -> bool:
+    may_be_caught = failure.kind is not None and failure.kind.survivable and failure.proof == Proof.LOGGED
+    return failure.raised and not may_be_caught
 
 
 def _grouped(evidence: Evidence, failures: Sequence[SeenFailure]) -> list[RootCause]:
@@ -223,9 +223,6 @@ def _cause(evidence: Evidence, alike: Sequence[SeenFailure]) -> RootCause:
     # A process may log its error and then raise it.
     copies = [sum(each.copies for each in same) for same in group_by(unnamed, lambda failure: failure.proof).values()]
     ranks, count = _by_rank(evidence, alike), max(copies, default=0)
-    several = ranks or evidence.exits or evidence.first(Message.START) or any(each.garbled for each in unnamed)
-    if count == 2 and not several:
-        count = 1  # a tracker's hook prints the error, and then Python does
     # A parent passes on the error of only the first of them.
     return RootCause(first.kind, first, ranks if count <= len(ranks) else {}, count)
 

@@ -120,7 +120,7 @@ def test_words_that_processes_printed_at_once():
 
 def test_a_chain_of_one_kind_counts_its_process_once():
     chain = traceback(RAISED["disk-full"][1]) + DURING + uncaught(RAISED["disk-full"][0])
-    assert summaries(chain * 3) == ["a file could not be written (at least 3 processes)"]
+    assert summaries(chain * 2) == ["a file could not be written (at least 2 processes)"]
 
 
 def test_two_errors_with_no_rank_are_both_told_and_given_to_no_rank():
@@ -165,9 +165,9 @@ def test_a_worker_whose_parent_died_as_it_started_is_no_cause():
     assert summaries(uncaught("KeyError: 3") + orphan) == ["a process raised KeyError: 3"]
 
 
-def test_one_process_may_print_its_error_twice():
+def test_two_copies_of_an_error_are_two_processes():
     twice = uncaught("KeyError: 3") * 2
-    assert summaries(twice) == ["a process raised KeyError: 3"]
+    assert summaries(twice) == ["at least 2 processes raised KeyError: 3"]
     assert summaries(twice + torchrun(0, 1)) == ["at least 2 processes raised KeyError: 3"]
 
 
