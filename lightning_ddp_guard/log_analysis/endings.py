@@ -115,8 +115,11 @@ def _suspects(cause: RootCause, sides: Sides | None) -> tuple[int, ...]:
         return sides.suspects if sides.silent and not sides.thin else tuple(sorted(cause.ranks))
     if blame != Blame.RANK or cause.first.follows:
         return ()
-    if not cause.ranks and cause.unnamed <= 1 and sides and len(sides.suspects) == 1 and not sides.thin:
-        return sides.suspects  # the one rank that did not wait
+    if not cause.ranks and cause.unnamed <= 1 and sides:  # it is of the one rank that did not wait
+        if len(sides.suspects) == 1 and not sides.thin:
+            return sides.suspects
+        if len(sides.waiting) + 1 == sides.size:
+            return sides.silent
     return tuple(sorted(cause.ranks))
 
 

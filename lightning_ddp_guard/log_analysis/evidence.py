@@ -17,7 +17,7 @@ class Evidence:
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = {run.start.source: run for run in runs}
-        self.ranks = {rank for run in runs for rank in run.ranks}
+        self.ranks = {rank for run in runs for rank in run.ranks | run.listed}
         self.late = {rank for run in runs for rank in run.late}
         self.world_size = max((run.world_size for run in runs), default=0) or None
         self.errors = [failure for run in runs for failure in run.errors.failures.all]
@@ -63,6 +63,17 @@ class Evidence:
         if end := self.runs[at.source].latest.get(kind):
             return at.before(end.at)
         return not self.failed and bool(self.first(kind))  # standard output and error went to two files
+
+    def heard(self, size: int) -> set[int]:
+        """The ranks whose output is in these files. Nodes hold consecutive ranks, and each holds equally many."""
+        heard: set[int] = set()
+        for run in self.runs.values():
+            own = run.ranks.union(rank for writer, _ in run.waits if (rank := self.rank_of(writer)) is not None)
+            if len(own) > size / 2:
+                return set(range(size))
+            if own:
+                heard.update(range(min(own), max(own) + 1))
+        return heard
 
     @property
     def took_steps(self) -> bool:

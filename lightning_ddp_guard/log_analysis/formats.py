@@ -105,7 +105,13 @@ class Message(Enum):
         "processes registered. Starting with {size:number} processes",
         "nranks {size:number} cudaDev",
         "nRanks {size:number} nNodes",
-        "dist_world_size={size:last}",
+    )
+    SETTING = (
+        "world_size = {size:last}",
+        "world_size : {size:last}",
+        "world size : {size:last}",
+        "WORLD_SIZE = {size:last}",
+        "Num processes: {size:last}",  # accelerate
     )
     PEERS = ("Expected number of connected peer ranks is : {peers:last}", "connected peers is: {peers:last}")
     SENTRY = (
@@ -124,6 +130,7 @@ class Message(Enum):
         "TPU available:",  # Lightning
         "distributed init (rank 0",  # fairseq, and the many scripts that descend from DETR's
     )
+    COMMAND = ("torchrun -", "-m torch.distributed.", "accelerate launch ")  # as a script echoes it
     FINISHED = (
         "`Trainer.fit` stopped:",
         "worker group successfully finished",

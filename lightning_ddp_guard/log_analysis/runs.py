@@ -36,6 +36,8 @@ _EXPLAINED = (
 _TROUBLE = (Message.FAILURE, Message.ERROR, Message.ABORT, Message.EXIT, Message.FIRST_EXIT, Message.SRUN_EXIT)
 _QUIET_LINES = 500  # more than a job writes as it ends, or has in its buffers
 _LAUNCHER = re.compile(r"torch.distributed|elastic|launch\.py|slurmstepd|srun:")
+_PART = re.compile(r"(?<!dist)(?<!ddp)_$|(?:local|parallel) $", re.I)  # of the world, as in LOCAL_WORLD_SIZE
+_NO_LAUNCH = re.compile(r"fail|error|exit|kill|abort|nnodes|node.rank", re.I)  # a report, or another node's command
 _Process = tuple[int | None, str, str]  # its task, its host and the number that it announces
 
 
@@ -49,6 +51,7 @@ class Run(Struct):
     latest: dict[Message, Hit] = field(default_factory=dict)
     raised: set[Message] = field(default_factory=set)  # the kinds that were part of an error, and no mere warning
     ranks: set[int] = field(default_factory=set)  # those that wrote anything
+    listed: set[int] = field(default_factory=set)  # those that a launcher names, which may hide their lines
     world_size: int = 0
     alone: int = 0  # processes that announced a world of one
     waits: dict[tuple[Writer, bool], Wait] = field(default_factory=dict)  # by writer, and whether torch labelled it
@@ -115,6 +118,8 @@ class Run(Struct):
         """Whether a message is the first line of another run."""
         if hit.labels.task is not None and not (self._has_tasks or self._starts) and self._has_raised():
             return True  # the launcher labels all of the job's lines, so an earlier command of the batch script raised
+        if hit.kind == Message.COMMAND:  # torchrun has summed up a failure on the only node, and is started again
+            return bool(self._hosts) and self.resolver.locals_are_ranks and not _NO_LAUNCH.search(hit.lead + hit.trail)
         if hit.kind not in (Message.START, Message.MEMBER):
             return False
         if self._report and self._report.clock and hit.at.clock:
@@ -136,10 +141,12 @@ class Run(Struct):
         size = 0
         if hit.kind in (Message.SIZE, Message.MEMBER):
             size = int(hit.values["size"])
+        elif hit.kind == Message.SETTING and not _PART.search(hit.lead) and int(hit.values["size"]) > 1:
+            size = int(hit.values["size"])  # 1 is the default of a script's argument
         elif hit.kind == Message.PEERS:
             size = int(hit.values["peers"]) + 1
         elif hit.kind in (Message.EXIT, Message.RAY_WORKER) and (rank := as_rank(hit.values.get("who"))) is not None:
-            self.ranks.add(rank)
+            self.listed.add(rank)
         if hit.kind == Message.MEMBER:
             if not 0 < int(hit.values["number"]) <= size <= MOST_RANKS:
                 return

@@ -1,7 +1,8 @@
 """Who waited and who did not, in a job whose collective did not end.
 
 A rank that reports a timeout was waiting, so the fault is seldom its own. The suspects are the first of these that the
-log shows: ranks that were provably elsewhere, ranks whose call differs from the commonest, and all the others.
+log shows: ranks that were provably elsewhere, ranks whose call differs from the commonest, and all the others. But a
+rank's silence counts only if the log gives the job's size, and would hold that rank's report had it made one.
 """
 
 from collections import Counter
@@ -33,14 +34,14 @@ class Sides(Struct, frozen=True):
     differing: tuple[int, ...]
     spoke: dict[int, str]  # rank: the error that it printed in place of a timeout
     silent: tuple[int, ...]
-    thin: bool  # too few reports are here for the silence of a rank to count against it
+    thin: bool  # the log is too incomplete for the silence of a rank to count against it
     size: int | None
     subgroup: bool
     groups: dict[int, str]  # rank: its process group, if the ranks timed out in several
 
     @property
     def suspects(self) -> tuple[int, ...]:
-        return tuple(sorted(self.proved or self.differing or [*self.spoke, *self.silent]))
+        return tuple(sorted(self.proved or self.differing or [*self.spoke, *(() if self.thin else self.silent)]))
 
 
 def take_sides(evidence: Evidence) -> Sides | None:
@@ -68,8 +69,7 @@ def take_sides(evidence: Evidence) -> Sides | None:
     silent = tuple(sorted(absent.difference(spoke)))
     # With a report that names no rank, any silent rank may be its writer.
     unsure = evidence.nameless is not None or evidence.first(Message.MERGED) is not None
-    logs_missing = len(silent) > len(waiting) and not evidence.ranks.issuperset(silent)
-    thin = bool(silent) and (unsure or logs_missing)
+    thin = bool(silent) and (unsure or size is None or not evidence.heard(size).issuperset(silent))
     differing, typical = _mismatch(evidence, subgroup) or ((), typical)
     groups = evidence.groups if len(set(evidence.groups.values())) > 1 else {}
     return Sides(waits, typical, waiting, blocked, proved, differing, spoke, silent, thin, size, subgroup, groups)

@@ -82,7 +82,9 @@ def _is_first(evidence: Evidence, sides: Sides) -> bool:
 
 def _all_waited_alike(sides: Sides) -> bool:
     """Whether no rank is missing or differs. With the job's size unknown, it takes reports from rank 0 upwards."""
-    return not sides.suspects and not sides.groups and len(sides.waiting) > 1 and sides.typical.seq is not None
+    if sides.suspects or sides.silent or sides.groups:
+        return False
+    return len(sides.waiting) > 1 and sides.typical.seq is not None
 
 
 def _summary(sides: Sides) -> str:
@@ -97,7 +99,7 @@ def _summary(sides: Sides) -> str:
         are_suspect = plural(len(sides.suspects), "is the suspect", "are the suspects")
         return f"{waited}; {name_ranks(sides.suspects)} {are_suspect}"
     if sides.silent:
-        return f"{waited}; the log has no report from {len(sides.silent)} of {sides.size or 'the'} ranks"
+        return f"{waited}; the log does not show who was absent"
     return waited
 
 
@@ -115,10 +117,10 @@ def _who(sides: Sides) -> Iterator[str]:
         )
     if sides.proved:
         yield f"The log shows that {name_ranks(sides.proved)} did not take part."
-    elif sides.thin:
+    elif sides.thin and not sides.differing:
         yield (
-            f"The suspects are among the silent ranks ({name_ranks(sides.silent)}), but too few reports are here to "
-            "narrow them down: their lines may be in other files, or the launcher stopped them first."
+            f"There is no report from {name_ranks(sides.silent)}, but that proves little: the lines may be in other "
+            "files, or the launcher may have stopped a rank that was waiting too."
         )
     elif sides.silent and not sides.differing:
         yield (
@@ -229,7 +231,7 @@ def _advice(evidence: Evidence, sides: Sides) -> Iterator[str]:
     if sides.suspects and not sides.thin:
         yield f"Read the last lines that {name_ranks(sides.suspects)} wrote before the wait began."
     yield _GUARD
-    if not sides.suspects and sides.size and not sides.groups:
+    if not (sides.suspects or sides.silent) and sides.size and not sides.groups:
         yield "Look for Xid lines and links that went down in each node's `dmesg -T`, and run with NCCL_DEBUG=WARN."
     if _all_waited_alike(sides) and (sides.typical.seq or 0) <= _EARLY:
         yield "So early in a job, the path between the GPUs may be broken: try NCCL_P2P_DISABLE=1."

@@ -80,6 +80,14 @@ def test_a_second_summary_from_one_host_is_another_run():
     assert earlier(first + second + torchrun(9, 1, local=1, host="gpu08")) == []
 
 
+@pytest.mark.parametrize("launcher", ["torchrun", "python -m torch.distributed.run", "accelerate launch"])
+def test_a_command_after_torchruns_summary_starts_another_run(launcher):
+    failed, command = raised(1, OOM) + torchrun(1, 1), f"{launcher} --standalone train.py"
+    assert (found(f"{failed}+ {command}\n"), earlier(f"{failed}+ {command}\n")) == ([], summaries(failed))
+    for line in (f"This failed: {command}", f"+ {command} --node_rank 1"):
+        assert found(f"{failed}{line}\n") == [("cuda-out-of-memory", (1,))]
+
+
 def test_a_rank_that_has_ended_and_speaks_again_is_another_run():
     log = raised(1, OOM) + torchrun(1, 1) + raised(1, "KeyError: 3")
     assert (summaries(log), earlier(log)) == (["rank 1 raised KeyError: 3"], ["a GPU ran out of memory on rank 1"])

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.log_analysis.launchers import entry, steps, torchrun
+from tests.log_analysis.launchers import entry, steps, torchrun, uncaught
 from tests.log_analysis.samples import GLOO_CLOSED, GLOO_TIMEOUT, STALL, raised, started, told, verdicts, watchdog
 
 
@@ -28,9 +28,38 @@ def test_the_logs_of_several_nodes_are_one_job():
 
 def test_one_ranks_log_accuses_nobody():
     found = only(watchdog(5, "ALLGATHER", sizes=(2, 16)))
-    assert (found.waiting, found.world_size, len(found.suspects)) == ((5,), 8, 7)
+    assert (found.waiting, found.world_size, found.suspects) == ((5,), 8, ())
     assert "suspect" not in found.summary
     assert "all nodes" in said(found.advice)
+
+
+def test_silence_accuses_nobody_in_a_job_of_unknown_size():
+    log = watchdog(0) + watchdog(2) + watchdog(3)
+    found = only(log)
+    assert found.summary == "ranks 0, 2-3 waited 10 min in ALLREDUCE; the log does not show who was absent"
+    assert (found.suspects, found.rows[-1]) == ((), ("rank 1", "no report"))
+    assert only("local_world_size=4\n" + log).suspects == only("world_size=1\n" + log).suspects == ()
+
+
+@pytest.mark.parametrize("setting", ["world_size=4", "WORLD_SIZE=4", "using world size: 4,", "Num processes: 4"])
+def test_a_script_may_give_the_size(setting):
+    assert only(f"{setting}\n" + watchdog(0) + watchdog(1) + watchdog(2)).suspects == (3,)
+
+
+def test_silence_accuses_no_rank_whose_file_is_missing():
+    logs = [started(4, [rank]) + watchdog(rank) for rank in range(3)]
+    assert (only(*logs).suspects, only(*logs, started(4, [3])).suspects) == ((), (3,))
+    assert "Xid" not in str(only(*logs))
+    assert only(started(4, [0, 1]) + watchdog(0, seq=1) + watchdog(1, seq=1)).cause is None
+
+
+def test_silence_accuses_no_rank_that_only_the_launcher_mentions():
+    assert only("world_size=2\n" + watchdog(0) + torchrun(0, -6, others=[1])).suspects == ()
+
+
+def test_an_error_with_no_rank_is_of_the_one_rank_that_did_not_wait():
+    assert only(started(2, [1]) + uncaught("KeyError: 3") + watchdog(1)).suspects == (0,)
+    assert only(uncaught("KeyError: 3") + watchdog(1)).suspects == ()
 
 
 def test_a_rank_that_waits_alone_may_have_made_the_extra_call():
