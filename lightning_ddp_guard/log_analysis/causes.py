@@ -24,8 +24,11 @@ _MOST_CAUSES = 4
 _UNREACHABLE = (Message.NCCL_CONNECT, Message.GLOO_CONNECT, Message.STORE_CONNECT)
 _CLOSING_STEPS = 2 * WENT_ON  # as a script ends, each of its bars is drawn once more
 _CLOSING_ROWS = 12  # that may follow the error in which a file ends
-# What a process gets from the pipe or socket of one that has died, such as its DataLoader worker.
-_OTHER_END_GONE = re.compile(r"EOFError|BrokenPipe|Connection(Reset|Refused)Error|FileNotFoundError.* or directory$")
+# What a process gets from the pipe or socket of one that has died, or from an extension that another failed to build.
+_OTHER_END_GONE = re.compile(
+    r"EOFError|BrokenPipe|Connection(Reset|Refused)Error|FileNotFoundError.* or directory$"
+    r"|ImportError: \S*/torch_extensions/\S*( cannot open|$)"
+)
 
 
 class RootCause(Struct, frozen=True):

@@ -145,6 +145,10 @@ class Message(Enum):
         ": error: argument ",
         ": error: unrecognized arguments",
         ": error: the following arguments are required",
+        "Ambiguous value for argument '",  # Hydra
+        "Could not override '",
+        "Error parsing override '",
+        "Cannot find primary config '",
         ": can't open file '",
         "{program:launcher}: No module named",
         "{program:launcher}: command not found",

@@ -212,6 +212,10 @@ class _Splitter:
 
     def close(self, end: LogPosition) -> Run:
         """The last run. No job trains on for long without one of its ranks, so such an end is another run's."""
+        banner = self.run.latest.get(Message.START)
+        if self.earlier and banner and "OMP" in banner.text and not banner.lead and end.row - self.run.start.row <= 2:
+            # The old launcher's first lines leave its buffer only as it exits.
+            self.run, self.count = self.earlier.pop(), self.count - 1
         waits = [wait.at for wait in self.run.close(end).waits.values()]
         quiet = self.run.quiet_from(max(waits, key=lambda at: at.row)) if waits else None
         if quiet and end.steps - quiet.steps >= MOST_STEPS:

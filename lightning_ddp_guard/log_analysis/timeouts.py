@@ -169,7 +169,8 @@ def _guesses(evidence: Evidence, sides: Sides) -> Iterator[str]:
     if (size := wait.group_size) is not None:
         yield f"{wait.numel_in:,} in and {wait.numel_out:,} out means a group of {size} ranks."
     if wait.op == SET_UP:
-        yield "The first collective waits for rank 0, which may have been preparing data or loading a model alone."
+        first = "the first rank of its group" if sides.subgroup else "rank 0"
+        yield f"The first collective waits for {first}, which may have been preparing data or loading a model alone."
     elif sides.differing and wait.plain_op in SHARDED:
         yield "Under FSDP or ZeRO-3 this happens when a rank skips a module, or has left the step while others go on."
     elif _is_first(evidence, sides):
@@ -248,7 +249,7 @@ def _waits_for_rank_0(sides: Sides) -> bool:
     """Whether this looks like ranks that wait while rank 0 works alone, or waits for a request."""
     wait, op = sides.typical, sides.typical.plain_op
     is_barrier = op in ("barrier", "monitoredbarrier") or (op == "allreduce" and wait.numel_in == 1)
-    only_rank_0 = sides.suspects == (0,) or (sides.thin and 0 in sides.silent)
+    only_rank_0 = sides.suspects == (0,) or (sides.thin and 0 in sides.silent and not sides.subgroup)
     waits_for_source = op.startswith("broadcast") or op == "recv" or wait.op == SET_UP
     return _may_be_absent(sides) and only_rank_0 and (waits_for_source or (is_barrier and wait.seq not in (0, 1)))
 

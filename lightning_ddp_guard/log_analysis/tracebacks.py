@@ -34,6 +34,7 @@ _OUTERMOST = {
     "": Proof.OUTERMOST,
     "<module>": Proof.OUTERMOST,
     "_run_module_as_main": Proof.OUTERMOST,
+    "_wrap": Proof.OUTERMOST,  # around a rank that torch.multiprocessing starts
     "_bootstrap": Proof.LOGGED,
 }
 _NAME_AFTER_PREFIX = re.compile(r"(?:^|[:\]|^~)] ?)([\w.]{0,200})$")

@@ -9,7 +9,7 @@ from lightning_ddp_guard.log_analysis.scanning import Hit, LogPosition
 from lightning_ddp_guard.log_analysis.tracebacks import Traceback
 from lightning_ddp_guard.records.incident import MOST_RANKS
 
-SET_UP = "its first collective"  # in which NCCL waits for the first rank of the group to set it up
+SET_UP = "a first collective"  # in which NCCL waits for the first rank of the group to set it up
 _PEER_GONE = re.compile(r"Connection (reset|was likely closed)|Broken pipe|ailed to recv")
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from lightning_ddp_guard.reporting import page, verdicts
 from tests.log_analysis.failures import OOM, PRINTED
-from tests.log_analysis.launchers import LAUNCHERS, labelled, steps, torchrun, uncaught
+from tests.log_analysis.launchers import LAUNCHERS, accelerate, labelled, steps, torchrun, uncaught
 from tests.log_analysis.samples import FINISHED, GLOO_CLOSED, explained, found, raised, started, summaries, watchdog
 
 
@@ -72,6 +72,13 @@ def test_torchs_clock_tells_another_nodes_log_from_another_run():
 def test_each_node_may_print_its_own_first_line():
     assert earlier(banner("04:00:00") * 4 + started(4) + steps(1, 30) + watchdog(0)) == []
     assert earlier(started(4, [0, 1]) + uncaught("KeyError: 3") + started(4, [2])) == []
+
+
+def test_a_banner_that_the_launcher_flushed_as_it_ended_starts_no_run():
+    ended = steps(1, 30) + accelerate(0, -9)
+    flushed = "****\nSetting OMP_NUM_THREADS environment variable for each process to be 1\n****\n"
+    assert (found(ended + flushed), earlier(ended + flushed)) == ([("killed", ())], [])
+    assert (found(ended + flushed + steps(1, 3)), earlier(ended + flushed + steps(1, 3))) == ([], summaries(ended))
 
 
 def test_a_second_summary_from_one_host_is_another_run():

@@ -236,6 +236,9 @@ def test_the_set_up_of_nccl_waits_for_rank_0():
     slow, gone = only(started(4) + error + "Socket Timeout"), only(started(4) + error + "Connection reset by peer")
     assert (slow.kind, slow.suspects, gone.kind, gone.suspects) == ("nccl-timeout", (0,), "rank-ended", (0,))
     assert "stage(" in said(slow.advice)
+    in_subgroup = only(started(8) + raised(6, error + "Socket Timeout"))
+    assert "the first rank of its group" in said(in_subgroup.meaning)
+    assert "rank 0" not in said([*in_subgroup.meaning, *in_subgroup.advice])
 
 
 def test_a_job_that_shows_progress_is_no_server():

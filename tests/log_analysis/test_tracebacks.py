@@ -198,3 +198,19 @@ def test_an_error_that_a_library_logged_as_it_was_imported_is_not_the_cause():
     on_import = traceback("OSError: no libfast.so", "<module>").replace("/home/ada/birds", "/env/site-packages")
     assert summaries(on_import + uncaught("KeyError: 3") + torchrun(0, 1)) == ["rank 0 raised KeyError: 3"]
     assert summaries(on_import + torchrun(0, 1)) == ["rank 0 raised OSError: no libfast.so"]
+
+
+def test_an_error_at_the_top_of_a_spawned_rank_needs_no_word_from_its_parent():
+    top = '\n  File "/opt/env/site-packages/torch/multiprocessing/spawn.py", line 90, in _wrap\n    fn(i, *args)\n'
+    assert summaries(traceback("KeyError: 3").replace("\n", top, 1)) == ["a process raised KeyError: 3"]
+
+
+def test_an_extension_that_is_missing_follows_from_the_build_that_failed():
+    missing = uncaught("ImportError: /home/ada/.cache/torch_extensions/adam/adam.so: cannot open shared object file")
+    assert summaries(missing + uncaught("OSError: no compiler")) == ["a process raised OSError: no compiler"]
+    assert "raised ImportError" in summaries(missing)[0]
+
+
+def test_an_override_that_hydra_refuses_is_the_cause_of_a_lost_store():
+    refused, lost = "Could not override 'model.wings'.\n", uncaught("torch.distributed.DistNetworkError: Broken pipe")
+    assert found(refused + torchrun(0, 1) + lost) == [("not-started", ())]
