@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard.compat.torch import ddp
+from lightning_ddp_guard.compat.torch import ddp, gradients
 from lightning_ddp_guard.loop import LoopPosition, Order, Proceed, Span, Subscriber
 
 if TYPE_CHECKING:
@@ -122,13 +122,9 @@ class BatchWeights(Subscriber):
             else:  # so that on_after_backward and clipping see the gradients of one process
                 loss.register_hook(lambda _: ddp.after_reduction(correct))
 
-    @torch.no_grad()
     def _scale_accumulated(self, factor: Tensor) -> None:
         for group in self._trainer.optimizers[0].param_groups:
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
-                    gradient = gradient.to_local() if hasattr(gradient, "to_local") else gradient  # of a DTensor
-                    gradient.mul_(factor.to(gradient.device))
+            gradients.scale(group["params"], factor)
 
 
 def _number_in(count: Any) -> float:

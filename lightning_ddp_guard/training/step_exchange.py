@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_ddp_guard.compat.lightning.results import LogCall, Results
-from lightning_ddp_guard.compat.torch.c10d import all_gather_small
+from lightning_ddp_guard.compat.torch.c10d import all_gather_small, wait_for
 from lightning_ddp_guard.loop import Scope
 from lightning_ddp_guard.loop.dispatch import DeferredSync
 from lightning_ddp_guard.monitor.guard import Guard
@@ -60,10 +60,19 @@ class StepOutcome(IntEnum):
 
 
 class StepExchange:
-    """Making one is a collective, for which the host does not wait. A row is ``numbers`` and then ``scalars``."""
+    """Making one is a collective, for which the host does not wait. A row is ``numbers`` and then ``scalars``.
+
+    One made ``in_background`` is for ``read`` alone, so on the CPU too the step can go on without it.
+    """
 
     def __init__(
-        self, name: str, device: torch.device, numbers: Sequence[float], scalars: Sequence[Tensor] = ()
+        self,
+        name: str,
+        device: torch.device,
+        numbers: Sequence[float],
+        scalars: Sequence[Tensor] = (),
+        *,
+        in_background: bool = False,
     ) -> None:
         self._row = torch.from_numpy(np.array(numbers, np.float64)).to(device, non_blocking=True)
         if scalars:
@@ -72,7 +81,7 @@ class StepExchange:
         self._rows = self._copy = self._row.new_empty(self._ranks * self._width)
         guard = Guard.current()
         with guard.named(name) if guard else contextlib.nullcontext():
-            all_gather_small(self._rows, self._row)
+            self._work = all_gather_small(self._rows, self._row, may_return_early=in_background)
         self._copied = None
         if device.type == "cuda":  # so that `read` waits for this table alone, and not for the backward behind it
             self._copy = self._rows.to("cpu", non_blocking=True)
@@ -82,6 +91,8 @@ class StepExchange:
     def read(self) -> Table:
         """Wait for the table, the first time."""
         if self.table is None:
+            if self._work is not None:
+                wait_for(self._work)
             if self._copied is not None:
                 self._copied.synchronize()
             self.table = self._copy.cpu().numpy().reshape(-1, self._width)

@@ -1,8 +1,9 @@
 """One training step, on a rank with a batch or without.
 
-After the forward, the ranks make the step exchange. A rank with a loss scales it on the device, by its share of the
-weights times the ranks, which undoes DDP's plain average. Where all weigh the same that is exactly 1. A rank with no
-loss sends zero gradients.
+After the forward, the ranks make the step exchange. A rank with no loss sends zero gradients, so DDP's average has to
+be scaled by the ranks over those with a loss. As a rule that is done after backward, which then need not wait for the
+exchange, and a step in which all have a loss has nothing to do. Where the gradients hold more than this backward's, or
+are used before it ends, or the batches are weighed, each rank instead scales its loss, on the device.
 
 Each rank waits for the exchange on the host once. In a plain step that is after backward. It is before backward on a
 rank with no loss, in lockstep, and in a job that syncs values, where Lightning too would wait in the step.
@@ -17,7 +18,8 @@ import torch
 from torch import Tensor
 
 from lightning_ddp_guard.compat.lightning.evaluation import Loops
-from lightning_ddp_guard.compat.torch import ddp
+from lightning_ddp_guard.compat.lightning.hooks import overrides
+from lightning_ddp_guard.compat.torch import ddp, gradients
 from lightning_ddp_guard.compat.torch.sharding import blocks_of
 from lightning_ddp_guard.loop import Order, Proceed, Scope, Span, Subscriber
 from lightning_ddp_guard.syncing.exchange import exchange
@@ -28,6 +30,8 @@ from lightning_ddp_guard.training.lockstep import watch_collectives
 from lightning_ddp_guard.training.rules import Reason
 from lightning_ddp_guard.training.step_exchange import StepColumn, StepExchange, StepOutcome, StepValues, Table
 from lightning_ddp_guard.training.stopwatch import UNTIMED, Moment, Stopwatch
+
+_GRADIENT_HOOKS = ("backward", "optimizer_zero_grad")  # with which a script can use gradients early, or keep them
 
 
 class Steps(Subscriber):
@@ -56,6 +60,7 @@ class Steps(Subscriber):
         self._has_gradients = False  # some rank has accumulated some
         self._are_values_reduced = self._asks_for_last = False
         self._is_first = True
+        self._can_scale_gradients = self._scales_gradients = False  # after backward: in this epoch, and in this step
 
     def follow(self, scope: Scope) -> None:
         scope.subscribe(self)
@@ -85,8 +90,15 @@ class Steps(Subscriber):
 
     # Automatic optimization
 
+    def training_epoch(self, fetcher: Any) -> Span:
+        is_stock = not any(overrides(self._trainer.lightning_module, hook) for hook in _GRADIENT_HOOKS)
+        is_plain_ddp = self._model is not None and not ddp.has_communication_hook(self._model)
+        self._can_scale_gradients = is_stock and is_plain_ddp and self._weights is None
+        yield None
+
     def optimizing(self) -> Span:
         accumulated = self._trainer.accumulate_grad_batches
+        self._scales_gradients = self._can_scale_gradients and accumulated == 1
         if accumulated == 1 or (self._position.batches_begun - 1) % accumulated == 0:
             self._has_gradients = False  # they have been zeroed
         yield None
@@ -123,10 +135,17 @@ class Steps(Subscriber):
             if self._watch.is_on:
                 result.closure_loss.register_hook(self._watch.time_backward)
             may_be_fewer = step_exchange.table is None or step_exchange.table[:, StepColumn.PART].any()
-            if weights is None and not in_lockstep and may_be_fewer:
+            if weights is None and not in_lockstep and not self._scales_gradients and may_be_fewer:
                 scale = step_exchange.against_the_mean(StepColumn.WEIGHT)
                 result.closure_loss.register_hook(lambda gradient: gradient * scale.to(gradient))
         return result
+
+    def backward_ends(self) -> None:
+        if self._scales_gradients and self.step_exchange is not None and self._model is not None:
+            parts = self.step_exchange.read()[:, StepColumn.PART].tolist()
+            if any(parts):
+                factor = len(parts) / parts.count(StepOutcome.TRAINED)
+                gradients.scale(self._model.parameters(), torch.full((), factor, dtype=torch.float64))
 
     def _without_loss(self) -> Any:
         """The result of a rank that has no loss, or whose loss is dropped because another has none."""
@@ -191,8 +210,9 @@ class Steps(Subscriber):
         timings = self._watch.timings() if self._watch.is_on else UNTIMED
         numbers = *flags, values.has_new_names, reads, waits, *timings
         weight = self._weight if part is StepOutcome.TRAINED else self._zero
-        scalars = weight, self._zero if loss is None else _scalar(loss), self.were_gradients_finite
-        return StepExchange("the training step", self._device, numbers, (*scalars, *values.cells()))
+        scalars = weight, self._zero if loss is None else _scalar(loss), self.were_gradients_finite, *values.cells()
+        in_background = self._scales_gradients and not waits
+        return StepExchange("the training step", self._device, numbers, scalars, in_background=in_background)
 
     def _sync_values_early(self) -> None:
         """For a step that needs its values before it is over. A rank that has logged fewer gets time to log them."""

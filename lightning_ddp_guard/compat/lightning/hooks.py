@@ -7,11 +7,12 @@ from lightning_ddp_guard.compat.lightning.trees import TREES
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-_BASES = (".callbacks.callback", ".core.hooks", ".core.datamodule")
+_PLACES = ("callbacks.callback", "core.hooks", "core.module", "core.datamodule")
+_BASES = frozenset(f"{tree}.{place}" for tree in TREES for place in _PLACES)
 
 
 def overrides(owner: object, hook: str) -> bool:
-    classes = (cls for cls in type(owner).__mro__ if not cls.__module__.endswith(_BASES))
+    classes = (cls for cls in type(owner).__mro__ if cls.__module__ not in _BASES)
     return any(hook in getattr(each, "__dict__", ()) for each in (owner, *classes))
 
 

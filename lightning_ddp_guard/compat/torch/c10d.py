@@ -23,11 +23,12 @@ WRAPPER_FILES = (
     *("compat/torch/waits.py", "wrapt/wrappers.py"),
 )
 
-# Where libraries wait for a collective that they started earlier: a file's ending, and part of a function's name.
+# Where a collective that was started earlier is waited for: a file's ending, and part of a function's name.
 _WAITS = (
     ("/_functional_collectives.py", ""),
     ("/_fsdp_collectives.py", "copy_out"),
     ("/partition_parameters.py", "wait"),
+    ("/compat/torch/c10d.py", "wait_for"),
 )
 
 _GROUP = "torch.distributed:ProcessGroup"
@@ -165,12 +166,21 @@ def collectives_made() -> int:
     return int(world._get_sequence_number_for_group())
 
 
-def all_gather_small(output: Tensor, tensor: Tensor) -> None:
-    """An all_gather of a few numbers into a flat tensor, by the call with the least delay."""
+def all_gather_small(output: Tensor, tensor: Tensor, *, may_return_early: bool) -> Any:
+    """An all_gather of a few numbers into a flat tensor, by the call with the least delay.
+
+    A device's stream orders it by itself. On the CPU, a call that returns early returns the work to wait for.
+    """
     if tensor.is_cpu:  # gloo's all_gather passes the parts round a ring, where this sends as many messages at once
-        dist.all_to_all_single(output, torch.cat([tensor] * (output.numel() // tensor.numel())))
-    else:  # torch 2.13 has renamed it, and warns of the old name
-        (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
+        copies = torch.cat([tensor] * (output.numel() // tensor.numel()))
+        return dist.all_to_all_single(output, copies, async_op=may_return_early)
+    # torch 2.13 has renamed it, and warns of the old name
+    return (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
+
+
+def wait_for(work: Any) -> None:
+    """By this function's name, the watchdog knows that the thread waits for other ranks."""
+    work.wait()
 
 
 def without_broadcasts() -> Patches:

@@ -76,6 +76,11 @@ def bypasses_reducer(model: DistributedDataParallel) -> bool:
     return bool(getattr(model, "_use_python_reducer", False) or getattr(model, "_delay_all_reduce_params", None))
 
 
+def has_communication_hook(model: DistributedDataParallel) -> bool:
+    """One in Python may do anything with the gradients before backward ends, such as step the optimizer."""
+    return bool(getattr(model, "_comm_hooks", True))
+
+
 def after_own_backward(callback: Callable[[], Any]) -> None:
     """Call it as a backward begins. ``callback`` runs when that has ended, and before DDP waits for the other ranks."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,10 +1,10 @@
-"""Keeps non-finite gradients from an optimizer, on their device and with no wait for it."""
+"""Scales gradients and keeps non-finite ones from an optimizer, on their device and with no wait for it."""
 
 import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -20,6 +20,14 @@ _INTEGERS = {
     torch.float32: torch.int32,
     torch.float64: torch.int64,
 }
+
+
+@torch.no_grad()
+def scale(parameters: Iterable[Tensor], factor: Tensor) -> None:
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            gradient = gradient.to_local() if hasattr(gradient, "to_local") else gradient  # of a DTensor
+            gradient.mul_(factor.to(gradient.device))
 
 
 @torch.no_grad()
