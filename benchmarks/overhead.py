@@ -1,9 +1,8 @@
 """What the guard costs a Trainer call: stock and guarded, interleaved in one launch of two ranks.
 
-Each round runs stock, stock again and guarded in rotating order. A figure is the median of the rounds' ratios, and
-stock against itself shows the noise. The call is timed whole, its constructor included. The steps are timed from the
-start of the fourth to the start of the last, which is what counts in a long job. Where keys are synced, stock also runs
-with no sync at all: no way of syncing can take less.
+The call is timed whole, its constructor included. The steps are timed from the start of the fourth to the start of the
+last, which is what counts in a long job. Where keys are synced, stock also runs with no sync at all: no way of syncing
+can take less.
 """
 
 import argparse
@@ -22,11 +21,12 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader
 
+from benchmarks.rounds import GUARDED, STOCK, ratios, take_turns
 from lightning_ddp_guard import GuardedDDP, TrainSyncCheck, ValSyncCheck
 from tests.harness import run_ranks, trainer
 
 BATCH, WARM_UP = 32, 3
-STOCK, AGAIN, GUARDED, UNSYNCED = range(4)  # the arms of a round
+UNSYNCED = 3  # a fourth arm
 
 
 class Workload(NamedTuple):
@@ -121,17 +121,12 @@ def samples(workload: Workload) -> torch.Tensor:
     return rows.expand(-1, workload.tokens, -1).squeeze(1)
 
 
-def rounds(workload: Workload, count: int) -> list[list[Timing]]:
-    """Per round, each arm's."""
+def rounds(workload: Workload, count: int) -> np.ndarray:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    data, arms = samples(workload), range(4 if workload.keys else 3)
+    data = samples(workload)
     one_call(workload, GUARDED, data)
-    times = []
-    for number in range(count):
-        timings = {arm: one_call(workload, arm, data) for arm in np.roll(arms, number).tolist()}
-        times.append([timings[arm] for arm in arms])
-    return times
+    return take_turns(lambda arm: one_call(workload, arm, data), count, 4 if workload.keys else 3)
 
 
 def main() -> None:
@@ -143,12 +138,12 @@ def main() -> None:
     print("|---" * 8 + "|")
     for name, workload in WORKLOADS.items():
         if args.only in name:
-            times = np.array(run_ranks(rounds, workload, args.rounds, timeout=3600).values[0])
+            times = run_ranks(rounds, workload, args.rounds, timeout=3600).values[0]
             step = Timing._make(np.median(times[:, STOCK], 0)).step * 1000
-            _, noise, guarded, *unsynced = map(Timing._make, np.median(times / times[:, [STOCK]], 0))
-            ratios = " | ".join(f"{ratio:.3f}" for ratio in (guarded.step, noise.step, guarded.call, noise.call))
+            _, noise, guarded, *unsynced = map(Timing._make, ratios(times))
+            cells = " | ".join(f"{ratio:.3f}" for ratio in (guarded.step, noise.step, guarded.call, noise.call))
             least = f"{unsynced[0].call:.3f}" if unsynced else ""
-            print(f"| {name} | {step:.2f} | {ratios} | {least} | {workload.goal or ''} |", flush=True)
+            print(f"| {name} | {step:.2f} | {cells} | {least} | {workload.goal or ''} |", flush=True)
 
 
 if __name__ == "__main__":

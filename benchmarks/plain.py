@@ -1,22 +1,22 @@
 """What `ddp-guard run` costs a step of plain DDP: python -m benchmarks.plain
 
-The model has buffers, and each step takes a batch from a DataLoader and all-reduces its loss. Each round runs stock,
-stock again and guarded in rotating order, in one launch of two ranks. The figure is the median of the rounds' ratios.
-Many short rounds keep other work on the machine out of it. They are too short for the status file, though.
+The model has buffers, and each step takes a batch from a DataLoader and all-reduces its loss. Many short rounds keep
+other work on the machine out of the figure. They are too short for the status file, though.
 """
 
 import argparse
 import contextlib
-import statistics
 import time
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from benchmarks.rounds import GUARDED, STOCK, ratios, take_turns
 from lightning_ddp_guard._settings import Settings
 from lightning_ddp_guard.standalone import Block
 from tests.harness import run_ranks
@@ -46,17 +46,17 @@ def seconds_a_step(model: nn.Module, rows: int) -> float:
     return (time.perf_counter() - start) / STEPS
 
 
-def rounds(count: int, rows: int) -> tuple[list[list[float]], float]:
-    """Per round: the seconds a step of stock, stock again, and guarded. Also the CPU's seconds a step, over all."""
-    times = [[0.0] * 3 for _ in range(count)]
+def rounds(count: int, rows: int) -> tuple[np.ndarray, float]:
+    """The arms' seconds a step. Also the CPU's seconds a step, over all."""
+
+    def time_arm(arm: int) -> float:
+        with as_under_run() if arm == GUARDED else contextlib.nullcontext():
+            return seconds_a_step(model, rows)
+
     with process_group("stock"):
         layers = nn.Linear(256, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 1)
         model = DistributedDataParallel(nn.Sequential(*layers))
-        for number, row in enumerate(times):
-            for turn in range(3):
-                arm = (number + turn) % 3
-                with as_under_run() if arm == 2 else contextlib.nullcontext():
-                    row[arm] = seconds_a_step(model, rows)
+        times = take_turns(time_arm, count)
     return times, time.process_time() / (count * 3 * (WARM_UP + STEPS))
 
 
@@ -66,9 +66,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=4096, help="of a batch; choose it for 20 ms of CPU time a step")
     args = parser.parse_args()
     times, on_cpu = run_ranks(rounds, args.rounds, args.rows, timeout=3600).values[0]
-    step = statistics.median(stock for stock, _, _ in times) * 1000
-    guarded = statistics.median(guarded / stock for stock, _, guarded in times)
-    noise = statistics.median(again / stock for stock, again, _ in times)
+    step, (_, noise, guarded) = np.median(times[:, STOCK]) * 1000, ratios(times)
     print("| Stock, ms a step | CPU, ms a step | Guarded / stock | Stock / stock | Goal |\n|---|---|---|---|---|")
     print(f"| {step:.1f} | {on_cpu * 1000:.1f} | {guarded:.3f} | {noise:.3f} | 1.03 |")
 

@@ -1,21 +1,21 @@
 """What the guard and its callback cost a sharded model of 12 blocks, on two ranks.
 
-Each round runs stock, stock again and guarded in rotating order, and the figure is the median of the rounds' ratios. On
-uneven shards stock would hang, so there it gets as many batches on both ranks as the guarded run has on one.
+On uneven shards stock would hang, so there it gets as many batches on both ranks as the guarded run has on one.
 """
 
 import argparse
 import gc
 import logging
-import statistics
 import time
 import warnings
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
+from benchmarks.rounds import GUARDED, STOCK, ratios, take_turns
 from lightning_ddp_guard import ValSyncCheck
 from tests import sharded
 from tests.harness import run_ranks, trainer
@@ -49,17 +49,11 @@ def one_call(kind: str, workload: str, guarded: bool, width: int, steps: int) ->
     return time.perf_counter() - start
 
 
-def rounds(kind: str, workload: str, count: int, width: int, steps: int) -> list[list[float]]:
-    """Per round: the seconds of stock, stock again, and guarded."""
+def rounds(kind: str, workload: str, count: int, width: int, steps: int) -> np.ndarray:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     one_call(kind, workload, True, width, steps)
-    times = [[0.0] * 3 for _ in range(count)]
-    for number, row in enumerate(times):
-        for turn in range(3):
-            arm = (number + turn) % 3
-            row[arm] = one_call(kind, workload, arm == 2, width, steps)
-    return times
+    return take_turns(lambda arm: one_call(kind, workload, arm == GUARDED, width, steps), count)
 
 
 def main() -> None:
@@ -73,9 +67,7 @@ def main() -> None:
     print("| Workload | Stock, ms a step | Guarded / stock | Stock / stock |\n|---|---|---|---|")
     for workload in (name for name in WORKLOADS if args.only in name):
         times = run_ranks(rounds, args.kind, workload, args.rounds, args.width, args.steps, timeout=3600).values[0]
-        step = statistics.median(stock for stock, _, _ in times) / args.steps * 1000
-        guarded = statistics.median(guarded / stock for stock, _, guarded in times)
-        noise = statistics.median(again / stock for stock, again, _ in times)
+        step, (_, noise, guarded) = np.median(times[:, STOCK]) / args.steps * 1000, ratios(times)
         print(f"| {workload} | {step:.0f} | {guarded:.3f} | {noise:.3f} |", flush=True)
 
 

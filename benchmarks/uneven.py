@@ -1,17 +1,17 @@
 """Uneven training streams: TrainSyncCheck beside plain DDP with PyTorch's ``Join``, for time and for the weights.
 
-Each round runs the arms in rotating order. The weights are compared with those of one process on the joined batches.
+The weights are compared with those of one process on the joined batches.
 ``Join`` does not work in Lightning, so its loop is written by hand. Stock Lightning, on even streams, is the base.
 """
 
 import argparse
 import itertools
 import logging
-import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
+from benchmarks.rounds import ratios, take_turns
 from lightning_ddp_guard import TrainSyncCheck
 from tests.harness import run_ranks, trainer
 
@@ -79,36 +80,37 @@ ARMS: dict[str, Callable[[Model], None]] = {
 }
 
 
-def rounds(count: int) -> tuple[dict[str, list[float]], dict[str, float]]:
+def rounds(count: int) -> tuple[np.ndarray, dict[str, float]]:
     """Each arm's seconds, and the largest difference of a weight from that of one process."""
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo")
     alone, steps = Model(), itertools.zip_longest(*itertools.starmap(Stream, enumerate(LENGTHS)))
     by_hand(alone, alone, (torch.cat([batch for batch in step if batch is not None]) for step in steps))
-    names, errors = list(ARMS), {}
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for number, turn in itertools.product(range(count), range(len(names))):
-        name, model = names[(number + turn) % len(names)], Model()
+    errors = {}
+
+    def time_arm(arm: int) -> float:
+        name, model = list(ARMS)[arm], Model()
         dist.barrier()
         start = time.perf_counter()
         ARMS[name](model)
-        times[name].append(time.perf_counter() - start)
+        seconds = time.perf_counter() - start
         pairs = zip(model.parameters(), alone.parameters(), strict=True)
         errors[name] = max((ours - theirs).abs().max().item() for ours, theirs in pairs)
-    return times, errors
+        return seconds
+
+    return take_turns(time_arm, count, len(ARMS)), errors
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=12)
     times, errors = run_ranks(rounds, parser.parse_args().rounds, timeout=3600).values[0]
-    stock = next(iter(times))
+    stock = next(iter(ARMS))
     print("| Arm | ms a step | Against the first | Largest error of a weight |\n|---|---|---|---|")
-    for name, seconds in times.items():
-        ratio = statistics.median(ours / theirs for ours, theirs in zip(seconds, times[stock], strict=True))
+    for name, seconds, ratio in zip(ARMS, np.median(times, 0), ratios(times), strict=True):
         error = "" if name == stock else f"{errors[name]:.1e}"
-        print(f"| {name} | {statistics.median(seconds) / LENGTHS[0] * 1000:.2f} | {ratio:.2f} | {error} |")
+        print(f"| {name} | {seconds / LENGTHS[0] * 1000:.2f} | {ratio:.2f} | {error} |")
 
 
 if __name__ == "__main__":

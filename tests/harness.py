@@ -84,6 +84,7 @@ def guard_lines(output):
 
 
 _claims = []  # sockets named after the ports that this process has handed out last
+atexit.register(lambda: [claim.close() for claim in _claims])
 
 
 def free_port():

@@ -239,7 +239,7 @@ def test_runs_that_would_ignore_the_variable_are_offline_too(island, tmp_path, c
     outcome, attempts = island.call(run_ranks, fit_with_wandb, case, ranks=1, folder=tmp_path, env=env)
     assert not outcome.errors, outcome.output
     assert logged(tmp_path / "my logs", "ten_steps") == [10, 20, 30, 40]
-    assert set(attempts.names) == ({urlsplit(WANDB_SERVER.default).hostname} if case == "asks for online" else set())
+    assert set(attempts.names) == ({urlsplit(WANDB_SERVER.public()).hostname} if case == "asks for online" else set())
     assert ("does not answer" in outcome.output) == (case == "asks for online")
 
 
@@ -247,7 +247,7 @@ def test_the_public_server_that_is_probed_is_the_installed_wandbs():
     need_wandb()
     from wandb import Settings
 
-    assert WANDB_SERVER.default == Settings().base_url
+    assert WANDB_SERVER.public() == Settings().base_url
 
 
 def modes_given_to_wandb():

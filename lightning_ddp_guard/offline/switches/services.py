@@ -21,12 +21,20 @@ class Server(NamedTuple):
     files: tuple[str, ...] = ()
     key: str = ""  # of the address in those files
     default: str = ""
+    default_in: tuple[str, str] = ("", "")  # a source file of releases that have another, and the constant's name
 
     def locate(self) -> str:
         """The origin of the server, or an empty string if the library has none."""
         in_files = [_from_file(os.path.expanduser(os.path.expandvars(path)), self.key) for path in self.files]
-        addresses = [os.environ.get(self.variable, ""), _from_token(*self.token), *in_files, self.default]
-        return next(filter(None, map(origin, addresses)), "")
+        addresses = [os.environ.get(self.variable, ""), _from_token(*self.token), *in_files]
+        return next(filter(None, map(origin, addresses)), "") or self.public()
+
+    def public(self) -> str:
+        """The origin that the installed release uses unless it is told otherwise."""
+        file, name = self.default_in
+        spec = PathFinder.find_spec(file.partition("/")[0]) if file else None
+        path = os.path.join(os.path.dirname(os.path.dirname(spec.origin)), file) if spec and spec.origin else ""
+        return origin(_from_file(path, name)) or self.default
 
 
 def _from_token(variable: str, field: str) -> str:
@@ -45,13 +53,6 @@ def _from_file(path: str, key: str) -> str:
     except OSError:
         return ""
     return found[1] if found else ""
-
-
-def _public_wandb() -> str:
-    """Newer releases, such as 0.32, have another server, which they name in this file."""
-    spec = PathFinder.find_spec("wandb")
-    urls = os.path.join(os.path.dirname(spec.origin), "sdk/lib/urls.py") if spec and spec.origin else ""
-    return origin(_from_file(urls, "DEFAULT_BASE_URL")) or "https://api.wandb.ai"
 
 
 class Switch(NamedTuple):
@@ -103,7 +104,13 @@ _ALBUMENTATIONS_CHECK = ("albumentations:check_for_updates", "albumentations mad
 
 _CLEARML_FILES = ("$CLEARML_CONFIG_FILE", "~/clearml.conf")
 _WANDB_FILES = ("wandb/settings", "$WANDB_CONFIG_DIR/settings", "~/.config/wandb/settings")
-WANDB_SERVER = Server("WANDB_BASE_URL", files=_WANDB_FILES, key="base_url", default=_public_wandb())
+WANDB_SERVER = Server(
+    "WANDB_BASE_URL",
+    files=_WANDB_FILES,
+    key="base_url",
+    default="https://api.wandb.ai",
+    default_in=("wandb/sdk/lib/urls.py", "DEFAULT_BASE_URL"),  # as in 0.32
+)
 
 SERVICES = (
     Service(

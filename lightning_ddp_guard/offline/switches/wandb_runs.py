@@ -68,7 +68,7 @@ def _choose(asked: str | None, settings: object, mode: Mode) -> str:
     if not asked and _setting(settings, "mode") != "online":
         asked = _setting(settings, "mode")
     server = hosts.origin(_setting(settings, "base_url"))
-    if server in ("", WANDB_SERVER.default):
+    if server in ("", WANDB_SERVER.public()):
         server = WANDB_SERVER.locate()
     if asked in _NEED_NO_SERVER or hosts.spared(server, mode.keep_online):
         return asked or "online"

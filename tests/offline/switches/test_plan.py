@@ -15,7 +15,7 @@ from lightning_ddp_guard.offline.switches.services import SERVICES, SWITCHES
 from tests.offline.island import ROOT
 
 MODE = Mode("/my runs/telemetry")
-SERVERS = {service.module: service.server.default for service in SERVICES}
+SERVERS = {service.module: service.server.public() for service in SERVICES}
 
 
 @pytest.mark.parametrize("seed", range(50))
