@@ -1,9 +1,9 @@
 """Keeps a non-finite step from the weights, and says where it came from.
 
 The gradients are judged last of all, after the script's hooks and the clipping, so that a script which mends its own is
-left alone. The device zeroes them if they are not finite. The host asks whether it did only if a loss was not finite
-either, which it knows from the step exchange, and then has the optimizer pass over the step. Otherwise the answer
-travels in the next step exchange.
+left alone. If they are not finite, a fused optimizer leaves out the step on the device, and for any other the device
+zeroes them. The host asks whether it did only if a loss was not finite either, which it knows from the step exchange,
+and then has the optimizer pass over the step. Otherwise the answer travels in the next step exchange.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ class NonFiniteSteps(Subscriber):
         self._trainer, self._position, self._steps, self._reporter = trainer, scope.position, steps, reporter
         self._device, self._indices = trainer.strategy.root_device, indices
         self._skipping = scope.enter_context(gradients.StepSkipping())
-        self._agree = _agree if kind in (StrategyKind.FSDP, StrategyKind.MODEL_PARALLEL) else None
+        self._has_shards = kind in (StrategyKind.FSDP, StrategyKind.MODEL_PARALLEL)
         self._is_deepspeed = kind is StrategyKind.DEEPSPEED
         self._has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
         self._has_scaler |= self._is_deepspeed and trainer.precision.startswith("16")
@@ -76,10 +76,14 @@ class NonFiniteSteps(Subscriber):
         if isinstance(optimizer, torch.optim.LBFGS):  # its line search may try any point
             return
         if not self._is_deepspeed:
-            are_finite = gradients.zero_unless_finite(optimizer, self._device, self._agree)
+            with torch.no_grad():
+                found = gradients.Gradients(optimizer)
+                are_finite = found.are_finite(self._device)
+                if self._has_shards:
+                    _agree(are_finite)
+                if not self._skipping.on_device(optimizer, are_finite):
+                    found.zero_unless(are_finite)
             self._are_finite = are_finite if self._are_finite is None else are_finite & self._are_finite
-            if getattr(optimizer, "_step_supports_amp_scaling", False):
-                self._skipping.on_device(optimizer, are_finite)
 
         # The step has this wait anyway. Under manual optimization there is no exchange yet.
         step_exchange = self._steps.step_exchange

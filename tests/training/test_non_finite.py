@@ -20,6 +20,12 @@ from tests.harness import run_ranks, trainer
 from tests.training.jobs import fit
 
 
+def screen(optimizer):
+    found = gradients.Gradients(optimizer)
+    found.zero_unless(are_finite := found.are_finite(torch.device("cpu")))
+    return are_finite
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_finite_gradients_keep_their_bits_and_one_bad_element_zeroes_them_all(seed):
     rng = random.Random(seed)
@@ -30,12 +36,12 @@ def test_finite_gradients_keep_their_bits_and_one_bad_element_zeroes_them_all(se
     optimizer = torch.optim.SGD([*parameters, nn.Parameter(torch.ones(1))])
     for parameter, value in zip(parameters, values, strict=True):
         parameter.grad = value.clone()
-    assert gradients.zero_unless_finite(optimizer, torch.device("cpu"), None)
+    assert screen(optimizer)
     assert all(torch.equal(p.grad.to_dense(), value.to_dense()) for p, value in zip(parameters, values, strict=True))
 
     spoilt = rng.choice(parameters[:5]).grad
     (spoilt._values() if spoilt.is_sparse else spoilt)[-1] = rng.choice([math.nan, math.inf, -math.inf])
-    assert not gradients.zero_unless_finite(optimizer, torch.device("cpu"), None)
+    assert not screen(optimizer)
     assert not any(parameter.grad.to_dense().any() for parameter in parameters)
 
 
@@ -62,7 +68,7 @@ class Model(LightningModule):
             return loss
         self.optimizers().zero_grad()
         self.manual_backward(loss)
-        return self.optimizers().step()
+        return None if fault == "no step" else self.optimizers().step()
 
     def optimizer_step(self, epoch, index, optimizer, closure):
         if self.faults.get(index) == "no step":
@@ -113,6 +119,8 @@ SCRIPTS = {
     "gradient": (({2: "gradient"}, {2: "zero"}, {}, dict), [GRADIENT.format(2), "Repaired."]),
     "last gradient": (({5: "gradient"}, {5: "zero"}, {}, dict), [GRADIENT.format(5)]),
     "fused": (({2: "gradient"}, {2: "no step"}, FUSED, dict), [GRADIENT.format(2)]),
+    "fused loss": (({2: "loss"}, {2: "no step"}, FUSED, dict), [LOSS, SKIPPED]),
+    "fused and manual": (({2: "gradient"}, {2: "no step"}, FUSED | {"manual": True}, dict), [GRADIENT.format(2)]),
     "fused SGD's first": (({0: "gradient"}, {0: "zero"}, {"fused": True, "momentum": 0.5}, dict), [GRADIENT.format(0)]),
     "manual": (({2: "loss"}, {2: "zero"}, {"manual": True}, dict), [LOSS, "Repaired. Every rank zeroed"]),
     "mended loss": (({2: "loss"}, {2: "loss"}, {"mends": True}, dict), [LOSS, "Not certain."]),

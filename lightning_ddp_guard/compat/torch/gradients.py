@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -30,36 +30,37 @@ def scale(parameters: Iterable[Tensor], factor: Tensor) -> None:
             gradient.mul_(factor.to(gradient.device))
 
 
-@torch.no_grad()
-def zero_unless_finite(optimizer: Optimizer, device: torch.device, agree: Callable[[Tensor], None] | None) -> Tensor:
-    """Zero all its gradients if one is not finite, and otherwise change no bit. Returns whether all were.
+class Gradients:
+    """Those of one optimizer. Use it under ``no_grad``."""
 
-    ``agree`` makes that answer, a tensor on ``device``, the same on ranks whose gradients differ.
-    """
-    groups = collections.defaultdict(list)  # torch takes each in a few kernels
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            gradient = getattr(parameter.grad, "_local_tensor", parameter.grad)  # a DTensor's shard
-            if type(gradient) is not Tensor:
-                continue
-            if gradient.is_sparse:
-                gradient = gradient._values()
-            if gradient.is_complex() and not gradient.is_conj():
-                gradient = torch.view_as_real(gradient)
-            if gradient.dtype in _INTEGERS and gradient.layout == torch.strided and gradient.numel():
-                groups[gradient.device, gradient.dtype].append(gradient)
+    def __init__(self, optimizer: Optimizer) -> None:
+        # Torch takes each group in a few kernels.
+        self._groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = collections.defaultdict(list)
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                gradient = parameter.grad
+                gradient = getattr(gradient, "_local_tensor", gradient)  # a DTensor's shard
+                if type(gradient) is not Tensor:
+                    continue
+                if gradient.is_sparse:
+                    gradient = gradient._values()
+                if gradient.is_complex() and not gradient.is_conj():
+                    gradient = torch.view_as_real(gradient)
+                if gradient.dtype in _INTEGERS and gradient.layout == torch.strided and gradient.numel():
+                    self._groups[gradient.device, gradient.dtype].append(gradient)
 
-    answers = [(_sizes(gradients).max() < math.inf).to(device) for gradients in groups.values()]
-    are_finite = functools.reduce(Tensor.logical_and, answers) if answers else torch.full((), True, device=device)
-    if agree is not None:
-        agree(are_finite)
+    def are_finite(self, device: torch.device) -> Tensor:
+        answers = []
+        for gradients in self._groups.values():
+            answers.append((_sizes(gradients).max() < math.inf).to(device))
+        return functools.reduce(Tensor.logical_and, answers) if answers else torch.full((), True, device=device)
 
-    # NaN times zero is NaN, so it is their bits that are multiplied.
-    for (place, dtype), gradients in groups.items():
-        bits = list(map(Tensor.view, gradients, [_INTEGERS[dtype]] * len(gradients)))
-        with contextlib.suppress(RuntimeError):  # a gradient that the script has assigned may not be writable
-            torch._foreach_mul_(bits, are_finite.to(place, _INTEGERS[dtype]))
-    return are_finite
+    def zero_unless(self, are_finite: Tensor) -> None:
+        """Otherwise no bit changes. NaN times zero is NaN, so it is their bits that are multiplied."""
+        for (place, dtype), gradients in self._groups.items():
+            bits = list(map(Tensor.view, gradients, [_INTEGERS[dtype]] * len(gradients)))
+            with contextlib.suppress(RuntimeError):  # a gradient that the script has assigned may not be writable
+                torch._foreach_mul_(bits, are_finite.to(place, _INTEGERS[dtype]))
 
 
 def _sizes(gradients: list[Tensor]) -> Tensor:
@@ -81,13 +82,17 @@ class StepSkipping(Patches):
                 self.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = None
 
-    def on_device(self, optimizer: Optimizer, are_finite: Tensor) -> None:
-        """A fused optimizer takes the flag that a gradient scaler would give it."""
+    def on_device(self, optimizer: Optimizer, are_finite: Tensor) -> bool:
+        """A fused optimizer takes the flag that a gradient scaler would give it. Returns whether this one does."""
+        if not getattr(optimizer, "_step_supports_amp_scaling", False):
+            return False
         groups = [group for group in optimizer.param_groups if group["params"]]
         # SGD would be left with momentum buffers that it has allocated and not filled.
         is_ready = all(group.get("fused") and (optimizer.state or not group.get("momentum")) for group in groups)
-        if is_ready and groups and not hasattr(first := groups[0]["params"][0], "_local_tensor"):
-            self.set(optimizer, "found_inf", (~are_finite).to(first.device, torch.float32))
+        if not (is_ready and groups) or hasattr(first := groups[0]["params"][0], "_local_tensor"):
+            return False
+        self.set(optimizer, "found_inf", (~are_finite).to(first.device, torch.float32))
+        return True
 
     def in_deepspeed(self, optimizer: Optimizer) -> None:
         """ZeRO looks at its gradients itself and sets ``overflow``, but in bfloat16 only if it is asked to."""
