@@ -50,6 +50,7 @@ class Timing(NamedTuple):
 
 WORKLOADS = {
     "training, long step, everything on": Workload(14, 1.01, resume=True, tokens=84, widths=(512,) * 3),
+    "training, 4 million parameters, everything on": Workload(14, None, resume=True, tokens=10, widths=(1024,) * 5),
     "training, short step, the strategy alone": Workload(100, 1.03, with_callbacks=False, tokens=128),
     "training, short step, both callbacks": Workload(100, 1.15, tokens=128),
     "training, empty step, the strategy alone": Workload(200, None, with_callbacks=False),

@@ -142,7 +142,7 @@ def exchanges_a_step():
     device, rank = toy_device.install(), dist.get_rank()
     step_exchange = StepExchange("a step", device, [1 + 2 * rank], [torch.tensor(5.0).to(device), torch.tensor(7.0)])
     scale = step_exchange.against_the_mean(0)
-    return step_exchange.read().tolist(), scale.device.type, scale.item()
+    return step_exchange.read().rows.tolist(), scale.device.type, scale.item()
 
 
 def test_the_tally_is_made_on_the_ranks_device_and_scales_the_loss_there():

@@ -83,6 +83,7 @@ class Guard:
         self._watchdog = Watchdog(node, self._recorder, config, self._trap)
         # These run in every training step, so they are bound here, and cost no further call.
         self.move, self.is_halted = self._position.move, node.is_halted
+        self.start_hot_loop = functools.partial(self._position.set_hot, True)
         self.has_busy_device, self.is_preempted = node.has_busy_device, node.is_preempted
         self.start_backward, self.end_backward = self._recorder.start_backward, self._recorder.end_backward
         self.collective = self._recorder.collective  # for a backend that is no ProcessGroup, as in a simulation
@@ -160,10 +161,6 @@ class Guard:
 
         note(max(self.backstop.own_timeouts.values(), default=timedelta()), False)
         groups.on_timeout(self.patches, note)
-
-    def start_hot_loop(self) -> None:
-        """Until it ends, collectives are journalled but not gated."""
-        self._position.set_hot(True)
 
     def end_hot_loop(self) -> None:
         """Every rank has been through this training batch, so none is still in an earlier stage with no limit."""

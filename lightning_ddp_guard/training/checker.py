@@ -197,11 +197,10 @@ class TrainingChecker(Subscriber):
 
     def _on_step(self, table: Table) -> None:
         self._step_count += 1
-        parts, weights = table[:, StepColumn.PART], table[:, StepColumn.WEIGHT]
-        if not self._were_batches_unequal:
-            self._were_batches_unequal = len(set(weights.tolist())) > 1
-        self._has_had_loss = self._has_had_loss or StepOutcome.TRAINED in parts
-        if any(parts.tolist()):
+        self._were_batches_unequal |= table.least[StepColumn.WEIGHT] != table.most[StepColumn.WEIGHT]
+        self._has_had_loss |= table.least[StepColumn.PART] == StepOutcome.TRAINED
+        if table.most[StepColumn.PART]:
+            parts = table.rows[:, StepColumn.PART]
             skipped = (parts == StepOutcome.SKIPPED) | (parts == StepOutcome.GOT_NONE)
             self._idle += parts == StepOutcome.IDLE
             self._skipped += skipped
@@ -210,7 +209,7 @@ class TrainingChecker(Subscriber):
             if self._first_skip is None and self._skipped.any():
                 self._first_skip = self._position.batches_begun - 1
         self._non_finite.after_batch(table)
-        self._has_new_pace = self._watch.is_on and self._detector.add(table[:, StepColumn.TIMINGS])
+        self._has_new_pace = self._watch.is_on and self._detector.add(table.rows[:, StepColumn.TIMINGS])
 
     def _check_pace(self) -> None:
         self._has_new_pace = False

@@ -14,15 +14,16 @@ from lightning_ddp_guard.data.loaders import LoaderSpec, describe_training_loade
 from lightning_ddp_guard.loop import LoopPosition
 from lightning_ddp_guard.loop.position import NO_BATCH
 from lightning_ddp_guard.syncing.exchange import exchange
+from lightning_ddp_guard.syncing.logged_values import Floats
 from lightning_ddp_guard.training.lockstep import Uneven
 from lightning_ddp_guard.training.rules import Reason
-from lightning_ddp_guard.training.step_exchange import StepExchange, StepOutcome, Table
+from lightning_ddp_guard.training.step_exchange import StepExchange, StepOutcome
 from lightning_ddp_guard.training.stopwatch import Moment, Stopwatch
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
 
-Flags = Sequence[bool] | Table  # one for each rank
+Flags = Sequence[bool] | Floats  # one for each rank
 
 
 class UnevenPolicy(Struct):
@@ -87,7 +88,7 @@ class UnevenFetcher:
             step_exchange = StepExchange(
                 "the next batch", self._trainer.strategy.root_device, [item is None, self.is_last]
             )
-            self._meet(*step_exchange.read().T)
+            self._meet(*step_exchange.read().rows.T)
         elif self._are_lengths_even:
             self.done = item is not None and self._fetcher.done
         else:

@@ -87,7 +87,7 @@ class NonFiniteSteps(Subscriber):
 
         # The step has this wait anyway. Under manual optimization there is no exchange yet.
         step_exchange = self._steps.step_exchange
-        if not self._bad and (step_exchange is None or np.isfinite(step_exchange.read()[:, StepColumn.LOSS]).all()):
+        if not self._bad and (step_exchange is None or step_exchange.read().is_finite(StepColumn.LOSS)):
             return
         if self._is_deepspeed:
             self._skipping.in_deepspeed(optimizer)
@@ -101,14 +101,14 @@ class NonFiniteSteps(Subscriber):
         trainer, are_finite, awaited = self._trainer, self._are_finite, self._awaited
         self._are_finite = self._awaited = None
         self._skipping.undo()
-        if awaited and table[:, StepColumn.FINITE].all():
+        if awaited and table.least[StepColumn.FINITE]:
             self._in_a_row, self._first_of_row = 0, None
         elif awaited:
             self._note_bad_gradients(*awaited)
         if self._is_deepspeed and not self._position.is_accumulating:
             are_finite = torch.full((), not getattr(trainer.optimizers[0], "overflow", False), device=self._device)
 
-        if not self._bad and not np.isfinite(table[:, StepColumn.LOSS]).all():
+        if not self._bad and not table.is_finite(StepColumn.LOSS):
             self._bad = self._bad_losses(table)
         if self._bad and not self._position.is_accumulating:
             self._conclude(self._bad, was_left_out=are_finite is not None and not are_finite)
@@ -130,18 +130,18 @@ class NonFiniteSteps(Subscriber):
 
     def _bad_losses(self, table: Table) -> BadLosses | None:
         """A collective, if there are any. A loss with no weight is often 0 / 0, and does not count."""
-        is_bad = ~np.isfinite(table[:, StepColumn.LOSS]) & (table[:, StepColumn.WEIGHT] != 0)
+        is_bad = ~np.isfinite(table.rows[:, StepColumn.LOSS]) & (table.rows[:, StepColumn.WEIGHT] != 0)
         if not is_bad.any():
             return None
         rank, mine = self._trainer.global_rank, None
         if is_bad[rank]:
-            loss = float(table[rank, StepColumn.LOSS])
+            loss = float(table.rows[rank, StepColumn.LOSS])
             iterators, ahead = self._position.iterators, self._position.batches_read_ahead
             order = int(self._steps.first_bad_loss or 0)
             indices = self._indices.of_last_batch(iterators[0], ahead) if len(iterators) == 1 else []
             mine = rules.BadLoss(rank, loss, socket.gethostname(), list(map(str, indices)), order)
         losses = list(filter(None, exchange("the non-finite loss", mine)))
-        trained = int((table[:, StepColumn.PART] == StepOutcome.TRAINED).sum())
+        trained = int((table.rows[:, StepColumn.PART] == StepOutcome.TRAINED).sum())
         return BadLosses(losses, trained, self._trainer.current_epoch, self._position.batches_done)
 
     def _stop_at_bad_loss(self, table: Table) -> None:

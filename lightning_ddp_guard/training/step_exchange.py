@@ -1,16 +1,16 @@
 """The step exchange: a table with a row of numbers from each rank, made by one collective and read later."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from operator import attrgetter, methodcaller
 from threading import get_ident
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_ddp_guard.compat.lightning.results import LogCall, Results
@@ -23,8 +23,6 @@ from lightning_ddp_guard.syncing.logged_values import ABSENT, Floats, reduce_col
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
-
-Table = NDArray[np.float64]
 
 _MOST_COLUMNS = 256  # of logged values: a script may make up new names without end
 
@@ -59,20 +57,22 @@ class StepOutcome(IntEnum):
     IDLE = 3  # its data has ended
 
 
-class StepExchange:
-    """Making one is a collective, for which the host does not wait. A row is ``numbers`` and then ``scalars``.
+class Table(NamedTuple):
+    """What the ranks have sent. The ends of each column answer most questions, and far sooner than NumPy does."""
 
-    One made ``in_background`` is for ``read`` alone, so on the CPU too the step can go on without it.
-    """
+    rows: Floats  # one for each rank
+    least: list[float]  # NaN if any rank's number is
+    most: list[float]
+
+    def is_finite(self, column: int) -> bool:
+        return math.isfinite(self.least[column]) and math.isfinite(self.most[column])
+
+
+class StepExchange:
+    """Making one is a collective, for which the host does not wait. A row is ``numbers`` and then ``scalars``."""
 
     def __init__(
-        self,
-        name: str,
-        device: torch.device,
-        numbers: Sequence[float],
-        scalars: Sequence[Tensor] = (),
-        *,
-        in_background: bool = False,
+        self, name: str, device: torch.device, numbers: Sequence[float], scalars: Sequence[Tensor] = ()
     ) -> None:
         self._row = torch.from_numpy(np.array(numbers, np.float64)).to(device, non_blocking=True)
         if scalars:
@@ -81,7 +81,7 @@ class StepExchange:
         self._rows = self._copy = self._row.new_empty(self._ranks * self._width)
         guard = Guard.current()
         with guard.named(name) if guard else contextlib.nullcontext():
-            self._work = all_gather_small(self._rows, self._row, may_return_early=in_background)
+            self._work = all_gather_small(self._rows, self._row)
         self._copied = None
         if device.type == "cuda":  # so that `read` waits for this table alone, and not for the backward behind it
             self._copy = self._rows.to("cpu", non_blocking=True)
@@ -91,20 +91,21 @@ class StepExchange:
     def read(self) -> Table:
         """Wait for the table, the first time."""
         if self.table is None:
-            if self._work is not None:
-                wait_for(self._work)
+            wait_for(self._work)
             if self._copied is not None:
                 self._copied.synchronize()
-            self.table = self._copy.cpu().numpy().reshape(-1, self._width)
+            rows = self._copy.cpu().numpy().reshape(-1, self._width)
+            self.table = Table(rows, rows.min(0).tolist(), rows.max(0).tolist())
         return self.table
 
     def on_device(self, column: int) -> Tensor:
-        """Every rank's number, with no wait."""
+        """Every rank's number, with no wait for the device."""
+        wait_for(self._work)
         return self._rows[column :: self._width]
 
     def against_the_mean(self, column: int) -> Tensor:
         """This rank's number over the mean of all ranks', on the device. For equal whole numbers it is exactly 1."""
-        return self._row[column] * self._ranks / self._rows[column :: self._width].sum()
+        return self._row[column] * self._ranks / self.on_device(column).sum()
 
 
 class StepValues:
@@ -151,18 +152,18 @@ class StepValues:
 
     def reduce(self, table: Table) -> None:
         """Give every rank the reduced values. It is a collective if some rank has new names."""
-        columns, cells = self.columns, table[:, StepColumn.VALUES]
-        if table[:, StepColumn.NEW_NAMES].any():
+        if not (self.columns or table.most[StepColumn.NEW_NAMES]):
+            return
+        columns, cells = self.columns, table.rows[:, StepColumn.VALUES]
+        if table.most[StepColumn.NEW_NAMES]:
             new_columns, new_cells = self._exchange_new_names()
             columns, cells = columns | new_columns, np.hstack([cells, new_cells])
             self.columns = dict(list(columns.items())[:_MOST_COLUMNS])
-        if not columns:
-            return
-        reductions, weights = list(map(attrgetter("reduction"), columns.values())), table[:, StepColumn.WEIGHT]
-        if not weights.all():  # a mean over nothing is often NaN, and has no say
-            is_empty = (weights == 0) & (table[:, StepColumn.PART] == StepOutcome.TRAINED)
+        reductions, weights = list(map(attrgetter("reduction"), columns.values())), table.rows[:, StepColumn.WEIGHT]
+        if not table.least[StepColumn.WEIGHT]:  # a mean over nothing is often NaN, and has no say
+            is_empty = (weights == 0) & (table.rows[:, StepColumn.PART] == StepOutcome.TRAINED)
             cells = np.where(np.outer(is_empty, np.equal(reductions, "mean")), ABSENT, cells)
-        is_early = table[:, StepColumn.READS].any()
+        is_early = table.most[StepColumn.READS]
         for (key, call), value in zip(columns.items(), reduce_columns(cells, weights, reductions), strict=True):
             if value == ABSENT:
                 continue

@@ -83,7 +83,7 @@ class Steps(Subscriber):
         assert self._model is not None  # or the job would be in lockstep
         ddp.start_forward(self._model)
         table = self._finish_forward(StepOutcome.GOT_NONE, None).read()
-        if (table[:, StepColumn.PART] != StepOutcome.GOT_NONE).any():
+        if (table.rows[:, StepColumn.PART] != StepOutcome.GOT_NONE).any():
             return False
         self._end_step(is_taken=False)
         return True
@@ -125,7 +125,7 @@ class Steps(Subscriber):
         step_exchange = self._finish_forward(part, result.loss)
 
         in_lockstep = self._policy.lockstep is not None or self._seen is not None
-        if part is StepOutcome.SKIPPED or (in_lockstep and step_exchange.read()[:, StepColumn.PART].any()):
+        if part is StepOutcome.SKIPPED or (in_lockstep and step_exchange.read().most[StepColumn.PART]):
             return self._without_loss()
         if weights is not None:
             if weights.is_empty and self._model is not None and not in_lockstep:  # its gradients may be 0 / 0
@@ -134,7 +134,7 @@ class Steps(Subscriber):
         if result.closure_loss.requires_grad:
             if self._watch.is_on:
                 result.closure_loss.register_hook(self._watch.time_backward)
-            may_be_fewer = step_exchange.table is None or step_exchange.table[:, StepColumn.PART].any()
+            may_be_fewer = step_exchange.table is None or step_exchange.table.most[StepColumn.PART]
             if weights is None and not in_lockstep and not self._scales_gradients and may_be_fewer:
                 scale = step_exchange.against_the_mean(StepColumn.WEIGHT)
                 result.closure_loss.register_hook(lambda gradient: gradient * scale.to(gradient))
@@ -142,9 +142,9 @@ class Steps(Subscriber):
 
     def backward_ends(self) -> None:
         if self._scales_gradients and self.step_exchange is not None and self._model is not None:
-            parts = self.step_exchange.read()[:, StepColumn.PART].tolist()
-            if any(parts):
-                factor = len(parts) / parts.count(StepOutcome.TRAINED)
+            table = self.step_exchange.read()
+            if table.most[StepColumn.PART]:
+                factor = len(table.rows) / np.sum(table.rows[:, StepColumn.PART] == StepOutcome.TRAINED)
                 gradients.scale(self._model.parameters(), torch.full((), factor, dtype=torch.float64))
 
     def _without_loss(self) -> Any:
@@ -152,11 +152,12 @@ class Steps(Subscriber):
         assert self.step_exchange is not None
         self._watch.forget_step()
         table = self.step_exchange.read()
-        trained = table[:, StepColumn.PART] == StepOutcome.TRAINED
-        others_go_on = trained.any() and not (self._policy.lockstep or table[:, StepColumn.OWN_COLLECTIVES].any())
+        trained = table.rows[:, StepColumn.PART] == StepOutcome.TRAINED
+        others_go_on = trained.any() and not (self._policy.lockstep or table.most[StepColumn.OWN_COLLECTIVES])
         must_average = self._has_gradients and not self._position.is_accumulating
         if self._model is not None and (others_go_on or must_average):
-            losses, weights = table[:, [StepColumn.LOSS, StepColumn.WEIGHT]][table[:, StepColumn.WEIGHT] > 0].T
+            counted = table.rows[table.rows[:, StepColumn.WEIGHT] > 0]
+            losses, weights = counted[:, StepColumn.LOSS], counted[:, StepColumn.WEIGHT]
             mean = np.average(losses, weights=weights) if len(losses) else 0.0
             result = self._hooks.step_result(ddp.zero_loss(self._model, self._device), shown=float(mean))
         else:
@@ -211,8 +212,7 @@ class Steps(Subscriber):
         numbers = *flags, values.has_new_names, reads, waits, *timings
         weight = self._weight if part is StepOutcome.TRAINED else self._zero
         scalars = weight, self._zero if loss is None else _scalar(loss), self.were_gradients_finite, *values.cells()
-        in_background = self._scales_gradients and not waits
-        return StepExchange("the training step", self._device, numbers, scalars, in_background=in_background)
+        return StepExchange("the training step", self._device, numbers, scalars)
 
     def _sync_values_early(self) -> None:
         """For a step that needs its values before it is over. A rank that has logged fewer gets time to log them."""
@@ -220,7 +220,7 @@ class Steps(Subscriber):
         while True:
             table = self._exchange(StepOutcome.TRAINED, None, waits=True, reads=logged).read()
             self._values.reduce(table)
-            reads = table[:, StepColumn.READS]
+            reads = table.rows[:, StepColumn.READS]
             if not ((reads > 0) & (reads < logged)).any():
                 return
 
@@ -232,10 +232,10 @@ class Steps(Subscriber):
         self._are_values_reduced = False
         if not waits:
             return self.step_exchange
-        while (table := self.step_exchange.read())[:, StepColumn.READS].any():
+        while (table := self.step_exchange.read()).most[StepColumn.READS]:
             values.reduce(table)
             self.step_exchange = self._exchange(part, loss, waits=True)
-        if table[:, StepColumn.WAITS].all():  # so a further collective would pair
+        if table.least[StepColumn.WAITS]:  # so a further collective would pair
             self._reduce_values(table)
             if self.before_backward is not None:
                 self.before_backward(table)
@@ -243,9 +243,9 @@ class Steps(Subscriber):
 
     def _reduce_values(self, table: Table) -> None:
         """First stop every rank if one of them has no count to weigh by."""
-        counts = table[:, StepColumn.WEIGHT]
-        if self._weights is not None and not (np.isfinite(counts) & (counts >= 0)).all():
-            problems = exchange("the batch sizes", self._weights.problem(counts[self._trainer.global_rank]))
+        column = StepColumn.WEIGHT
+        if self._weights is not None and not (table.is_finite(column) and table.least[column] >= 0):
+            problems = exchange("the batch sizes", self._weights.problem(table.rows[self._trainer.global_rank, column]))
             raise self._weights.error({rank: problem for rank, problem in enumerate(problems) if problem})
         self._values.reduce(table)
         self._are_values_reduced = True
@@ -257,7 +257,7 @@ class Steps(Subscriber):
         table, self.step_exchange = self.step_exchange.read(), None
         if not self._are_values_reduced:
             self._reduce_values(table)
-        some_absent, some_end, sigterm, own_collectives, asks_for_last = table[:, StepColumn.FLAGS].max(0).tolist()
+        some_absent, some_end, sigterm, own_collectives, asks_for_last = table.most[StepColumn.FLAGS]
         if own_collectives:
             self._policy.lockstep = next(filter(None, exchange("the step's own collectives", self._seen)))
             self._seen = None
@@ -268,10 +268,10 @@ class Steps(Subscriber):
         if not some_absent:
             self._has_gradients, self._is_first = True, False
         elif self._policy.lockstep is None:
-            self._after_absences((table[:, StepColumn.PART] == StepOutcome.TRAINED).tolist())
+            self._after_absences((table.rows[:, StepColumn.PART] == StepOutcome.TRAINED).tolist())
         if sigterm:
             self._position.end_on_sigterm()
-        self.batches.end_step(table[:, StepColumn.IS_LAST] if some_end else ())
+        self.batches.end_step(table.rows[:, StepColumn.IS_LAST] if some_end else ())
         if is_taken:
             self.on_step(table)
 

@@ -113,7 +113,7 @@ def times_and_tallies():
         step_exchange = StepExchange("a step", device, [1.0], [(ones @ ones).mean()])
         watch.mark(Moment.FORWARD_END)
         watch.mark(Moment.END)
-        table = step_exchange.read()
+        table = step_exchange.read().rows
     return table[0].tolist(), step_exchange.against_the_mean(0).item(), watch.timings().forward > 0
 
 

@@ -166,21 +166,22 @@ def collectives_made() -> int:
     return int(world._get_sequence_number_for_group())
 
 
-def all_gather_small(output: Tensor, tensor: Tensor, *, may_return_early: bool) -> Any:
-    """An all_gather of a few numbers into a flat tensor, by the call with the least delay.
+def all_gather_small(output: Tensor, tensor: Tensor) -> Any:
+    """Start an all_gather of a few numbers into a flat tensor, by the call with the least delay.
 
-    A device's stream orders it by itself. On the CPU, a call that returns early returns the work to wait for.
+    On the CPU it returns the work to wait for. A device's stream keeps the order by itself.
     """
     if tensor.is_cpu:  # gloo's all_gather passes the parts round a ring, where this sends as many messages at once
-        copies = torch.cat([tensor] * (output.numel() // tensor.numel()))
-        return dist.all_to_all_single(output, copies, async_op=may_return_early)
+        world: Any = dist.group.WORLD
+        return world.alltoall_base(output, torch.cat([tensor] * (output.numel() // tensor.numel())), [], [])
     # torch 2.13 has renamed it, and warns of the old name
     return (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, tensor)
 
 
 def wait_for(work: Any) -> None:
-    """By this function's name, the watchdog knows that the thread waits for other ranks."""
-    work.wait()
+    """For work or None. By this function's name, the watchdog knows that the thread waits for other ranks."""
+    if work is not None:
+        work.wait()
 
 
 def without_broadcasts() -> Patches:

@@ -60,7 +60,8 @@ class Interceptor:
             if not method.ordered:
                 self._recorder.aside(method.op, arguments, frame)
                 return self._run_uncounted(method, run)
-            return self._recorder.collective(method.op, arguments, frame, c10d.blocks(frame), run)
+            blocks = self._recorder.position.gated and c10d.blocks(frame)  # in a hot loop, finding out would be wasted
+            return self._recorder.collective(method.op, arguments, frame, blocks, run)
 
         return record
 

@@ -59,7 +59,7 @@ class Numbering:
     def use_up(self, seq: int) -> None:
         """The peers have seen a call at ``seq``, so it keeps that number even if the backend rejected it."""
         with self._lock:
-            if self.next() == seq:
+            if self._counter() + self._offset == seq:
                 self._offset += 1
 
     def skip_one(self, start: Callable[[], T]) -> T:

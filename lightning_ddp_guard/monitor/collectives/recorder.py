@@ -54,7 +54,7 @@ class Recorder:
         self.follows_device = False  # only a backend such as NCCL lets the host run ahead of it
         self.made_in: dict[str, int] = {}  # how many collectives, in each group but the main one
         self.numbering = Numbering(counter, node.generation << GENERATION_SHIFT)
-        self._node, self._position, self._callsites = node, position, callsites
+        self._node, self.position, self._callsites = node, position, callsites
         self._hold = hold
         self._journal, self._calls = Journal(node.me.memory), node.me.memory.calls
         self._gate = Gate(node, hold)
@@ -81,9 +81,9 @@ class Recorder:
                 self._journal.erase(self.numbering.next())
             self.aside(op, arguments, frame)
             return run()
-        origin, place = self._callsites.origin(frame), self._position.place
+        origin, place = self._callsites.origin(frame), self.position.place
         description, line = self._describe(op, arguments, origin), (op, origin.via, origin.site, place)
-        in_gated_place = self._position.gated
+        in_gated_place = self.position.gated
         if origin.via is Caller.SHARDED_BLOCK and get_ident() == self._main:
             in_gated_place &= not self._blocks.continues_forward(place[0], origin.name)
         if self.guesses_hot_loops and place[0] == Stage.OTHER:
@@ -126,7 +126,7 @@ class Recorder:
         """DDP reduces gradients in C++. Leave an entry for that, which counts only if the backend gets there."""
         self._backward_at, site = self.numbering.next(), self._callsites.origin(frame).site if frame else None
         if not self._shares_world:
-            description = describe("all_reduce", _UNKNOWN, "gradients", Caller.BACKWARD, site, self._position.place)
+            description = describe("all_reduce", _UNKNOWN, "gradients", Caller.BACKWARD, site, self.position.place)
             self._journal.write(self._backward_at, description)
         if self.follows_device and loss is not None:
             self.device.before_backward(loss, self._count_reductions)
@@ -135,7 +135,7 @@ class Recorder:
         """The same for the broadcast of the order of DDP's buckets. It too is followed by ``end_backward``."""
         self._backward_at, site = self.numbering.next(), self._callsites.origin(frame).site
         if not self._shares_world:
-            description = describe("broadcast", _UNKNOWN, "buckets", Caller.DDP, site, self._position.place)
+            description = describe("broadcast", _UNKNOWN, "buckets", Caller.DDP, site, self.position.place)
             self._journal.write(self._backward_at, description)
 
     def _count_reductions(self) -> int:
@@ -186,7 +186,7 @@ class Recorder:
             if not is_metric and via is not Caller.GATHER_ALL:
                 via = Caller.GUARD
         served = frozenset() if group else self.served
-        return describe(op, arguments, name, via, site, self._position.place, group, served)
+        return describe(op, arguments, name, via, site, self.position.place, group, served)
 
     def _tell_observer(self, description: Description) -> None:
         if self.observer is not None and not self.name and get_ident() == self._main:
