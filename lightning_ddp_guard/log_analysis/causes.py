@@ -175,7 +175,9 @@ def _confirmed(evidence: Evidence, failures: Sequence[SeenFailure]) -> list[Seen
     sure += [failure for failure in logged if failure.gist in gists or (failed and not died)]
     if not (failed or sure) and not evidence.ended_well:
         # The file ends in it. With no traceback, nothing at all may follow.
-        sure += [each for each in logged if evidence.rows_after(each.at) <= (_CLOSING_ROWS if each.site else 1)]
+        for each in logged:
+            if evidence.rows_after(each.repeated_at or each.at) <= (_CLOSING_ROWS if each.site else 1):
+                sure.append(each)
     if not sure and exited and not evidence.reports:
         sure += [failure for failure in failures if failure.kind]
     return sure

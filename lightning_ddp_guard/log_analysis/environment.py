@@ -118,8 +118,9 @@ def _of_kind(name: str, hit: Hit, detail: str, shown_as: str = "", cannot_tell: 
 
 def not_started(evidence: Evidence) -> Verdict | None:
     """A command was refused. A batch script goes on after that, so the job must have got no further."""
+    ran = evidence.took_steps or any(run.ranks for run in evidence.runs.values())
     for hit in evidence.latest(Message.NOT_STARTED):
-        if not evidence.went_on(hit.at) and (evidence.exits or not evidence.took_steps):
+        if not evidence.went_on(hit.at) and (evidence.exits or not ran):
             return _of_kind("not-started", hit, redact(hit.sentence)[:200])
     return None
 

@@ -77,7 +77,8 @@ class Exits(Struct):
             return
         if signal in _STOPS:
             if not (self.kept or self.stop or self.stopping):
-                self.stop = SeenFailure(_STOPS[signal], Writer(), Proof.EXITED, hit.at, f"a process {text}")
+                writer = next(_subjects(hit)) if first else Writer()
+                self.stop = SeenFailure(_STOPS[signal], writer, Proof.EXITED, hit.at, f"a process {text}")
             return
         for_memory = hit.values.get("ending") == "Out Of Memory"
         if status == 0 or (kind is NAMED["killed"] and self.stopping and not (first or for_memory)):

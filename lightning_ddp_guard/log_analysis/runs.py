@@ -35,6 +35,7 @@ _EXPLAINED = (
 )
 _TROUBLE = (Message.FAILURE, Message.ERROR, Message.ABORT, Message.EXIT, Message.FIRST_EXIT, Message.SRUN_EXIT)
 _QUIET_LINES = 500  # more than a job writes as it ends, or has in its buffers
+_FLUSHED_ROWS = 12  # a line from each rank of a node, and a warning at exit
 _LAUNCHER = re.compile(r"torch.distributed|elastic|launch\.py|slurmstepd|srun:")
 _PART = re.compile(r"(?<!dist)(?<!ddp)_$|(?:local|parallel) $", re.I)  # of the world, as in LOCAL_WORLD_SIZE
 _NO_LAUNCH = re.compile(r"fail|error|exit|kill|abort|nnodes|node.rank", re.I)  # a report, or another node's command
@@ -118,8 +119,9 @@ class Run(Struct):
         """Whether a message is the first line of another run."""
         if hit.labels.task is not None and not (self._has_tasks or self._starts) and self._has_raised():
             return True  # the launcher labels all of the job's lines, so an earlier command of the batch script raised
-        if hit.kind == Message.COMMAND:  # torchrun has summed up a failure on the only node, and is started again
-            return bool(self._hosts) and self.resolver.locals_are_ranks and not _NO_LAUNCH.search(hit.lead + hit.trail)
+        if hit.kind == Message.COMMAND:  # torchrun has ended on the only node, and is started again
+            ended = bool(self._hosts) or (self.exits.stopping and not self.exits.kept)  # a signal gets no summary
+            return ended and self.resolver.locals_are_ranks and not _NO_LAUNCH.search(hit.lead + hit.trail)
         if hit.kind not in (Message.START, Message.MEMBER):
             return False
         if self._report and self._report.clock and hit.at.clock:
@@ -212,15 +214,22 @@ class _Splitter:
 
     def close(self, end: LogPosition) -> Run:
         """The last run. No job trains on for long without one of its ranks, so such an end is another run's."""
-        banner = self.run.latest.get(Message.START)
-        if self.earlier and banner and "OMP" in banner.text and not banner.lead and end.row - self.run.start.row <= 2:
-            # The old launcher's first lines leave its buffer only as it exits.
+        if self.earlier and self._is_flushed(end):
             self.run, self.count = self.earlier.pop(), self.count - 1
         waits = [wait.at for wait in self.run.close(end).waits.values()]
         quiet = self.run.quiet_from(max(waits, key=lambda at: at.row)) if waits else None
         if quiet and end.steps - quiet.steps >= MOST_STEPS:
             self._begin(Run(quiet, end))
         return self.run
+
+    def _is_flushed(self, end: LogPosition) -> bool:
+        """Whether the last run is only the first lines of the one before, which left a buffer as that exited."""
+        banner, start = self.run.latest.get(Message.START), self.run.start
+        if banner is None or end.steps > start.steps:
+            return False
+        if "OMP" in banner.text:
+            return not banner.lead and end.row - start.row <= 2
+        return Message.START not in self.earlier[-1].counts and end.row - start.row <= _FLUSHED_ROWS
 
     def _begin(self, run: Run) -> None:
         self.earlier.append(self.run.close(run.start))

@@ -38,6 +38,7 @@ class SeenFailure(Struct, frozen=True):
     is_report: bool = False  # a launcher's, that a process failed
     garbled: bool = False  # several processes printed it at once
     copies: int = 1  # processes that have no label are one writer
+    repeated_at: LogPosition | None = None  # the last of those copies
 
     @property
     def raised(self) -> bool:
@@ -76,7 +77,7 @@ class Failures(Struct):
         sorts = list(map(_sort, kept))
         if _sort(new) in sorts:
             old = kept[index := sorts.index(_sort(new))]
-            kept[index] = structs.replace(old, copies=old.copies + new.copies)
+            kept[index] = structs.replace(old, copies=old.copies + new.copies, repeated_at=new.repeated_at or new.at)
         else:
             kept.append(new)
         if len(kept) > _MOST_KEPT:

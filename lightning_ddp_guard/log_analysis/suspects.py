@@ -49,26 +49,30 @@ def take_sides(evidence: Evidence) -> Sides | None:
     if (typical := _typical(evidence)) is None:
         return None
     waits = evidence.waits
+    at_least = max({*evidence.ranks, *waits, *evidence.progress}, default=-1) + 1
+    size, subgroup = _extent(evidence, typical, at_least)
     proved = dict.fromkeys(evidence.late, "did not reach monitored_barrier")
     if typical.op == SET_UP and 0 not in waits and waits and all(wait.member == rank for rank, wait in waits.items()):
         proved[0] = "did not set NCCL up for the others"
-    printed = {evidence.rank_of(error.writer): error.text for error in evidence.errors}
+    # The C++ runtime repeats a timeout under its rank within the group, which may be another's rank in the job.
+    errors = [error for error in evidence.errors if "Watchdog caught" not in error.text]
+    printed = {evidence.rank_of(error.writer): error.text for error in errors}
     blocked = set(evidence.groups) - set(waits)
     for rank, (entered, finished) in evidence.progress.items():
         if entered > finished and rank not in waits:
             blocked.add(rank)
-        elif rank not in waits and rank not in blocked:
+        elif rank not in waits and rank not in blocked and not subgroup:  # the counts are of the default group
             proved.setdefault(rank, f"in no collective: the last that it entered was number {entered}")
     blocked |= _aborted(evidence, typical).difference(waits, proved, printed)
     waiting = tuple(sorted({*waits, *blocked} - set(proved)))
 
-    at_least = max({*evidence.ranks, *waits, *evidence.progress}, default=-1) + 1
-    size, subgroup = _extent(evidence, typical, at_least)
     absent = set(range(size or at_least)).difference(waiting, proved)
     spoke = {rank: printed[rank] for rank in sorted(absent) if rank in printed}
     silent = tuple(sorted(absent.difference(spoke)))
     # With a report that names no rank, any silent rank may be its writer.
     unsure = evidence.nameless is not None or evidence.first(Message.MERGED) is not None
+    # If a subgroup waited and most of the job is silent, most of those ranks are not its members.
+    unsure |= subgroup and len(silent) > len(waiting)
     thin = bool(silent) and (unsure or size is None or not evidence.heard(size).issuperset(silent))
     differing, typical = _mismatch(evidence, subgroup) or ((), typical)
     groups = evidence.groups if len(set(evidence.groups.values())) > 1 else {}

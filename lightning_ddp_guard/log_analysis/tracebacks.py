@@ -116,7 +116,8 @@ class Chain(Struct):
         if error.words != next(iter(self.links)):
             self.expected = max(0, self.expected - error.copies)
         # The same words from further out are the same process, which raised its error again.
-        if len(self.links) < _MOST_LINKS and (is_new or len(self.links) > 1 or error.proof == chain.proof):
+        is_copy = error.proof == chain.proof or (len(self.links) > 1 and error.proof < chain.proof)
+        if len(self.links) < _MOST_LINKS and (is_new or is_copy):
             self.links[error.words] += error.copies
         if is_new and error.kind and (chain.kind is None or error.kind.strength < chain.kind.strength):
             chain = structs.replace(error, at=chain.at, site=error.site or chain.site)
@@ -124,7 +125,7 @@ class Chain(Struct):
             chain = structs.replace(chain, then=error.text)
         proof = max(chain.proof, error.proof)  # the last link shows who caught it
         self.failure = structs.replace(
-            chain, site=chain.site or error.site, proof=proof, copies=max(self.links.values())
+            chain, site=chain.site or error.site, proof=proof, copies=max(self.links.values()), repeated_at=error.at
         )
 
 

@@ -73,3 +73,22 @@ def test_one_process_on_one_gpu_is_rightly_alone():
     alone = started(1) + "LOCAL_RANK: 0 - CUDA_VISIBLE_DEVICES: [0]\n"
     assert found(alone) == []
     assert found(alone, alone) == found(alone.replace("[0]", "[0,1]")) == [("single-process", ())]
+
+
+def test_a_command_that_was_not_found_in_a_job_whose_ranks_ran():
+    missing = "job.sh: line 3: python: command not found\n"
+    assert found(missing + labelled("[rank1]:", chatter(5))) == []
+    assert found(missing + chatter(5)) == [("not-started", ())]
+
+
+def test_a_logged_error_counts_if_the_file_ends_in_its_last_copy():
+    copies = (traceback("KeyError: 3") + chatter(5)) * 4
+    assert summaries(copies) == ["at least 4 processes raised KeyError: 3"]
+    assert summaries(copies + chatter(20)) == []
+
+
+def test_an_error_that_one_process_wraps_twice_is_counted_once():
+    during = "\nDuring handling of the above exception, another exception occurred:\n\n"
+    wrapped = "ValueError: the width of the model is no multiple of the number of its heads, in its attention"
+    log = during.join([traceback("KeyError: 3"), traceback(wrapped), uncaught(f"{wrapped}, in its layer")])
+    assert summaries(log) == [f"a process raised KeyError: 3, then {wrapped}"]

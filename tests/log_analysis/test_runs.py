@@ -136,3 +136,16 @@ def test_an_error_with_no_label_after_the_launch_is_the_jobs():
     log = banner("04:00:00") + uncaught("KeyError: 3") + labelled("[default0]:", raised(0, GLOO_CLOSED))
     assert earlier(log) == []
     assert "raised KeyError: 3" in summaries(log)[0]
+
+
+def test_a_ranks_first_line_that_was_flushed_at_exit_starts_no_run():
+    ended, flushed = accelerate(0, -9), "| distributed init (rank 0): env://\n"
+    assert (found(ended + flushed), earlier(ended + flushed)) == ([("killed", ())], [])
+    for log in (ended + flushed + steps(1, 3), flushed + ended + flushed):
+        assert (found(log), earlier(log)) == ([], summaries(ended))
+
+
+def test_a_command_after_an_interrupt_starts_another_run():
+    told = "W0311 04:10:52.118000 400 api.py:719] Received 2 death signal, shutting down workers\n"
+    log = told + "$ torchrun --standalone train.py\n" + steps(1, 3)
+    assert (found(log), earlier(log)) == ([], summaries(told))

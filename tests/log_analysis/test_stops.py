@@ -108,3 +108,8 @@ def test_rays_driver_only_misses_a_worker_that_died():
     assert found(uncaught("ray.exceptions.ActorUnavailableError: The actor is unavailable") + died) == [
         ("worker-died", ())
     ]
+
+
+def test_the_first_rank_that_a_signal_ended_is_shown_but_not_accused():
+    (verdict,) = verdicts(started(2) + steps(1, 5) + torchrun(1, -15))
+    assert (verdict.rows, verdict.suspects) == ((("rank 1", "failed", "a process ended by SIGTERM"),), ())

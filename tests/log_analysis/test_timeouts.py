@@ -281,3 +281,15 @@ def test_calls_are_compared_within_a_group_only_where_the_log_names_it():
 def test_a_rank_whose_lines_are_hidden_was_waiting_too_if_it_aborted_with_the_others():
     log = started(3) + watchdog(0) + torchrun(1, -6, others=[2]) + entry(0, 0, -6)
     assert (only(log).waiting, only(log).suspects) == ((0, 1), (2,))
+
+
+def test_ranks_outside_a_small_subgroup_are_not_accused():
+    pair = watchdog(0, member=0, group=1) + watchdog(4, member=1, group=1)
+    found = only(started(8) + pair + "".join(told(rank, 7, 7) for rank in range(8)))
+    assert (found.waiting, found.suspects) == ((0, 4), ())
+    assert found.rows[1:] == (("ranks 1-3, 5-7", "no report"),)
+
+
+def test_the_one_rank_that_waits_in_no_subgroup_is_the_suspect():
+    waits = "".join(watchdog(rank, member=rank // 2, group=1 + rank % 2) for rank in (0, 2, 3))
+    assert only(started(4) + waits).suspects == (1,)
