@@ -26,7 +26,7 @@ _HEADING_ROWS = 3  # from what announces a traceback to its start
 _GAP_ROWS = 60  # after so long a pause, a traceback with no rank on it is taken to have been cut off
 _QUOTED = 160
 _MOST_LINKS = 8
-_LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
+_LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib(64)?[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
 _QUERY = re.compile(r"_?(get|is)_")  # functions of torch.distributed that wait for no peer
 _LOOPS = {"evaluation_loop.py": "evaluation", "prediction_loop.py": "prediction", "model_checkpoint.py": "checkpoint"}
 # A syntax error's frame has no function, and multiprocessing prints the error of a process that may not matter.

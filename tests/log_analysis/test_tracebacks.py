@@ -160,8 +160,9 @@ def test_a_text_that_was_printed_twice_at_once():
     assert summaries(uncaught("KeyErrorKeyError: : no labelno label")) == ["a process raised KeyError: no label"]
 
 
-def test_a_worker_whose_parent_died_as_it_started_is_no_cause():
-    orphan = uncaught("_pickle.UnpicklingError: pickle data was truncated").replace("/home/ada", "/lib/python3.11")
+@pytest.mark.parametrize("library", ["/lib/python3.11", "/usr/lib64/python3.9"])
+def test_a_worker_whose_parent_died_as_it_started_is_no_cause(library):
+    orphan = uncaught("_pickle.UnpicklingError: pickle data was truncated").replace("/home/ada", library)
     assert summaries(uncaught("KeyError: 3") + orphan) == ["a process raised KeyError: 3"]
 
 
