@@ -131,6 +131,8 @@ class Message(Enum):
         "distributed init (rank 0",  # fairseq, and the many scripts that descend from DETR's
     )
     COMMAND = ("torchrun -", "-m torch.distributed.", "accelerate launch ")  # as a script echoes it
+    TRACKER_OPENED = ("wandb: Tracking run with wandb version",)
+    TRACKER_CLOSED = ("wandb: Find logs at:",)  # as its process exits, after an error too
     FINISHED = (
         "`Trainer.fit` stopped:",
         "worker group successfully finished",

@@ -122,6 +122,9 @@ class Run(Struct):
         if hit.kind == Message.COMMAND:  # torchrun has ended on the only node, and is started again
             ended = bool(self._hosts) or (self.exits.stopping and not self.exits.kept)  # a signal gets no summary
             return ended and self.resolver.locals_are_ranks and not _NO_LAUNCH.search(hit.lead + hit.trail)
+        if hit.kind == Message.TRACKER_OPENED:  # the only first line of a script that has no launcher
+            may_be_late_rank = self._report is None and bool(self._starts or self.ranks)
+            return Message.TRACKER_CLOSED in self.counts and not may_be_late_rank and self._has_raised()
         if hit.kind not in (Message.START, Message.MEMBER):
             return False
         if self._report and self._report.clock and hit.at.clock:

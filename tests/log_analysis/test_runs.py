@@ -149,3 +149,28 @@ def test_a_command_after_an_interrupt_starts_another_run():
     told = "W0311 04:10:52.118000 400 api.py:719] Received 2 death signal, shutting down workers\n"
     log = told + "$ torchrun --standalone train.py\n" + steps(1, 3)
     assert (found(log), earlier(log)) == ([], summaries(told))
+
+
+TRACKED = "wandb: Tracking run with wandb version 0.21.0\n"
+TRACKER_CLOSED = "wandb: Find logs at: wandb/run-20260311_041052-a1b2c3d4/logs\n"
+
+
+def test_a_tracker_that_opens_again_after_an_error_starts_another_run():
+    first = banner("04:00:00") + TRACKED + raised(1, OOM) + TRACKER_CLOSED + torchrun(1, 1)
+    second = TRACKED + uncaught("KeyError: 3") + TRACKER_CLOSED
+    log = first + second + TRACKED
+    assert (found(log), earlier(log)) == ([], summaries(first) + summaries(second))
+    assert summaries(first + second) == summaries(second)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        TRACKED + uncaught("KeyError: 3"),
+        banner("04:00:00") + TRACKED + uncaught("KeyError: 3") + TRACKER_CLOSED,
+        TRACKED + raised(1, "KeyError: 3") + TRACKER_CLOSED,
+        TRACKED + steps(1, 30) + TRACKER_CLOSED,
+    ],
+)
+def test_a_tracker_of_a_late_rank_or_of_the_next_trial_starts_no_run(before):
+    assert (found(before + TRACKED), earlier(before + TRACKED)) == (found(before), [])
