@@ -2,7 +2,7 @@
 
 A rank that reports a timeout was waiting, so the fault is seldom its own. The suspects are the first of these that the
 log shows: ranks that were provably elsewhere, ranks whose call differs from the commonest, and all the others. But a
-rank's silence counts only if the log gives the job's size, and would hold that rank's report had it made one.
+rank's silence counts only if the log would hold that rank's report had it made one.
 """
 
 from collections import Counter
@@ -73,7 +73,9 @@ def take_sides(evidence: Evidence) -> Sides | None:
     unsure = evidence.nameless is not None or evidence.first(Message.MERGED) is not None
     # If a subgroup waited and most of the job is silent, most of those ranks are not its members.
     unsure |= subgroup and len(silent) > len(waiting)
-    thin = bool(silent) and (unsure or size is None or not evidence.heard(size).issuperset(silent))
+    # A job of unknown size may have further ranks, so only a few gaps among many reports stand out.
+    unsure |= size is None and len(silent) >= len(waiting)
+    thin = bool(silent) and (unsure or not evidence.heard(size or at_least).issuperset(silent))
     differing, typical = _mismatch(evidence, subgroup) or ((), typical)
     groups = evidence.groups if len(set(evidence.groups.values())) > 1 else {}
     return Sides(waits, typical, waiting, blocked, proved, differing, spoke, silent, thin, size, subgroup, groups)

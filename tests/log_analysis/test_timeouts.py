@@ -33,12 +33,19 @@ def test_one_ranks_log_accuses_nobody():
     assert "all nodes" in said(found.advice)
 
 
-def test_silence_accuses_nobody_in_a_job_of_unknown_size():
-    log = watchdog(0) + watchdog(2) + watchdog(3)
-    found = only(log)
-    assert found.summary == "ranks 0, 2-3 waited 10 min in ALLREDUCE; the log does not show who was absent"
-    assert (found.suspects, found.rows[-1]) == ((), ("rank 1", "no report"))
-    assert only("local_world_size=4\n" + log).suspects == only("world_size=1\n" + log).suspects == ()
+@pytest.mark.parametrize(
+    ("waiting", "suspects"),
+    [((0, 2), (1,)), ((0, 2, 3), (1,)), (range(1, 8), (0,)), ((1,), ()), ((0, 3), ()), (range(4, 8), ())],
+)
+def test_in_a_job_of_unknown_size_only_a_few_silent_ranks_among_many_are_suspects(waiting, suspects):
+    found = only("".join(map(watchdog, waiting)))
+    assert (found.world_size, found.suspects) == (None, suspects)
+    assert found.summary.endswith("is the suspect" if suspects else "the log does not show who was absent")
+
+
+@pytest.mark.parametrize("setting", ["local_world_size=4", "world_size=1"])
+def test_a_nodes_size_or_an_arguments_default_is_not_the_jobs(setting):
+    assert only(f"{setting}\n" + watchdog(0) + watchdog(1) + watchdog(2)).world_size is None
 
 
 @pytest.mark.parametrize("setting", ["world_size=4", "WORLD_SIZE=4", "using world size: 4,", "Num processes: 4"])
