@@ -38,6 +38,7 @@ _OUTERMOST = {
     "_bootstrap": Proof.LOGGED,
 }
 _NAME_AFTER_PREFIX = re.compile(r"(?:^|[:\]|^~)] ?)([\w.]{0,200})$")
+_CPP_SCOPE = re.compile(r"\w+::\w+\(")  # as in a C++ stack's `c10::Error::Error(`
 # A class by Python's conventions, or one of the few that are older than those.
 _CLASS = re.compile(r"(?:^|\.)_?[A-Z]\w*[a-z]\w*$|\.(?:\w*error|timeout)$")
 # The usual names, and what other output that gets between the frames looks like: a title, a figure, a warning.
@@ -217,7 +218,7 @@ class Errors(Struct):
 
     def _usual_exception(self, hit: Hit) -> None:
         """One whose name ends in Error or Exception. That shows after any prefix, and with no traceback too."""
-        if (name := _NAME_AFTER_PREFIX.search(hit.lead)) is None:
+        if (name := _NAME_AFTER_PREFIX.search(hit.lead)) is None or _CPP_SCOPE.match(hit.text):
             return
         if not self.trace_of(hit).open:
             is_figure = hit.values["text"][:1].isdigit()  # as in `MeanAbsoluteError: 0.31`

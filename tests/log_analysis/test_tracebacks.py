@@ -215,3 +215,8 @@ def test_an_extension_that_is_missing_follows_from_the_build_that_failed():
 def test_an_override_that_hydra_refuses_is_the_cause_of_a_lost_store():
     refused, lost = "Could not override 'model.wings'.\n", uncaught("torch.distributed.DistNetworkError: Broken pipe")
     assert found(refused + torchrun(0, 1) + lost) == [("not-started", ())]
+
+
+def test_a_frame_of_a_cpp_stack_is_no_exception():
+    frame = "frame #0: c10::Error::Error(c10::SourceLocation, std::string) + 0x57 (0x7f01 in /opt/env/libc10.so)"
+    assert summaries(uncaught(f"{frame}\nKeyError: 3")) == ["a process raised KeyError: 3"]
