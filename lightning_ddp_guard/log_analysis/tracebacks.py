@@ -220,11 +220,16 @@ class Errors(Struct):
         """One whose name ends in Error or Exception. That shows after any prefix, and with no traceback too."""
         if (name := _NAME_AFTER_PREFIX.search(hit.lead)) is None or _CPP_SCOPE.match(hit.text):
             return
+        printer = self._printer(hit)
+        if printer.error and printer.error.at.row == hit.at.row and printer.error.text == f"{name[1]}Error":
+            # The line broke after the name, which was read as an exception with no text.
+            printer.error = structs.replace(printer.error, text=f"{printer.error.text}: {hit.values['text']}")
+            return
         if not self.trace_of(hit).open:
             is_figure = hit.values["text"][:1].isdigit()  # as in `MeanAbsoluteError: 0.31`
             if name[1] != hit.lead or not name[1] or is_figure or self._continued(hit):
                 return
-            self._printer(hit).trace = Traceback(hit.at.row)
+            printer.trace = Traceback(hit.at.row)
         self._exception(hit, name[1] + hit.text)
 
     def _other_exception(self, hit: Hit) -> None:

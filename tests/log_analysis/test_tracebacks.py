@@ -220,3 +220,8 @@ def test_an_override_that_hydra_refuses_is_the_cause_of_a_lost_store():
 def test_a_frame_of_a_cpp_stack_is_no_exception():
     frame = "frame #0: c10::Error::Error(c10::SourceLocation, std::string) + 0x57 (0x7f01 in /opt/env/libc10.so)"
     assert summaries(uncaught(f"{frame}\nKeyError: 3")) == ["a process raised KeyError: 3"]
+
+
+@pytest.mark.parametrize("before", ["", "Traceback (most recent call last):\n"])
+def test_an_exception_whose_line_broke_after_its_name_is_one_error(before):
+    assert summaries(before + uncaught("ValueError\n: no wings")) == ["a process raised ValueError: no wings"]
