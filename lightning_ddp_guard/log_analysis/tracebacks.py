@@ -15,10 +15,10 @@ from msgspec import Struct, field, structs
 
 from lightning_ddp_guard.diagnosis.failures import KINDS, NAMED, Blame, FailureKind, Strength
 from lightning_ddp_guard.log_analysis.formats import Message
-from lightning_ddp_guard.log_analysis.lines import starts_message
+from lightning_ddp_guard.log_analysis.lines import Labels, starts_message
 from lightning_ddp_guard.log_analysis.scanning import WENT_ON, Hit
 from lightning_ddp_guard.log_analysis.seen import Failures, Proof, SeenFailure
-from lightning_ddp_guard.log_analysis.writers import MOST_WRITERS, Writer, subject_of, subjects_of, writer_of
+from lightning_ddp_guard.log_analysis.writers import MOST_WRITERS, Writer, as_rank, subject_of, subjects_of, writer_of
 from lightning_ddp_guard.records.redaction import redact
 
 _MESSAGE_ROWS = 12  # the most that one error's text takes
@@ -146,6 +146,7 @@ class Errors(Struct):
     _printers: dict[Writer, Printer] = field(default_factory=dict)
     _last: Writer = Writer()  # of the latest error
     _heading: Hit | None = None  # the last message that says something of the next traceback
+    _members: dict[int, Labels] = field(default_factory=dict)  # by the number that a watchdog has in its group
 
     def trace_of(self, hit: Hit) -> Traceback:
         printer = self._printer(hit)
@@ -263,6 +264,11 @@ class Errors(Struct):
         text = hit.values["text"]
         if hit.text.startswith("what") and "Rank " in text:  # the watchdog's own words follow on the same line
             return
+        if (member := as_rank(hit.values.get("member"))) is not None:
+            if hit.labels.rank is not None:
+                self._members[member] = hit.labels
+            # The C++ runtime repeats the error without torch's label.
+            hit = structs.replace(hit, labels=self._members.get(member, hit.labels))
         follows = bool(_BACKEND.search(text)) and "CUDA error" not in text  # unless the table knows it
         proof = Proof.LOGGED if "work" in hit.values else Proof.UNCAUGHT  # the watchdog may let the process live
         self._start(hit, SeenFailure(None, writer_of(hit), proof, hit.at, text, follows=follows))

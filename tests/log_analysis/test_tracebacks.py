@@ -225,3 +225,9 @@ def test_a_frame_of_a_cpp_stack_is_no_exception():
 @pytest.mark.parametrize("before", ["", "Traceback (most recent call last):\n"])
 def test_an_exception_whose_line_broke_after_its_name_is_one_error(before):
     assert summaries(before + uncaught("ValueError\n: no wings")) == ["a process raised ValueError: no wings"]
+
+
+def test_a_number_within_a_group_is_not_taken_for_a_rank():
+    report = "[PG 3 Rank 1] Process group watchdog thread terminated with exception: CUDA error: misaligned address\n"
+    log = f"[rank5]:[E ProcessGroupNCCL.cpp:1414] {report}terminate called after throwing\n  what():  {report}"
+    assert found(started(8) + log) == [("cuda-kernel-fault", (5,))]
