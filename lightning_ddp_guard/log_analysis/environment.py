@@ -78,7 +78,7 @@ def rendezvous(evidence: Evidence) -> Verdict | None:
             unknown = ["Whether this is the endpoint's own node. That node's log settles which of the two it was."]
             return _of_kind("rendezvous-unserved", hit, _target(hit, otherwise=""), "rendezvous", unknown)
         summary = f"a rank could not reach the job's master at {_target(hit, otherwise='MASTER_ADDR')}"
-    elif hit := evidence.lasting(Message.STORE_SHORT):
+    elif hit := evidence.lasting(Message.STORE_SHORT) or _agent_timeout(evidence):
         summary = "not all nodes joined torchrun's rendezvous in time"
         if hit.values:
             summary = f"only {hit.values['joined']} of {hit.values['size']} processes joined the job"
@@ -96,6 +96,11 @@ def rendezvous(evidence: Evidence) -> Verdict | None:
     ]
     cannot_tell = ["Whether the missing processes ever ran: only their own logs can."]
     return Verdict("rendezvous", summary, meaning, advice, cannot_tell, hit.place)
+
+
+def _agent_timeout(evidence: Evidence) -> Hit | None:
+    """With a fixed master, torchrun has no error of its own for nodes that stay away: its store times out."""
+    return evidence.lasting(Message.STORE_TIMEOUT) if evidence.lasting(Message.AGENT_JOINING) else None
 
 
 def _unresolved(evidence: Evidence) -> Hit | None:

@@ -84,6 +84,8 @@ class Message(Enum):
         "Timed out initializing process group in … (world_size={size:number}, num_workers_joined={joined:number},",
         "rendezvous.api.RendezvousTimeoutError",
     )
+    AGENT_JOINING = (", in _assign_worker_ranks",)  # a frame of torchrun, as it waits for the other nodes
+    STORE_TIMEOUT = ("Error: Socket Timeout", "Error: wait timeout after")
     UNRESOLVED = (
         "network addresses of ({address:address}, {port:number}) cannot be retrieved (gai error: -{code:number}",
     )

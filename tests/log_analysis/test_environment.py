@@ -1,5 +1,6 @@
 import pytest
 
+from tests.log_analysis.launchers import traceback
 from tests.log_analysis.samples import NO_ROUTE, SENTRY, started, verdicts, watchdog
 
 REFUSED = "could not connect to 192.0.2.14 port 41873: Connection refused"
@@ -107,3 +108,11 @@ def test_a_connection_that_a_retry_made_is_no_fault():
 def test_another_librarys_warning_of_no_gpu_is_no_fault():
     warning = "E cuda_driver.cc:271] failed call to cuInit: no CUDA-capable device is detected\n"
     assert verdicts(warning + "GPU available: True (cuda), used: True\nstep 1\nstep 2\n") == []
+
+
+@pytest.mark.parametrize("words", ["Socket Timeout", "wait timeout after 900000ms, keys: /none/role_info/1"])
+def test_a_store_that_times_out_as_torchrun_gathers_its_nodes_is_a_failed_rendezvous(words):
+    error = f"torch.distributed.DistStoreError: {words}"
+    (found,) = verdicts(traceback(error, "_assign_worker_ranks"))
+    assert (found.kind, found.summary) == ("rendezvous", "not all nodes joined torchrun's rendezvous in time")
+    assert "rendezvous" not in [found.kind for found in verdicts(traceback(error, "_exit_barrier"))]
