@@ -58,6 +58,7 @@ _SYMPTOM = re.compile(
     r"^[\w.]*(?:Dist[A-Z]\w*Error|Rendezvous\w*Error|RayActorError|Actor(?:Died|Unavailable)Error)|^torch\.distributed\.elastic|^NCCL:"
     r"|^RuntimeError:(?:$| (?:\[(?!enforce)|NCCL [cEe]|Gloo |Connection re|Broken pipe|Socket Timeout))"
     r"|monitoredBarrier|inconsistent 0 params|signal: Terminated"
+    r"|object has no attribute 'is_failed'"  # torchrun's own, once another node has closed the rendezvous
 )
 _BACKEND = re.compile(r"^\[(?!enforce)|NCCL|gloo|Connection|Socket|Broken pipe")  # in the C++ runtime's words
 _LABEL = re.compile(r"\[rank\d+\]: $")

@@ -231,3 +231,8 @@ def test_a_number_within_a_group_is_not_taken_for_a_rank():
     report = "[PG 3 Rank 1] Process group watchdog thread terminated with exception: CUDA error: misaligned address\n"
     log = f"[rank5]:[E ProcessGroupNCCL.cpp:1414] {report}terminate called after throwing\n  what():  {report}"
     assert found(started(8) + log) == [("cuda-kernel-fault", (5,))]
+
+
+def test_torchruns_error_at_a_closed_rendezvous_is_no_cause():
+    closed = uncaught("AttributeError: 'NoneType' object has no attribute 'is_failed'")
+    assert summaries(uncaught("KeyError: 3") + closed) == ["a process raised KeyError: 3"]
