@@ -64,6 +64,7 @@ RAISED = {
         OOM,
         "RuntimeError: CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 10.76 GiB total capacity)",
         "RuntimeError: CUDA error: out of memory",
+        "RuntimeError: CUDA driver error: out of memory",
         last_error("Cuda failure 2 'out of memory'"),
     ],
     "cuda-kernel-fault": ["RuntimeError: CUDA error: an illegal memory access was encountered"],

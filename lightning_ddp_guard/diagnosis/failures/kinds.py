@@ -171,6 +171,7 @@ KINDS = (
             "CUDA out of memory",
             "HIP out of memory",
             "CUDA error: out of memory",
+            "CUDA driver error: out of memory",
             "Cuda failure 'out of memory'",
             "Cuda failure 2 'out of memory'",
             "Failed to CUDA calloc",
