@@ -33,6 +33,7 @@ class Message(Enum):
         "Rank {member:number}] Received a … Last enqueued NCCL work: {entered:number},"
         " last completed NCCL work: {finished:number}.",
     )
+    NCCL_STACK = ("Stack trace of the failed collective: {frames:stack}",)  # from the flight recorder
     NCCL_FIRST_CALL = (
         "[{member:number}] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d",
         "[{member:number}] is setting up NCCL communicator and retreiving ncclUniqueId from [0] via c10d",
@@ -107,6 +108,7 @@ class Message(Enum):
         "processes registered. Starting with {size:number} processes",
         "nranks {size:number} cudaDev",
         "nRanks {size:number} nNodes",
+        "global_world_sizes=[{size:number},",  # torchrun
     )
     SETTING = (
         "world_size = {size:last}",

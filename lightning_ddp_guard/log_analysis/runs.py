@@ -10,13 +10,13 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from lightning_ddp_guard.log_analysis.exits import Exits, is_final
 from lightning_ddp_guard.log_analysis.formats import Message
 from lightning_ddp_guard.log_analysis.scanning import MOST_STEPS, Hit, LogPosition, Scanner
 from lightning_ddp_guard.log_analysis.seen import Proof
-from lightning_ddp_guard.log_analysis.tracebacks import Errors
+from lightning_ddp_guard.log_analysis.tracebacks import Errors, site_of_stack
 from lightning_ddp_guard.log_analysis.waits import Wait, wait_of
 from lightning_ddp_guard.log_analysis.writers import RankResolver, Writer, as_rank, writer_of
 from lightning_ddp_guard.records.incident import MOST_RANKS
@@ -167,6 +167,8 @@ class Run(Struct):
             self.groups.setdefault(writer, values.get("guid") or f"#{values['group']}".replace("#0", "0"))
         elif hit.kind == Message.NCCL_DUMP:
             self.progress.setdefault(writer, (int(values["entered"]), int(values["finished"])))
+        elif hit.kind == Message.NCCL_STACK and (own := self.waits.get((writer, labelled))):
+            self.waits[writer, labelled] = structs.replace(own, site=own.site or site_of_stack(hit))
         elif hit.kind == Message.BARRIER:
             self.late.update(int(rank) for rank in values["late"].split(",") if 0 < len(rank) <= 6)
             writer, labelled = Writer(hit.labels.rank or 0), True

@@ -257,12 +257,12 @@ def _waits_for_rank_0(sides: Sides) -> bool:
 def _unknowns(evidence: Evidence, sides: Sides, cause: FailureKind | None) -> Iterator[str]:
     if cause is NAMED["skipped-module"]:
         yield "Which module it was, or whether the script's own all_gather_into_tensor had sizes that differ."
-    elif not sides.suspects:
-        yield "Which line of the code made the call."
-    elif sides.typical.site:
+    elif sides.suspects and sides.typical.site:
         yield "What the suspects were doing."
-    else:
+    elif sides.suspects:
         yield "What the suspects were doing, or which line of the code made the call."
+    elif not sides.typical.site:
+        yield "Which line of the code made the call."
     if sides.silent:
         yield "Whether a silent rank was waiting too, and was stopped before it could report."
     if not sides.size:

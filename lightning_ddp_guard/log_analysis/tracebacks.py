@@ -27,6 +27,7 @@ _GAP_ROWS = 60  # after so long a pause, a traceback with no rank on it is taken
 _QUOTED = 160
 _MOST_LINKS = 8
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib(64)?[/\\]python\d|^<|[/\\]bin[/\\]\w+$")
+_RECORDED_FRAME = re.compile(r" from (\S{1,500}\.py):(\d{1,9})")
 _QUERY = re.compile(r"_?(get|is)_")  # functions of torch.distributed that wait for no peer
 _LOOPS = {"evaluation_loop.py": "evaluation", "prediction_loop.py": "prediction", "model_checkpoint.py": "checkpoint"}
 # A syntax error's frame has no function, and multiprocessing prints the error of a process that may not matter.
@@ -343,6 +344,14 @@ class Errors(Struct):
             chain = printer.chain = Chain(error, Counter({error.words: error.copies}))
         for owner in printer.owners or (error.writer,):
             self.failures.add(structs.replace(chain.failure, writer=owner), instead_of=before)
+
+
+def site_of_stack(hit: Hit) -> str:
+    """The innermost line of the user's code in the flight recorder's stack, which lists that end first."""
+    for file, line in _RECORDED_FRAME.findall(hit.text):
+        if not _LIBRARY.search(file) and "/torch/distributed/" not in file:
+            return f"{os.path.basename(file)}:{line}"
+    return ""
 
 
 def _shortened(text: str) -> str:

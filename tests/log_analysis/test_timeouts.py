@@ -300,3 +300,21 @@ def test_ranks_outside_a_small_subgroup_are_not_accused():
 def test_the_one_rank_that_waits_in_no_subgroup_is_the_suspect():
     waits = "".join(watchdog(rank, member=rank // 2, group=1 + rank % 2) for rank in (0, 2, 3))
     assert only(started(4) + waits).suspects == (1,)
+
+
+def test_the_flight_recorders_stack_gives_the_line_of_the_call():
+    stack = (
+        "[rank0]:[E311 04:10:52.2 ProcessGroupNCCL.cpp:732] Stack trace of the failed collective: \n"
+        "#0 barrier from /opt/env/site-packages/torch/distributed/distributed_c10d.py:4969\n"
+        "#1 save from /home/ada/birds/model.py:41\n"
+        "#2 <module> from /home/ada/birds/train.py:88\n"
+    )
+    found = only(watchdog(0) + stack + watchdog(1))
+    assert found.rows[0] == ("rank 0", "timed out", "ALLREDUCE, number 9120, 1 in, 1 out, model.py:41")
+    assert "Which line" not in said(found.cannot_tell)
+
+
+def test_torchruns_own_log_gives_the_size_of_the_job():
+    found = only("I0311 04:00:00.1 400 api.py:539]   global_world_sizes=[2, 2]\n" + watchdog(0) + watchdog(1))
+    assert found.world_size == 2
+    assert "logs of all nodes" not in said(found.advice)
