@@ -30,6 +30,7 @@ _PREFIXES = (
     rf"{_STAMP}(?: std(?:out|err) [FP]| [\w.-]{{1,63}} [\w.-]{{1,63}}\[\d+\]:)?|\[{_STAMP}\]",  # also CRI, syslog
     r"\[(?:rank|default)\d+\]:|\[rank: \d+\]|\[\d+,\d+\]<std\w+>:",  # torch, torchrun --tee, Lightning, mpirun
     r"[\w.-]{0,63}\d:(?= |$)",  # srun --label, pdsh
+    r"[a-z][a-z-]{0,62}:(?= \[rank\d+\]:)",  # pdsh, for a host with no number: only torch's label tells it from a word
     r"\([\w=, ]{0,80}pid=[^)\n]{1,60}\)|\[pod/[^]\n]{1,200}\]|[\w.-]{1,63} +\|(?= )",  # Ray, kubectl, Compose
 )
 _PREFIX = re.compile(rf"(?:[ \t]{{0,8}}(?:{'|'.join(_PREFIXES)})){{0,6}}", re.M)

@@ -250,3 +250,10 @@ def test_ray_lists_the_ranks_that_failed_alike_and_may_cut_their_traceback():
     frames = traceback(OOM).partition("\n")[2]
     log = f"ray.train.WorkerGroupError: Training failed due to worker errors:\n[Rank 0,3 Error Snippet]:\n{frames}"
     assert found(log + "[Rank 2 Error Snippet]:\n" + traceback(GLOO_CLOSED)) == [("cuda-out-of-memory", (0, 3))]
+
+
+@pytest.mark.parametrize("host", ["localhost", "head-node", "gpu07"])
+def test_a_host_before_the_label_is_no_part_of_an_error(host):
+    error = traceback(last_error("Failed to CUDA calloc async 16 bytes"))
+    log = labelled("[rank0]: ", error) + labelled("[rank1]: ", error)
+    assert verdicts(labelled(f"{host}: ", log)) == verdicts(log)
