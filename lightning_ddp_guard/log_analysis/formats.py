@@ -162,7 +162,17 @@ class Message(Enum):
         "error: execve(): ",
         "srun: error: Unable to ",
     )
-    COMPLAINT = ("ERROR", "error: ", "Error: ", "FATAL", "CRITICAL", ": command not found", "free(): ", "double free")
+    COMPLAINT = (
+        "ERROR",
+        "error: ",
+        "Error: ",
+        "FATAL",
+        "CRITICAL",
+        ": command not found",
+        "free(): ",
+        "double free",
+        "terminate called without an active exception",
+    )
 
     # A launcher's report of the first process that failed. It stops the others afterwards.
     FIRST_EXIT = (

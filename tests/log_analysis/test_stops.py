@@ -81,6 +81,12 @@ def test_an_exit_with_no_traceback_shows_the_last_complaint():
     assert "does not show why" in summaries(complaint + steps(1, 3) + torchrun(1, 3))[0]
 
 
+def test_an_abort_with_no_exception_shows_the_last_words_of_the_runtime():
+    words = "terminate called without an active exception"
+    assert summaries(f"{words}\n" + torchrun(1, -6)) == [f"rank 1 ended by SIGABRT, after the job printed: {words}"]
+    assert summaries(steps(1, 3) + f"{words}\n") == []
+
+
 def test_an_error_that_comes_from_a_peer_is_told_if_nothing_else_is_known_and_blames_nobody():
     (verdict,) = verdicts(labelled("[rank1]: ", uncaught("torch.distributed.DistStoreError: wait timeout")))
     told = "rank 1 raised torch.distributed.DistStoreError: wait timeout"
