@@ -82,16 +82,17 @@ def of_cause(
 def rank_ended(evidence: Evidence) -> Verdict | None:
     """A rank exited or hung up on its peers, and the log does not say why."""
     sides, waits = take_sides(evidence), evidence.waits
-    exits = [(evidence.rank_of(each.failure.writer), each.failure) for each in evidence.exits]
-    exits = [(rank, failure) for rank, failure in exits if rank not in waits]
+    exits = [(evidence.rank_of(each.failure.writer), each) for each in evidence.exits]
+    exits = [(rank, each) for rank, each in exits if rank not in waits]
     if sides:
         summary, meaning = "a rank went away while others were waiting for it", _HUNG_UP
         suspects, waiting, size, at = sides.suspects, sides.waiting, sides.size, sides.typical.at
         table = rows_of_sides(sides, "silent")
     elif exits:
-        rank, failure = next((pair for pair in exits if pair[0] is not None), exits[0])
-        suspects, waiting, size, at = () if rank is None else (rank,), (), evidence.world_size, failure.at
-        summary = f"{name_ranks(suspects, if_none='a process')} {failure.text}, and this log does not show why"
+        rank, ended = next((pair for pair in exits if pair[0] is not None), exits[0])
+        suspects, waiting, size, at = () if rank is None else (rank,), (), evidence.world_size, ended.failure.at
+        who = name_ranks(suspects, if_none="a process" + if_known(" on {}", ended.host))
+        summary = f"{who} {ended.failure.text}, and this log does not show why"
         meaning = "The launcher reports only the status. A process prints its own error before that."
         last = evidence.runs[at.source].complaint
         table = ()

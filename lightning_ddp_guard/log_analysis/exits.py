@@ -49,6 +49,7 @@ class Exit(Struct, frozen=True):
     failure: SeenFailure
     status: int
     first: bool  # its launcher names it as the first, so the launcher did not stop it
+    host: str  # from the label on the launcher's line, if it has one
 
 
 class Exits(Struct):
@@ -85,7 +86,8 @@ class Exits(Struct):
             return
         for writer in itertools.islice(_subjects(hit), _MOST_TASKS):
             if len(self.kept) < MOST_RANKS:
-                self.kept.setdefault(writer, Exit(SeenFailure(kind, writer, Proof.EXITED, hit.at, text), status, first))
+                failure = SeenFailure(kind, writer, Proof.EXITED, hit.at, text)
+                self.kept.setdefault(writer, Exit(failure, status, first, hit.labels.host.rstrip(": |")))
             if writer.rank is not None and hit.kind == Message.EXIT:
                 self.ranks.add(writer.rank)
 

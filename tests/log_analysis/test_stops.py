@@ -87,6 +87,11 @@ def test_an_abort_with_no_exception_shows_the_last_words_of_the_runtime():
     assert summaries(steps(1, 3) + f"{words}\n") == []
 
 
+def test_an_exit_that_names_no_rank_names_its_host():
+    log = labelled("gpu07: ", steps(1, 3).lstrip()) + labelled("gpu08: ", deepspeed(0, 3))
+    assert summaries(log) == ["a process on gpu08 exited with status 3, and this log does not show why"]
+
+
 def test_an_error_that_comes_from_a_peer_is_told_if_nothing_else_is_known_and_blames_nobody():
     (verdict,) = verdicts(labelled("[rank1]: ", uncaught("torch.distributed.DistStoreError: wait timeout")))
     told = "rank 1 raised torch.distributed.DistStoreError: wait timeout"
