@@ -206,6 +206,35 @@ def test_a_requeue_that_lets_fit_return_leaves_the_run_unfinished(tmp_path):
     assert "resuming from" in requeued.output
 
 
+class _SignalHandlerCallback(Callback):
+    def __init__(self):
+        for hook in (name for name in dir(Callback) if name.startswith("on_")):
+            setattr(self, hook, lambda *args, **kwargs: None)
+
+
+def one_fold(fold):
+    steps = []
+
+    class Fold(Scripted):
+        def train_dataloader(self):
+            return loader(12 + 4 * fold)
+
+        def on_train_batch_start(self, batch, index):
+            steps.append(self.global_step)
+            if (fold, self.global_rank, self.global_step) == (0, 1, 2):
+                raise ValueError("a passing fault")
+
+    everything_on(_SignalHandlerCallback()).fit(Fold())
+    return steps[0]
+
+
+def test_the_callback_that_looks_for_signals_lets_another_fold_start_afresh(tmp_path):
+    assert "Training state saved" in run_ranks(one_fold, 0, folder=tmp_path).output
+    second = run_ranks(one_fold, 1, folder=tmp_path)
+    assert (second.codes, second.returned) == ([0, 0], {0: 0, 1: 0})
+    assert "differs in the training data" in second.output
+
+
 # From Lightning's own tests
 
 

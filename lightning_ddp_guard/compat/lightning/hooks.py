@@ -12,6 +12,8 @@ _BASES = frozenset(f"{tree}.{place}" for tree in TREES for place in _PLACES)
 
 
 def overrides(owner: object, hook: str) -> bool:
+    if type(owner).__name__ == "_SignalHandlerCallback":  # Lightning's: it takes every hook, only to look for signals
+        return False
     classes = (cls for cls in type(owner).__mro__ if cls.__module__ not in _BASES)
     return any(hook in getattr(each, "__dict__", ()) for each in (owner, *classes))
 
