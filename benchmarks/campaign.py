@@ -125,7 +125,9 @@ def score_healthy(plan: Plan, outcome: Outcome) -> str | None:
         with tempfile.TemporaryDirectory() as folder:
             stock = launch(dataclasses.replace(plan, guarded=False), Path(folder))
         expected, errors = stock.codes, stock.errors
-    return None if (outcome.codes, outcome.errors) == (expected, errors) else f"ended {outcome.codes} {outcome.errors}"
+    if (outcome.codes, outcome.errors) == (expected, errors):
+        return None
+    return f"ended {outcome.codes} {outcome.errors}:\n{outcome.output[-4000:]}"
 
 
 def restart(plan: Plan, outcome: Outcome, folder: Path) -> Result:

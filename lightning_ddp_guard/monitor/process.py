@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from lightning_ddp_guard._errors import GuardError, warn_user
 from lightning_ddp_guard.compat.processes import before_joining_threads, last_uncaught
-from lightning_ddp_guard.compat.torch import c10d, groups
+from lightning_ddp_guard.compat.torch import c10d, gloo, groups
 from lightning_ddp_guard.diagnosis.rules.departure import never_met
 from lightning_ddp_guard.monitor.common_error import report_common_error
 from lightning_ddp_guard.monitor.node import CallState, Node, Topic, joining
@@ -144,4 +144,5 @@ def _forget_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
+atexit.register(gloo.wait_for_workers)  # early, so that it runs after the hooks that may still make a collective
 watch_exit()
